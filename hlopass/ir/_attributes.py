@@ -1,0 +1,139 @@
+"""Attributes as Python values."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from hlopass.ir._constants import from_array, is_resource, to_array
+
+_DENSE_ARRAYS = (
+    ir.DenseBoolArrayAttr,
+    ir.DenseI8ArrayAttr,
+    ir.DenseI16ArrayAttr,
+    ir.DenseI32ArrayAttr,
+    ir.DenseI64ArrayAttr,
+    ir.DenseF32ArrayAttr,
+    ir.DenseF64ArrayAttr,
+)
+
+
+def entries_of(dictionary: ir.Attribute) -> dict[str, ir.Attribute]:
+    return {named.name: named.attr for named in map(dictionary.__getitem__, range(len(dictionary)))}
+
+
+def to_python(attribute: ir.Attribute) -> Any:
+    """The plain value of an attribute. One that has none, such as dimension numbers, is returned as it is."""
+    if isinstance(attribute, ir.StringAttr):
+        return attribute.value_bytes.decode(errors="surrogateescape")
+    if isinstance(attribute, ir.IntegerAttr) and str(attribute.type) == "i1":
+        return bool(attribute.value)
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr | ir.TypeAttr):
+        return attribute.value
+    if isinstance(attribute, ir.UnitAttr):
+        return True
+    if isinstance(attribute, ir.ArrayAttr):
+        return [to_python(element) for element in attribute]
+    if isinstance(attribute, _DENSE_ARRAYS):
+        return list(attribute)
+    if isinstance(attribute, ir.DictAttr):
+        return {name: to_python(value) for name, value in entries_of(attribute).items()}
+    if isinstance(attribute, ir.DenseElementsAttr) or is_resource(attribute):
+        return to_array(attribute)
+    text = str(attribute)
+    if text.startswith("#stablehlo<"):  # An enum, such as #stablehlo<comparison_direction LT>.
+        return text[:-1].rpartition(" ")[2]
+    return attribute
+
+
+def to_attribute(value: Any, context: ir.Context, like: ir.Attribute | None = None) -> ir.Attribute:
+    """The attribute for a Python value, of the same kind and width as `like` where that is given."""
+    if isinstance(value, ir.Attribute):
+        return value
+    if isinstance(value, np.ndarray):
+        return from_array(value, context)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value, context)
+    if isinstance(value, float) or (isinstance(value, int) and isinstance(like, ir.FloatAttr)):
+        type = like.type if isinstance(like, ir.FloatAttr) else ir.F64Type.get(context)
+        with ir.Location.unknown(context):
+            return ir.FloatAttr.get(type, value)
+    if isinstance(value, int):
+        type = like.type if isinstance(like, ir.IntegerAttr) else ir.IntegerType.get_signless(64, context)
+        return ir.IntegerAttr.get(type, value)
+    if isinstance(value, str):
+        return _text_attribute(value, context, like)
+    if isinstance(value, Mapping):
+        return ir.DictAttr.get({name: to_attribute(each, context) for name, each in value.items()}, context)
+    if isinstance(value, list | tuple):
+        if like is not None and isinstance(like, _DENSE_ARRAYS):
+            return like.get(list(value), context)
+        first = like[0] if isinstance(like, ir.ArrayAttr) and len(like) else None
+        return ir.ArrayAttr.get([to_attribute(each, context, first) for each in value], context)
+    if isinstance(value, ir.Type):
+        return ir.TypeAttr.get(value, context)
+    raise TypeError(f"cannot make an attribute from {value!r}")
+
+
+def _text_attribute(text: str, context: ir.Context, like: ir.Attribute | None) -> ir.Attribute:
+    if isinstance(like, ir.FlatSymbolRefAttr):
+        return ir.FlatSymbolRefAttr.get(text, context)
+    if type(like) is ir.Attribute and str(like).startswith("#stablehlo<"):
+        return ir.Attribute.parse(f"{str(like).rpartition(' ')[0]} {text}>", context)
+    return ir.StringAttr.get(text.encode(errors="surrogateescape"), context)
+
+
+class Attributes(MutableMapping[str, Any]):
+    """The attributes of an op, argument or result, read and written as Python values."""
+
+    @abstractmethod
+    def raw(self, name: str) -> ir.Attribute | None:
+        """The MLIR attribute itself, or None."""
+
+    @abstractmethod
+    def _names(self) -> list[str]: ...
+
+    @abstractmethod
+    def _store(self, name: str, value: Any) -> None:
+        """Set an attribute, or remove it if `value` is None."""
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.raw(name) is not None
+
+    def __getitem__(self, name: str) -> Any:
+        attribute = self.raw(name)
+        if attribute is None:
+            raise KeyError(name)
+        return to_python(attribute)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._store(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        if name not in self:
+            raise KeyError(name)
+        self._store(name, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def discard(self, *names: str) -> None:
+        """Remove those of the attributes that are present."""
+        for name in names:
+            if name in self:
+                self._store(name, None)
+
+    def raw_items(self) -> dict[str, ir.Attribute]:
+        return {name: self.raw(name) for name in self}

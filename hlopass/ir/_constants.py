@@ -1,0 +1,81 @@
+"""Dense and resource constants as NumPy arrays, bit for bit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+from numpy.typing import NDArray
+
+from hlopass._errors import HlopassError
+from hlopass.ir._types import dtype_of, shape_of, tensor_type
+
+# For any other element type jaxlib's buffer protocol raises or, in 0.7.1, aborts the process.
+_BUFFER_ELEMENTS = frozenset(
+    {"f16", "f32", "f64", "i1", "i8", "i16", "i32", "i64", "ui8", "ui16", "ui32", "ui64", "index"}
+)
+_NOT_DIGITS = str.maketrans("[](),", "     ")
+
+
+def has_buffer(attribute: ir.Attribute) -> bool:
+    return isinstance(attribute, ir.DenseElementsAttr) and str(attribute.type.element_type) in _BUFFER_ELEMENTS
+
+
+def is_resource(attribute: ir.Attribute) -> bool:
+    return isinstance(attribute, ir.DenseResourceElementsAttr) or (
+        type(attribute) is ir.Attribute and str(attribute).startswith("dense_resource<")
+    )
+
+
+def resource_bytes(attribute: ir.Attribute) -> bytes | None:
+    """The data behind a `dense_resource`, or None where it was elided."""
+    # The bindings have no accessor, but a top-level op is printed with the resources that it uses.
+    with ir.Location.unknown(attribute.context):
+        holder = ir.Module.create()
+    holder.operation.attributes["hlopass.resource"] = attribute
+    _, found, blob = str(holder).rpartition(': "0x')
+    alignment_digits = 8
+    return bytes.fromhex(blob[alignment_digits : blob.index('"')]) if found else None
+
+
+def to_array(attribute: ir.Attribute) -> NDArray[Any]:
+    shape, dtype = shape_of(attribute.type), dtype_of(attribute.type)
+    if 0 in shape:
+        return np.zeros(shape, dtype)
+    if has_buffer(attribute):
+        return np.array(attribute, dtype).reshape(shape)
+    if is_resource(attribute):
+        data = resource_bytes(attribute)
+        if data is None:
+            raise HlopassError("the constant's data was elided when the module was printed")
+        return np.frombuffer(data, dtype).reshape(shape)
+    literal = str(attribute).removeprefix("dense<").partition(">")[0]
+    if literal.startswith('"0x'):
+        flat = np.frombuffer(bytes.fromhex(literal[3:-1]), dtype)
+    else:
+        flat = _parse_numbers(literal.translate(_NOT_DIGITS).split(), dtype)
+    return np.broadcast_to(flat[0], shape) if flat.size == 1 else flat.reshape(shape)
+
+
+def _parse_numbers(words: list[str], dtype: np.dtype[Any]) -> NDArray[Any]:
+    part = np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+    numbers = np.empty(len(words), part)
+    for index, word in enumerate(words):
+        if word.startswith("0x"):  # MLIR prints a NaN or an infinity as its bits.
+            numbers.view(f"u{part.itemsize}")[index] = int(word, 16)
+        else:
+            numbers[index] = int(word) if "int" in part.name else float(word)
+    return numbers.view(dtype)
+
+
+def from_array(array: Any, context: ir.Context) -> ir.Attribute:
+    array = np.asarray(array, order="C")
+    type = tensor_type(array.shape, array.dtype, context)
+    if array.dtype == np.bool_ or "int4" in array.dtype.name or "int2" in array.dtype.name:
+        # How elements narrower than a byte are packed differs between jaxlibs; their text does not.
+        literal = str(array.astype(np.int8).tolist()) if array.size else ""
+        return ir.Attribute.parse(f"dense<{literal}> : {type}", context)
+    with ir.Location.unknown(context):
+        data = array.reshape(-1).view(np.uint8)
+        return ir.DenseElementsAttr.get(data, type=type.element_type, shape=list(array.shape), context=context)

@@ -1,0 +1,317 @@
+"""Functions, and their arguments and results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from jaxlib.mlir import ir
+
+from hlopass._errors import HlopassError, SourceLocation
+from hlopass.ir._attributes import Attributes, entries_of, to_attribute, to_python
+from hlopass.ir._locations import error_at, location_name, source_location
+from hlopass.ir._memory_kind import MemoryKind
+from hlopass.ir._op import Op, Value
+from hlopass.ir._walk import is_used, ops_in, terminator_of
+
+if TYPE_CHECKING:
+    from hlopass.ir._module import Module
+
+NAME_ATTRIBUTES = ("hlopass.name", "jax.arg_info", "jax.result_info")
+MEMORY_KIND = "mhlo.memory_kind"
+FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
+PLACEMENT = "_xla_buffer_placement"
+ALIASED_OUTPUT = "tf.aliasing_output"
+DONOR = "jax.buffer_donor"
+
+Row = dict[str, ir.Attribute]
+
+
+class Function(Op):
+    """A `func.func`."""
+
+    __slots__ = ("_batching", "_tables")
+
+    def __init__(self, raw: ir.Operation, module: Module) -> None:
+        super().__init__(raw, module)
+        self._batching = False
+        # For `arg_attrs` and `res_attrs`: the attribute as last seen, and its rows.
+        self._tables: dict[str, tuple[ir.Attribute | None, list[Row]]] = {}
+
+    @property
+    def symbol(self) -> str:
+        return str(self.attributes["sym_name"])
+
+    @property
+    def is_public(self) -> bool:
+        return bool(self.attributes.get("sym_visibility", "public") == "public")
+
+    @property
+    def has_body(self) -> bool:
+        return len(self.raw.regions[0].blocks) > 0
+
+    @property
+    def block(self) -> ir.Block:
+        blocks = self.raw.regions[0].blocks
+        if len(blocks) != 1:
+            raise self.error(f"@{self.symbol} has {len(blocks)} blocks, but StableHLO functions have one")
+        return blocks[0]
+
+    @property
+    def ops(self) -> list[Op]:
+        """The ops directly in the body, in order."""
+        return [Op(op, self.module) for op in ops_in(self.block)]
+
+    @property
+    def first_op(self) -> Op:
+        return Op(self.block.operations[0].operation, self.module)
+
+    @property
+    def terminator(self) -> Op:
+        return Op(terminator_of(self.block), self.module)
+
+    @property
+    def type(self) -> ir.FunctionType:
+        return self.attributes["function_type"]
+
+    @property
+    def inputs(self) -> list[Port]:
+        """The arguments."""
+        return [Port(self, "arg_attrs", index, type) for index, type in enumerate(self.type.inputs)]
+
+    @property
+    def outputs(self) -> list[Port]:
+        """The returned values."""
+        return [Port(self, "res_attrs", index, type) for index, type in enumerate(self.type.results)]
+
+    @property
+    def ports(self) -> list[Port]:
+        return self.inputs + self.outputs
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Store the port attributes set in this block at its end, at once. One store costs O(ports)."""
+        self._batching = True
+        try:
+            yield
+        finally:
+            self._batching = False
+            for table, (_, rows) in list(self._tables.items()):
+                self._store_rows(table, rows)
+
+    def add_input(self, type: ir.Type, attributes: Mapping[str, Any] | None = None) -> Value:
+        """Append an argument to a function that nothing calls."""
+        self._require_uncalled("add an argument to")
+        rows = [*self._rows("arg_attrs"), self._row(attributes)]
+        argument = self.block.add_argument(type, self.raw.location)
+        self._retype(rows, self._rows("res_attrs"))
+        return Value(argument, self.module)
+
+    def drop_inputs(self, *indices: int) -> None:
+        """Remove unused arguments, here and at every call."""
+        inputs, dropped = self.inputs, set(indices)
+        for index in dropped:
+            if is_used(inputs[index].value):
+                raise inputs[index].error(f"cannot drop {inputs[index]}: it is still used")
+        calls = self._calls()
+        self._keep_inputs([port.index for port in inputs if port.index not in dropped])
+        for call in calls:
+            operands = [operand for index, operand in enumerate(call.operands) if index not in dropped]
+            rebuilt = call.insert_before("func.call", operands, self.type.results, call.attributes.raw_items())
+            call.replace_with(*rebuilt.results)
+
+    def add_output(self, value: ir.Value, attributes: Mapping[str, Any] | None = None) -> None:
+        """Append a result to a function that nothing calls."""
+        self._require_uncalled("add a result to")
+        self._return([*self.terminator.operands, value], [*self._rows("res_attrs"), self._row(attributes)])
+
+    def drop_outputs(self, *indices: int) -> None:
+        """Remove results of a function that nothing calls. Donated arguments keep their aliases."""
+        self._require_uncalled("drop a result of")
+        outputs = self.outputs
+        dropped = {outputs[index].index for index in indices}
+        kept = [port.index for port in outputs if port.index not in dropped]
+        new_index = {old: new for new, old in enumerate(kept)}
+        with self.batch():
+            for port in self.inputs:
+                if (aliased := port.attributes.get(ALIASED_OUTPUT)) in new_index:
+                    port.attributes[ALIASED_OUTPUT] = new_index[aliased]
+                elif aliased is not None:
+                    del port.attributes[ALIASED_OUTPUT]
+                    port.attributes[DONOR] = True
+        returned, rows = self.terminator.operands, self._rows("res_attrs")
+        self._return([returned[index] for index in kept], [rows[index] for index in kept])
+
+    def _keep_inputs(self, order: Sequence[int]) -> None:
+        """Give the function these of its arguments, in this order. The others must be unused."""
+        if self.module.attributes.get("mhlo.input_output_alias") and self.is_public:
+            raise self.error("cannot renumber arguments that mhlo.input_output_alias refers to")
+        rows, results = self._rows("arg_attrs"), self._rows("res_attrs")
+        old, arguments = self.block, list(self.block.arguments)
+        types = [arguments[index].type for index in order]
+        # A block argument cannot be kept alive once erased, so the body moves to a new block.
+        new = old.create_after(*types, arg_locs=[arguments[index].location for index in order])
+        for index, argument in zip(order, new.arguments):
+            arguments[index].replace_all_uses_with(argument)
+        for op in ops_in(old):
+            new.append(op)
+        self.module._bury_block(old)
+        self._retype([rows[index] for index in order], results)
+
+    def _return(self, values: Sequence[ir.Value], rows: list[Row]) -> None:
+        old = self.terminator
+        old.insert_before("func.return", values)
+        self.module._bury(old.raw)
+        self._retype(self._rows("arg_attrs"), rows)
+
+    def _retype(self, argument_rows: list[Row], result_rows: list[Row]) -> None:
+        """Make the signature agree with the body."""
+        inputs = [argument.type for argument in self.block.arguments]
+        results = [value.type for value in self.terminator.raw.operands]
+        self.attributes["function_type"] = ir.FunctionType.get(inputs, results, self.module.context)
+        self._store_rows("arg_attrs", argument_rows)
+        self._store_rows("res_attrs", result_rows)
+
+    def _calls(self) -> list[Op]:
+        users = self.module.symbol_users().get(self.symbol, [])
+        for user in users:
+            if user.name != "func.call":
+                raise user.error(f"cannot change the signature of @{self.symbol}: '{user.name}' refers to it")
+        return users
+
+    def _require_uncalled(self, action: str) -> None:
+        for call in self._calls():
+            raise call.error(f"cannot {action} @{self.symbol}: it is called here")
+
+    def _row(self, attributes: Mapping[str, Any] | None) -> Row:
+        return {name: to_attribute(value, self.module.context) for name, value in (attributes or {}).items()}
+
+    def _rows(self, table: str) -> list[Row]:
+        cached = self._tables.get(table)
+        if cached and self._batching:
+            return cached[1]
+        current = self.attributes.raw(table)
+        if cached is None or cached[0] != current:
+            count = len(self.type.inputs if table == "arg_attrs" else self.type.results)
+            rows = [{} for _ in range(count)] if current is None else [entries_of(row) for row in current]
+            cached = self._tables[table] = (current, rows)
+        return cached[1]
+
+    def _store_rows(self, table: str, rows: list[Row]) -> None:
+        context = self.module.context
+        if any(rows):
+            self.attributes[table] = ir.ArrayAttr.get([ir.DictAttr.get(row, context) for row in rows], context)
+        else:
+            self.attributes.discard(table)
+        self._tables[table] = (self.attributes.raw(table), rows)
+
+
+class Port:
+    """An argument or a result of a function."""
+
+    __slots__ = ("_table", "function", "index", "type")
+
+    def __init__(self, function: Function, table: str, index: int, type: ir.Type) -> None:
+        self.function = function
+        self.index = index
+        self.type = type
+        self._table = table
+
+    def __repr__(self) -> str:
+        return f"{'arg' if self.is_input else 'result'} {self.index} of @{self.function.symbol}"
+
+    @property
+    def is_input(self) -> bool:
+        return self._table == "arg_attrs"
+
+    @property
+    def attributes(self) -> Attributes:
+        return _PortAttributes(self)
+
+    @property
+    def value(self) -> Value:
+        """The block argument, or the value that is returned."""
+        values = self.function.block.arguments if self.is_input else self.function.terminator.raw.operands
+        return Value(values[self.index], self.function.module)
+
+    @property
+    def name(self) -> str | None:
+        """What the user's program calls it, where the module says."""
+        for key in NAME_ATTRIBUTES:
+            if name := self.attributes.get(key):
+                return str(name)
+        return location_name(self._mlir_location) if self.is_input else None
+
+    @property
+    def memory_kind(self) -> MemoryKind | None:
+        """The kind that is spelled out, in any spelling. Setting it writes the current one."""
+        attributes = self.attributes
+        spellings = [attributes.get(MEMORY_KIND), attributes.get(FRONTEND_ATTRIBUTES, {}).get(PLACEMENT)]
+        try:
+            kinds = {MemoryKind.parse(text) for text in spellings if text not in (None, "")}
+        except HlopassError as error:
+            raise self.error(f"{self}: {error.message}") from None
+        if len(kinds) > 1:
+            raise self.error(f"{self} is in both {spellings[0]} and {spellings[1]} memory")
+        return kinds.pop() if kinds else None
+
+    @memory_kind.setter
+    def memory_kind(self, kind: MemoryKind | None) -> None:
+        pop_frontend_attribute(self.attributes, PLACEMENT)
+        if kind is None:
+            self.attributes.discard(MEMORY_KIND)
+        else:
+            self.attributes[MEMORY_KIND] = MemoryKind.parse(kind).value
+
+    @property
+    def is_donated(self) -> bool:
+        return ALIASED_OUTPUT in self.attributes or bool(self.attributes.get(DONOR))
+
+    @property
+    def location(self) -> SourceLocation:
+        return source_location(self._mlir_location, self.function.module.source)
+
+    def error(self, message: str, *notes: str) -> HlopassError:
+        return error_at(self._mlir_location, self.function.module.source, message, notes)
+
+    @property
+    def _mlir_location(self) -> ir.Location:
+        return self.value.location if self.is_input and self.function.has_body else self.function.raw.location
+
+
+class _PortAttributes(Attributes):
+    def __init__(self, port: Port) -> None:
+        self._port = port
+
+    def _row(self) -> Row:
+        return self._port.function._rows(self._port._table)[self._port.index]
+
+    def raw(self, name: str) -> ir.Attribute | None:
+        return self._row().get(name)
+
+    def _names(self) -> list[str]:
+        return list(self._row())
+
+    def _store(self, name: str, value: Any) -> None:
+        function, table, row = self._port.function, self._port._table, self._row()
+        if value is None:
+            del row[name]
+        else:
+            row[name] = to_attribute(value, function.module.context, row.get(name))
+        if not function._batching:
+            function._store_rows(table, function._rows(table))
+
+
+def pop_frontend_attribute(attributes: Attributes, key: str) -> Any:
+    """Remove and return one entry of `mhlo.frontend_attributes`, or None."""
+    dictionary = attributes.raw(FRONTEND_ATTRIBUTES)
+    if not isinstance(dictionary, ir.DictAttr) or key not in dictionary:
+        return None
+    entries = entries_of(dictionary)
+    value = to_python(entries.pop(key))
+    if entries:
+        attributes[FRONTEND_ATTRIBUTES] = entries
+    else:
+        del attributes[FRONTEND_ATTRIBUTES]
+    return value

@@ -1,0 +1,126 @@
+"""Every private jaxlib name that the IR layer uses, and every difference between jaxlib versions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+from jaxlib.mlir import ir
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlir, _mlirHlo, _sdy, _stablehlo
+
+NamedAttributes = tuple[tuple[str, ir.Attribute], ...]
+
+
+def new_context() -> ir.Context:
+    """A context with the dialects that JAX and torch_xla write, made without importing jax."""
+    _mend_dense_attribute_caster()
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context = ir.Context()
+    context.enable_multithreading(False)  # A module is mostly one function, so threads only add locks.
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    for dialect in (_stablehlo, _sdy, _chlo):
+        dialect.register_dialect(context)
+    _mlirHlo.register_mhlo_dialect(context)
+    return context
+
+
+@cache
+def _mend_dense_attribute_caster() -> None:
+    """The bindings raise, or abort the process, when they hand Python a constant of complex numbers."""
+
+    def cast(attribute: ir.Attribute) -> ir.Attribute:
+        element = attribute.type.element_type
+        if isinstance(element, ir.IntegerType | ir.IndexType):
+            return ir.DenseIntElementsAttr(attribute)
+        is_float = isinstance(element, ir.FloatType)
+        return ir.DenseFPElementsAttr(attribute) if is_float else ir.DenseElementsAttr(attribute)
+
+    sample = ir.Attribute.parse("dense<0> : tensor<i32>", ir.Context())
+    _mlir.register_type_caster(sample.typeid, replace=True)(cast)
+
+
+def new_mosaic_context() -> ir.Context:
+    """A context that reads the body of a Pallas TPU kernel."""
+    from jaxlib.mlir._mlir_libs import _tpu_ext
+
+    context = ir.Context()
+    context.enable_multithreading(False)
+    context.allow_unregistered_dialects = True
+    _tpu_ext.register_dialect(context)
+    return context
+
+
+def _attributes_by_index(op: ir.Operation) -> NamedAttributes:
+    attributes = op.attributes
+    return tuple((named.name, named.attr) for named in map(attributes.__getitem__, range(len(attributes))))
+
+
+def _attributes_by_items(op: ir.Operation) -> NamedAttributes:
+    return tuple(op.attributes.items())
+
+
+attributes_of: Callable[[ir.Operation], NamedAttributes] = (
+    _attributes_by_items if hasattr(ir.OpAttributeMap, "items") else _attributes_by_index
+)
+
+
+def stablehlo_version() -> str:
+    return str(_stablehlo.get_current_version())
+
+
+def read_portable(artifact: bytes, context: ir.Context) -> ir.Module:
+    return _stablehlo.deserialize_portable_artifact(context, artifact)
+
+
+def write_portable(scratch: ir.Module) -> bytes:
+    """Serialize for this and every later StableHLO. Destroys `scratch`."""
+    artifact: bytes = _stablehlo.serialize_portable_artifact(scratch, stablehlo_version(), True)
+    return artifact
+
+
+def run_native_passes(scratch: ir.Module, pipeline: str) -> None:
+    """Every handle into `scratch` dangles afterwards."""
+    from jaxlib.mlir.passmanager import PassManager
+
+    _register_stablehlo_passes()
+    PassManager.parse(f"builtin.module({pipeline})", scratch.context).run(scratch.operation)
+
+
+@cache
+def _register_stablehlo_passes() -> None:
+    _stablehlo.register_stablehlo_passes()
+
+
+def refine_polymorphic_shapes(bytecode: bytes) -> bytes:
+    from jaxlib import _jax
+
+    refined: bytes = _jax.mlir.refine_polymorphic_shapes(
+        bytecode, enable_shape_assertions=True, validate_static_shapes=True, enable_shardy=False
+    )
+    return refined
+
+
+def hlo_text_to_proto(text: str) -> bytes:
+    import jaxlib
+    from jaxlib import xla_client
+
+    hlo = getattr(jaxlib, "_hlo", xla_client._xla)
+    proto: bytes = hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+    return proto
+
+
+def hlo_proto_to_bytecode(proto: bytes) -> bytes:
+    from jaxlib import _jax
+
+    bytecode: bytes = _jax.mlir.hlo_to_stablehlo(proto)
+    return bytecode
+
+
+def bytecode_to_hlo_proto(bytecode: bytes, *, return_tuple: bool) -> bytes:
+    from jaxlib import _jax
+
+    computation = _jax.mlir.mlir_module_to_xla_computation(bytecode, False, return_tuple)
+    proto: bytes = computation.as_serialized_hlo_module_proto()
+    return proto

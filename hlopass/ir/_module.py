@@ -1,0 +1,280 @@
+"""A StableHLO module, and the bookkeeping that makes editing it safe."""
+
+from __future__ import annotations
+
+import html
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from jaxlib.mlir import ir
+
+from hlopass._errors import HlopassError, SourceLocation
+from hlopass._files import StrPath, atomic_write
+from hlopass.ir import _jaxlib
+from hlopass.ir._attributes import Attributes
+from hlopass.ir._function import Function
+from hlopass.ir._locations import error_at, reporting_diagnostics
+from hlopass.ir._op import Op, Value, target_of
+from hlopass.ir._references import may_refer_to_functions, referenced_symbols
+from hlopass.ir._walk import ops_in, walk
+
+if TYPE_CHECKING:
+    from hlopass.ir._jax_export import CallingConvention
+
+_BYTECODE_SUFFIXES = (".mlirbc", ".bytecode", ".bc")
+_NOTEBOOK_LINES = 200
+
+
+class Module:
+    """A StableHLO program. Get one from `hlopass.load` or `hlopass.parse`.
+
+    An erased op is not freed but moved to a graveyard that lives as long as the module, so a stale handle
+    is a Python error and never a dangling pointer.
+    """
+
+    def __init__(self, raw: ir.Module | ir.Operation, source: str = "<module>") -> None:
+        self._owner = raw
+        self._root = raw.operation
+        self.source = source
+        self.context = raw.context
+        self._convention: CallingConvention | None = None
+        self._emitted: dict[object, Module] = {}  # What `hlopass.jax.emit` has traced for this module.
+        self._erased: set[ir.Operation] = set()
+        self._retired: list[Any] = []
+        self._graveyard: ir.Block | None = None
+
+    def __repr__(self) -> str:
+        return f"<hlopass.Module from {self.source}: {len(self.functions)} functions>"
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        lines = self._root.get_asm(large_elements_limit=16, large_resource_limit=64).splitlines()
+        if len(lines) > _NOTEBOOK_LINES:
+            lines[_NOTEBOOK_LINES:] = [f"// {len(lines) - _NOTEBOOK_LINES} more lines"]
+        body = html.escape("\n".join(lines))
+        return f'<b>{html.escape(repr(self))}</b><pre style="max-height:30em;overflow:auto">{body}</pre>'
+
+    @property
+    def op(self) -> Op:
+        """The `builtin.module` op."""
+        return Op(self._root, self)
+
+    @property
+    def name(self) -> str | None:
+        name: str | None = self.attributes.get("sym_name")
+        return name
+
+    @property
+    def attributes(self) -> Attributes:
+        return self.op.attributes
+
+    @property
+    def body(self) -> ir.Block:
+        return self._root.regions[0].blocks[0]
+
+    def children(self, name: str) -> list[Op]:
+        """The ops with this name that are directly in the module."""
+        return [Op(op, self) for op in ops_in(self.body) if op.name == name]
+
+    @property
+    def functions(self) -> list[Function]:
+        return [Function(op, self) for op in ops_in(self.body) if op.name == "func.func"]
+
+    @property
+    def main(self) -> Function:
+        """The entry function: `@main`, or else the only public one that nothing calls."""
+        if entry := self._entry():
+            return entry
+        public = ", ".join(f"@{function.symbol}" for function in self.functions if function.is_public)
+        found = f"any of {public} could be its entry" if public else "no other public function"
+        raise self.error(f"the module has no @main, and {found}")
+
+    def _entry(self) -> Function | None:
+        functions = self.functions
+        for function in functions:
+            if function.symbol == "main":
+                return function
+        public = [function for function in functions if function.is_public]
+        if len(public) > 1:
+            called = self.symbol_users()
+            public = [function for function in public if function.symbol not in called]
+        return public[0] if len(public) == 1 else None
+
+    @property
+    def nested_modules(self) -> list[Module]:
+        """The modules inside this one, as views: an edit to one is an edit to this."""
+        views = [Module(op.raw, self.source) for op in self.children("builtin.module")]
+        for view in views:
+            view._owner, view._erased, view._graveyard = self, self._erased, self._grave()
+        return views
+
+    def find(self, *names: str, target: str | None = None) -> list[Op]:
+        """The ops in this module's functions that have one of `names` (any, if none) and `target`."""
+        return [op for function in self.functions for op in function.find(*names, target=target)]
+
+    def value(self, raw: ir.Value) -> Value:
+        """Wrap a value that a builder from `hlopass.dialects` returned."""
+        return Value(raw, self)
+
+    def symbol_users(self) -> dict[str, list[Op]]:
+        """For each function's name, the ops that refer to it."""
+        users: dict[str, list[Op]] = {}
+        for function in self.functions:
+            for op in walk(function.raw, may_refer_to_functions):
+                for symbol in referenced_symbols(op):
+                    users.setdefault(symbol, []).append(Op(op, self))
+        return users
+
+    def add_function(self, symbol: str, inputs: Sequence[ir.Type], location: ir.Location) -> Function:
+        """Append a private function that returns nothing yet. A taken name gets a numeric suffix."""
+        with self.scope():
+            attributes = {
+                "sym_name": ir.StringAttr.get(self._symbol_names().claim(symbol)),
+                "sym_visibility": ir.StringAttr.get("private"),
+                "function_type": ir.TypeAttr.get(ir.FunctionType.get(list(inputs), [])),
+            }
+            at_end = ir.InsertionPoint(self.body)
+            raw = ir.Operation.create("func.func", attributes=attributes, regions=1, loc=location, ip=at_end)
+            block = raw.regions[0].blocks.append(*inputs)
+            ir.Operation.create("func.return", loc=location, ip=ir.InsertionPoint(block))
+        return Function(raw.operation, self)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Types and attributes made in this block belong to this module's context."""
+        with self.context, ir.Location.unknown(self.context):
+            yield
+
+    def error(self, message: str, *notes: str) -> HlopassError:
+        return HlopassError(message, SourceLocation(self.source), notes)
+
+    def verify(self) -> None:
+        """Raise a located error if the IR is invalid."""
+        with reporting_diagnostics(self.context, self.source):
+            self._root.verify()
+
+    def copy(self) -> Module:
+        """An independent module. Constants are shared, so this is cheap."""
+        copy = Module(self._raw_copy(), self.source)
+        copy._convention = self._convention
+        return copy
+
+    def text(self, *, locations: bool = False) -> str:
+        return str(self._root.get_asm(enable_debug_info=locations)).rstrip("\n") + "\n"
+
+    def bytecode(self) -> bytes:
+        """A portable StableHLO artifact."""
+        with reporting_diagnostics(self.context, self.source, "cannot write portable bytecode: "):
+            return _jaxlib.write_portable(self._raw_copy())
+
+    def save(self, path: StrPath, *, locations: bool = False) -> None:
+        """Write portable bytecode to a `.mlirbc`, `.bytecode` or `.bc` file, and text to any other."""
+        with atomic_write(path) as stream:
+            self._write(stream, bytecode=names_bytecode(path), locations=locations)
+
+    def to_networkx(self, graph: str = "dataflow") -> Any:
+        """The `"dataflow"` graph of ops and arguments, or the `"calls"` graph of function names."""
+        from hlopass.ir._graphs import GRAPHS
+
+        if graph not in GRAPHS:
+            raise ValueError(f"graph must be one of {', '.join(GRAPHS)}, not {graph!r}")
+        return GRAPHS[graph](self)
+
+    def _write(self, stream: BinaryIO, *, bytecode: bool, locations: bool) -> None:
+        stream.write(self.bytecode() if bytecode else self.text(locations=locations).encode())
+
+    def _native_bytecode(self) -> bytes:
+        """Bytecode for this jaxlib only. It is faster than the portable kind, and holds any dialect."""
+        stream = io.BytesIO()
+        self._root.write_bytecode(stream)
+        return stream.getvalue()
+
+    def _custom_call_targets(self) -> dict[str, Op]:
+        """The first custom call to each target."""
+        return {str(target_of(op._raw)): op for op in reversed(self.find("stablehlo.custom_call"))}
+
+    def _symbol_names(self) -> SymbolNames:
+        attributes = (op.attributes for op in ops_in(self.body))
+        return SymbolNames({each["sym_name"].value for each in attributes if "sym_name" in each})
+
+    def _raw_copy(self) -> ir.Module:
+        copy = empty_like(self._root)
+        at_end = ir.InsertionPoint(copy.body)
+        for op in ops_in(self.body):
+            op.clone(ip=at_end)
+        return copy
+
+    def _become(self, raw: ir.Module) -> None:
+        """Take the place of this module's IR with a rewritten copy from the same context."""
+        self._erased.update(walk(self._root))
+        self._retired.append(self._owner)
+        self._owner, self._root = raw, raw.operation
+
+    def _grave(self) -> ir.Block:
+        if self._graveyard is None:
+            with self.scope():
+                holder = ir.Operation.create("builtin.module", regions=1, ip=False).operation
+                self._graveyard = holder.regions[0].blocks.append(ir.NoneType.get())
+            self._retired.append(holder)
+        return self._graveyard
+
+    def _bury(self, op: ir.Operation) -> None:
+        grave = self._grave()
+        nothing = grave.arguments[0]
+        for nested in walk(op):
+            operands = nested.operands
+            for index in range(len(operands)):
+                operands[index] = nothing
+            self._erased.add(nested)
+        grave.append(op)
+
+    def _bury_block(self, block: ir.Block) -> None:
+        holder = self._grave().owner.operation
+        self._erased.add(holder)
+        block.append_to(holder.regions[0])
+
+    def _require_live(self, op: ir.Operation) -> None:
+        if op in self._erased:
+            raise error_at(op.location, self.source, f"this '{op.name}' was erased")
+
+    def _require_live_value(self, value: ir.Value) -> None:
+        if not isinstance(value, ir.Value):
+            raise TypeError(f"expected a value, not {value!r}")
+        if value.type.context is not self.context or getattr(value, "_module", self)._erased is not self._erased:
+            raise self.error("the value belongs to another module")
+        owner = value.owner
+        if (owner.owner if isinstance(owner, ir.Block) else owner).operation in self._erased:
+            raise error_at(value.location, self.source, "this value was erased")
+
+
+class SymbolNames:
+    """Hands out symbol names that are free in a module."""
+
+    def __init__(self, taken: set[str]) -> None:
+        self._taken = taken
+        self._suffixes: dict[str, int] = {}
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._suffixes[wanted] = self._suffixes.get(wanted, 0) + 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def empty_like(root: ir.Operation) -> ir.Module:
+    """A module with the attributes and location of `root`, and no body."""
+    module = ir.Module.create(root.location)
+    for name, attribute in _jaxlib.attributes_of(root):
+        module.operation.attributes[name] = attribute
+    return module
+
+
+def names_bytecode(path: StrPath) -> bool:
+    return Path(path).suffix.lower() in _BYTECODE_SUFFIXES

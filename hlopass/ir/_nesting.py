@@ -1,0 +1,37 @@
+"""Refuses nesting that would overflow the stack in MLIR's recursive parser, printer or walker."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from hlopass._errors import HlopassError, SourceLocation
+from hlopass._limits import MAX_NESTING
+from hlopass.ir._walk import blocks_of, ops_in
+
+_NOT_SYNTAX = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*+')
+_STEPS = bytes(1 if byte in b"{[(<" else 255 if byte in b"}])>" else 0 for byte in range(256))
+_NEITHER_BRACKET_NOR_NEWLINE = bytes(byte for byte in range(256) if byte not in b"{[(<>)]}\n")
+
+
+def _too_deep(source: str, line: int = 0) -> HlopassError:
+    message = f"the nesting is deeper than the limit of {MAX_NESTING} levels"
+    return HlopassError(message, SourceLocation(source, line, 1 if line else 0))
+
+
+def check_text_nesting(text: bytes, source: str) -> None:
+    brackets = _NOT_SYNTAX.sub(b"", text).replace(b"->", b"").translate(None, _NEITHER_BRACKET_NOR_NEWLINE)
+    depths = np.cumsum(np.frombuffer(brackets.translate(_STEPS), np.int8), dtype=np.int32)
+    if depths.size and depths.max() > MAX_NESTING:
+        raise _too_deep(source, brackets.count(b"\n", 0, int(np.argmax(depths > MAX_NESTING))) + 1)
+
+
+def check_region_nesting(root: ir.Operation, source: str) -> None:
+    level = [root]
+    for _ in range(MAX_NESTING + 1):
+        level = [op for outer in level for block in blocks_of(outer) for op in ops_in(block) if len(op.regions)]
+        if not level:
+            return
+    raise _too_deep(source)
