@@ -1,0 +1,95 @@
+"""Puts a module's shardings on as few meshes as there can be: Shardy does not propagate between meshes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from hlopass.annotations._collecting import Annotation, Annotations, Region
+from hlopass.ir import Op, Port
+from hlopass.sharding._gspmd import describe
+from hlopass.sharding._inference import infer_mesh
+from hlopass.sharding._mesh import Mesh
+from hlopass.sharding._model import Sharding
+
+# Shardings that must share a mesh, each with where it is written.
+Bundle = list[tuple[Sharding, Op | Port]]
+
+
+def place_on_meshes(found: Annotations, requested: Mesh | None, device_count: int) -> list[Mesh]:
+    """Re-express every sharding in `found` on its chosen mesh, and return the meshes."""
+    bundles = _bundles(found)
+    named = found.survey.named_meshes
+    if requested is not None:
+        _require_expressible(bundles.values(), requested)
+        meshes, chosen = [requested], dict.fromkeys(bundles, requested)
+    else:
+        meshes, chosen = _choose(bundles, named, device_count)
+    for region in found.regions:
+        region.mesh = chosen[region.outermost]
+    placed: dict[tuple[int, int], tuple[Sharding, Sharding]] = {}
+    for annotation in found.values:
+        mesh = chosen[annotation.region.outermost if annotation.region else annotation]
+        for each in annotation.shardings:
+            if (id(each), id(mesh)) not in placed:
+                placed[id(each), id(mesh)] = (each, each.on(mesh))
+        annotation.shardings = tuple(placed[id(each), id(mesh)][1] for each in annotation.shardings)
+    return meshes or named[:1]
+
+
+def _bundles(found: Annotations) -> dict[Region | Annotation, Bundle]:
+    bundles: dict[Region | Annotation, Bundle] = {}
+    for annotation in found.values:
+        bundle = bundles.setdefault(annotation.region.outermost if annotation.region else annotation, [])
+        bundle += [(sharding, annotation.holder) for sharding in annotation.shardings]
+    for region in found.regions:
+        inputs, outputs, manual = region.boundary
+        bundle = bundles.setdefault(region.outermost, [])
+        bundle += [(sharding, region.op) for sharding in (*inputs, *outputs, manual) if sharding]
+    return bundles
+
+
+def _require_expressible(bundles: Iterable[Bundle], mesh: Mesh) -> None:
+    first_holders: dict[Sharding, Op | Port] = {}
+    for sharding, holder in itertools.chain.from_iterable(bundles):
+        first_holders.setdefault(sharding, holder)
+    for sharding, holder in first_holders.items():
+        if sharding._on(mesh) is None:
+            where = f" of {holder}" if isinstance(holder, Port) else ""
+            raise holder.error(
+                f"the mesh {mesh} cannot express the sharding {describe(sharding)}{where}",
+                "check the order of --mesh and --device-ids, or leave them out to infer the mesh",
+            )
+
+
+def _choose(
+    bundles: dict[Region | Annotation, Bundle], named: Sequence[Mesh], device_count: int
+) -> tuple[list[Mesh], dict[Region | Annotation, Mesh]]:
+    def mesh_for(shardings: Sequence[Sharding]) -> Mesh | None:
+        distinct = list(dict.fromkeys(shardings))
+        declared = next((mesh for mesh in named if all(each._on(mesh) for each in distinct)), None)
+        mesh = declared or infer_mesh(distinct)
+        return Mesh({"axis0": device_count}) if mesh is not None and not mesh.axes else mesh
+
+    needs = {key: tuple(dict.fromkeys(sharding for sharding, _ in bundle)) for key, bundle in bundles.items()}
+    if not needs:
+        return [], {}
+    if single := mesh_for([sharding for need in needs.values() for sharding in need]):
+        return [single], dict.fromkeys(needs, single)
+
+    groups: list[tuple[list[Sharding], Mesh]] = []
+    group_of: dict[tuple[Sharding, ...], int] = {}
+    for key, need in needs.items():
+        if need in group_of:
+            continue
+        for index, members in enumerate([*(members for members, _ in groups), []]):
+            if mesh := mesh_for([*members, *need]):
+                groups[index : index + 1] = [([*members, *need], mesh)]
+                group_of[need] = index
+                break
+        else:
+            raise bundles[key][-1][1].error(
+                "these shardings must share a mesh, and no mesh expresses them all",
+                *(describe(sharding) for sharding in need if sharding._names_devices),
+            )
+    return [mesh for _, mesh in groups], {key: groups[group_of[need]][1] for key, need in needs.items()}

@@ -1,0 +1,217 @@
+"""Moves a connected set of per-device ops into `sdy.manual_computation` ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from hlopass.annotations._survey import MANUAL_COMPUTATION, Survey
+from hlopass.dialects import stablehlo
+from hlopass.ir import Op, Value
+from hlopass.ir._attributes import to_attribute
+from hlopass.ir._effects import Effects
+from hlopass.ir._types import dtype_of, is_static, rank_of, shape_of, with_shape
+from hlopass.ir._walk import defining_op, inputs_of, ops_in, remap_inputs, terminator_of
+from hlopass.sharding._gspmd import describe
+from hlopass.sharding._model import Sharding
+
+# Until a mesh is chosen, a lifted region holds only the index of its `Boundary`.
+BOUNDARY_INDEX = "hlopass.boundary"
+
+
+class Boundary(NamedTuple):
+    """How values enter and leave a manual region. `None` is a dimension 0 split over every manual axis."""
+
+    inputs: tuple[Sharding | None, ...]
+    outputs: tuple[Sharding | None, ...]
+    manual: Sharding
+    """Its manual axes and those of the regions around it."""
+
+
+@dataclass
+class Markers:
+    """The sharding outside each entry and exit, and the manual axes inside, where they are stated."""
+
+    entries: dict[ir.Operation, Sharding] = field(default_factory=dict)
+    exits: dict[ir.Operation, Sharding] = field(default_factory=dict)
+    levels: dict[ir.Operation, Sharding] = field(default_factory=dict)
+
+
+@dataclass
+class _Component:
+    level: Sharding
+    markers: Markers
+    device_count: int
+    boundaries: list[Boundary]
+    stacks: dict[ir.Value, ir.Value] = field(default_factory=dict)
+
+
+def build_regions(
+    survey: Survey,
+    block: ir.Block,
+    members: list[ir.Operation],
+    level: Sharding,
+    markers: Markers,
+    boundaries: list[Boundary],
+) -> None:
+    """One region, or one per stage where a result leaves, is computed with, and comes back."""
+    component = _Component(level, markers, survey.device_count, boundaries)
+    remaining = members
+    while remaining:
+        stage, before = _next_stage(survey, block, remaining, markers)
+        boundaries.append(_Stage(stage, Op(before, survey.module), component).build())
+        built = set(stage)
+        remaining = [op for op in remaining if op not in built]
+    for op in filter(markers.entries.__contains__, members):
+        Op(op, survey.module).erase()
+
+
+def _next_stage(
+    survey: Survey, block: ir.Block, members: list[ir.Operation], markers: Markers
+) -> tuple[list[ir.Operation], ir.Operation]:
+    """The members that can run together, and the op that their region must precede."""
+    ops = ops_in(block)
+    position = {op: index for index, op in enumerate(ops)}
+    results = {op.results[0] for op in members if op in markers.exits}
+    first, end = position[members[0]], position[members[-1]] + 1
+    cut = next((index for index in range(first, end) if not results.isdisjoint(inputs_of(ops[index]))), end)
+    effects = Effects(survey.module)
+    stage = dict.fromkeys(op for op in members if position[op] < cut)
+
+    def is_ready(value: ir.Value) -> bool:
+        producer = defining_op(value)
+        return value not in results and (producer in stage or position.get(producer, -1) < cut)
+
+    for op in members[len(stage) :]:
+        if all(map(is_ready, inputs_of(op))) and op not in effects:
+            stage[op] = None
+    return list(stage), next(op for op in ops[cut:] if op not in stage)
+
+
+class _Stage:
+    """One region under construction.
+
+    A per-device value that a later stage needs leaves stacked along a new dimension 0, which is split over
+    the manual axes, and so moves no data.
+    """
+
+    def __init__(self, ops: list[ir.Operation], before: Op, component: _Component) -> None:
+        self._ops = ops
+        self._before = before
+        self._component = component
+        self._module = before.module
+
+    def build(self) -> Boundary:
+        markers, stacks, chosen = self._component.markers, self._component.stacks, set(self._ops)
+        entering = [Op(op, self._module) for op in self._ops if op in markers.entries]
+        leaving = [Op(op, self._module) for op in self._ops if op in markers.exits]
+        read = dict.fromkeys(value for op in self._ops if op not in markers.entries for value in inputs_of(op))
+        captured = [self._module.value(value) for value in read if defining_op(value) not in chosen]
+        passed = [value for value in captured if not value.produced_by("stablehlo.constant")]
+        carried = [
+            result
+            for op in self._ops
+            if op not in markers.exits
+            for result in op.results
+            if any(not _is_within(use.owner.operation, chosen) for use in result.uses)
+        ]
+
+        block = self._create_region(entering, passed, leaving, carried)
+        end = Op(terminator_of(block), self._module)
+        inside = dict(zip([*(op.result for op in entering), *passed], block.arguments))
+        for value in captured:
+            if value in stacks:
+                inside[value] = _reshaped(inside[value], value.type, end)
+            elif value not in inside and value.producer:
+                inside[value] = value.producer.clone(end).result
+        for op in self._ops:
+            if op not in markers.entries:
+                remap_inputs(op, inside)
+            if op not in markers.entries and op not in markers.exits:
+                op.move_before(end.raw)
+        slices = [_reshaped(inside.get(value, value), _with_leading(value.type, 1), end) for value in carried]
+        end.insert_before("sdy.return", [*(op.operands[0] for op in leaving), *slices])
+        self._module._bury(end.raw)
+
+        results = block.owner.results
+        for op, result in zip(leaving, results):
+            op.replace_with(_unpadded(result, op.result.type, self._before))
+        stacks.update(zip(carried, list(results)[len(leaving) :]))
+        shardings = [None if value in stacks else Sharding().with_rank(rank_of(value.type)) for value in passed]
+        return Boundary(
+            (*(markers.entries[op.raw] for op in entering), *shardings),
+            (*(markers.exits[op._raw] for op in leaving), *[None] * len(carried)),
+            self._component.level,
+        )
+
+    def _create_region(
+        self, entering: list[Op], passed: list[Value], leaving: list[Op], carried: list[ir.Value]
+    ) -> ir.Block:
+        markers, stacks = self._component.markers, self._component.stacks
+        operands = [
+            _padded(op.operands[0], self._whole_type(op, markers.entries[op.raw]), self._before) for op in entering
+        ]
+        operands += [stacks.get(value, value) for value in passed]
+        types = [self._whole_type(op, markers.exits[op.raw]) for op in leaving]
+        types += [self._stack_type(value) for value in carried]
+        attributes = {BOUNDARY_INDEX: to_attribute(len(self._component.boundaries), self._module.context)}
+        at, location = ir.InsertionPoint(self._before.raw), self._ops[0].location
+        region = ir.Operation.create(MANUAL_COMPUTATION, types, operands, attributes, regions=1, loc=location, ip=at)
+        block = region.regions[0].blocks.append(
+            *(op.result.type for op in entering),
+            *(_with_leading(value.type, 1) if value in stacks else value.type for value in passed),
+        )
+        ir.Operation.create("sdy.return", loc=location, ip=ir.InsertionPoint(block))
+        return block
+
+    def _whole_type(self, marker: Op, sharding: Sharding) -> ir.Type:
+        """The type outside a marker, rounded up to whole tiles: GSPMD pads there, and Shardy does not."""
+        whole, local = marker.operands[0].type, marker.result.type
+        if marker.raw in self._component.markers.exits:
+            whole, local = local, whole
+        if not (self._component.level.fully_manual and is_static(whole) and sharding.dims):
+            return whole
+        if local != with_shape(whole, sharding.shard_shape(shape_of(whole))):
+            raise marker.error(f"{local} is not one device's part of a {whole} sharded as {describe(sharding)}")
+        return with_shape(whole, [size * tiles for size, tiles in zip(shape_of(local), sharding.tiles)])
+
+    def _stack_type(self, value: ir.Value) -> ir.Type:
+        if not (self._component.level.fully_manual and is_static(value.type)):
+            raise self._before.error(
+                f"a per-device {value.type} stays live while this op uses a result of its manual region",
+                "that is supported only for tensors in a fully manual region",
+            )
+        return _with_leading(value.type, self._component.device_count)
+
+
+def _is_within(op: ir.Operation | None, ops: set[ir.Operation]) -> bool:
+    while op is not None and op.operation not in ops:
+        op = op.parent
+    return op is not None
+
+
+def _with_leading(type: ir.Type, size: int) -> ir.Type:
+    return with_shape(type, [size, *shape_of(type)])
+
+
+def _reshaped(value: ir.Value, type: ir.Type, before: Op) -> ir.Value:
+    return before.insert_before("stablehlo.reshape", [value], [type]).result
+
+
+def _padded(value: ir.Value, type: ir.Type, before: Op) -> ir.Value:
+    if value.type == type:
+        return value
+    zero = before.insert_constant(np.zeros((), dtype_of(type)))
+    extra = [after - size for size, after in zip(value.type.shape, type.shape)]
+    with before.building():
+        return stablehlo.pad(value, zero, [0] * len(extra), extra, [0] * len(extra))
+
+
+def _unpadded(value: ir.Value, type: ir.Type, before: Op) -> ir.Value:
+    if value.type == type:
+        return value
+    with before.building():
+        return stablehlo.slice(value, [0] * type.rank, type.shape, [1] * type.rank)

@@ -1,0 +1,173 @@
+"""One walk that finds and validates every sharding, since XLA drops or crashes on a bad one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from jaxlib.mlir import ir
+
+from hlopass._errors import HlopassError
+from hlopass.ir import Function, Module, Op, Port
+from hlopass.ir._function import FRONTEND_ATTRIBUTES
+from hlopass.ir._types import types_of
+from hlopass.ir._walk import walk
+from hlopass.sharding._attributes import (
+    ENTER_MANUAL,
+    GSPMD,
+    GSPMD_MARKERS,
+    LEAVE_MANUAL,
+    SHARDY,
+    ShardingReader,
+)
+from hlopass.sharding._gspmd import describe, has_invented_names
+from hlopass.sharding._mesh import Mesh, check_device_count
+from hlopass.sharding._model import Sharding
+
+NUM_PARTITIONS = "mhlo.num_partitions"
+CARRIED_PREFIX = "xla.sdy."
+MANUAL_COMPUTATION = "sdy.manual_computation"
+
+
+class Style(StrEnum):
+    """The notation of a module's shardings, which also decides XLA's partitioner."""
+
+    SHARDY = "shardy"
+    GSPMD = "gspmd"
+
+
+def _may_be_annotated(op: ir.Operation) -> bool:
+    attributes = op.attributes
+    if not len(attributes):
+        return False
+    name = op.name
+    return (
+        name == "stablehlo.custom_call"
+        or name.startswith("sdy.")
+        or GSPMD in attributes
+        or SHARDY in attributes
+        or FRONTEND_ATTRIBUTES in attributes
+        or "replica_groups" in attributes
+    )
+
+
+class Survey:
+    """What shardings a module has, in which styles, over how many devices."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.reader = ShardingReader(module)
+        self.styles: set[Style] = {Style.SHARDY} if self.reader.meshes else set()
+        self.annotated: list[tuple[Op | Port, tuple[Sharding, ...]]] = []
+        self.shardy_ops: list[Op] = []
+        self.manual_markers: list[Op] = []
+        self.collectives: list[Op] = []
+        self.carriers: list[Op | Port] = [module.op] if _carries_shardy(module.op) else []
+        self.functions = module.functions
+        self._first_holders: dict[int, tuple[Sharding, Op | Port]] = {}
+        for function in self.functions:
+            self._visit_function(function)
+        self.device_count = self._count_devices()
+
+    @property
+    def shardings(self) -> list[Sharding]:
+        return [sharding for sharding, _ in self._first_holders.values()]
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether XLA would misread the module as it stands."""
+        return len(self.styles) > 1 or bool(self.carriers)
+
+    @property
+    def named_meshes(self) -> list[Mesh]:
+        """The Shardy meshes that span the devices, in order of use and then of declaration."""
+        used = (each.mesh for each in self.shardings if not has_invented_names(each))
+        meshes = dict.fromkeys([*used, *self.reader.meshes.values()])
+        return [mesh for mesh in meshes if mesh.axes and mesh.size == self.device_count]
+
+    def _visit_function(self, function: Function) -> None:
+        if "arg_attrs" in function.attributes or "res_attrs" in function.attributes:
+            for port in function.ports:
+                self._record(port, self.reader.of_port(port))
+                port.memory_kind  # noqa: B018  Reading it validates it.
+        for raw in walk(function.raw, _may_be_annotated):
+            op = Op(raw, self.module)
+            shardings = self.reader.of_results(op)
+            self._record(op, shardings)
+            if op.name.startswith("sdy."):
+                self.styles.add(Style.SHARDY)
+                self.shardy_ops.append(op)
+                if "in_shardings" in raw.attributes and len(raw.operands):
+                    self._note(op, self.reader.read(op, raw.attributes["in_shardings"], types_of(raw.operands)))
+            elif op.name == "stablehlo.custom_call" and op.target in GSPMD_MARKERS:
+                self._check_marker(op, shardings)
+            elif "replica_groups" in raw.attributes:
+                self.collectives.append(op)
+
+    def _check_marker(self, op: Op, shardings: Sequence[Sharding]) -> None:
+        if len(op.raw.operands) != 1 or len(op.raw.results) != 1:
+            raise op.error(f"@{op.target} must have one operand and one result")
+        if not shardings and not _carries_shardy(op):
+            raise op.error(f"@{op.target} has no {GSPMD}")
+        if op.target in (ENTER_MANUAL, LEAVE_MANUAL):
+            self.manual_markers.append(op)
+        elif op.raw.operands[0].type != op.raw.results[0].type:
+            raise op.error("@Sharding must return the type of its operand")
+
+    def _record(self, holder: Op | Port, shardings: tuple[Sharding, ...]) -> None:
+        attributes = holder.attributes
+        if _carries_shardy(holder):
+            self.carriers.append(holder)
+        if not shardings:
+            return
+        self.annotated.append((holder, shardings))
+        self._note(holder, shardings)
+        if (gspmd := attributes.raw(GSPMD)) is None:
+            self.styles.add(Style.SHARDY)
+            return
+        self.styles.add(Style.GSPMD)
+        if SHARDY in attributes:
+            self.styles.add(Style.SHARDY)
+            types = [holder.type] if isinstance(holder, Port) else holder.raw.results.types
+            for old, new in zip(self.reader.read(holder, gspmd, types), shardings):
+                if old != new and not (old.is_open or new.is_open):
+                    raise holder.error(f"{GSPMD} says {describe(old)}, but {SHARDY} says {describe(new)}")
+
+    def _note(self, holder: Op | Port, shardings: Sequence[Sharding]) -> None:
+        for sharding in shardings:  # By identity: equal shardings may differ in their device count.
+            self._first_holders.setdefault(id(sharding), (sharding, holder))
+
+    def _count_devices(self) -> int:
+        count = self.module.attributes.get(NUM_PARTITIONS)
+        witness = f"{NUM_PARTITIONS} is {count}"
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise self.module.op.error(f"{NUM_PARTITIONS} must be a positive integer")
+        try:
+            check_device_count(count or 1)
+        except HlopassError as error:
+            raise self.module.op.error(f"{NUM_PARTITIONS}: {error.message}") from None
+        uses = self._first_holders.values()
+        for sharding, holder in uses:
+            if (size := sharding.mesh.size) == 1:
+                continue
+            if count is None:
+                count, witness = size, f"the one at {holder.location} is over {size}"
+            if size != count:
+                raise holder.error(f"the sharding {describe(sharding)} is over {size} devices, but {witness}")
+        placed = [(each.mesh.devices[0], holder) for each, holder in uses if each.mesh.is_maximal]
+        if count is None:
+            count = max([1, *(mesh.size for mesh in self.reader.meshes.values()), *(at + 1 for at, _ in placed)])
+        for device, holder in placed:
+            if device >= count:
+                raise holder.error(f"device {device} is out of range for {count} devices")
+        return int(count)
+
+
+def _carries_shardy(holder: Op | Port) -> bool:
+    frontend = holder.attributes.raw(FRONTEND_ATTRIBUTES)
+    if isinstance(frontend, ir.DictAttr):
+        names = (frontend[index].name for index in range(len(frontend)))
+        if any(name.startswith(CARRIED_PREFIX) for name in names):
+            return True
+    is_custom_call = isinstance(holder, Op) and holder.name == "stablehlo.custom_call"
+    return is_custom_call and holder.attributes["call_target_name"].startswith(CARRIED_PREFIX)

@@ -1,0 +1,207 @@
+"""GSPMD's notation, as in `{devices=[2,1,4]<=[8] last_tile_dim_replicate}`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hlopass._errors import HlopassError, abridged
+from hlopass._limits import MAX_NESTING
+from hlopass.sharding._digits import digits_of, relabelled
+from hlopass.sharding._mesh import Axis, Integers, Mesh, check_device_count, check_no_device_missing
+from hlopass.sharding._model import Dim, Sharding
+from hlopass.sharding._scanner import Scanner
+
+_SUBGROUP_KINDS = ("manual", "unreduced", "replicated")
+
+
+def parse_gspmd(text: str) -> Sharding | tuple[Sharding, ...]:
+    """A tuple sharding gives its leaves, in order."""
+    scanner = Scanner(text)
+    sharding = _sharding(scanner, 0)
+    scanner.expect_end()
+    return sharding
+
+
+def _sharding(scanner: Scanner, depth: int) -> Sharding | tuple[Sharding, ...]:
+    if depth > MAX_NESTING:
+        raise HlopassError(f"tuples are nested deeper than the limit of {MAX_NESTING}")
+    scanner.expect("{")
+    if scanner.peek() not in ("{", "}"):
+        return _leaf(scanner)
+    leaves: list[Sharding] = []
+    while not scanner.accept("}"):
+        if leaves:
+            scanner.expect(",")
+        element = _sharding(scanner, depth + 1)
+        leaves += element if isinstance(element, tuple) else [element]
+    return tuple(leaves)
+
+
+def _leaf(scanner: Scanner) -> Sharding:
+    if scanner.accept("replicated"):
+        sharding = Sharding()
+    elif scanner.accept("manual"):
+        sharding = Sharding(fully_manual=True)
+    elif scanner.accept("unknown"):
+        sharding = Sharding(unknown=True)
+    elif scanner.accept("maximal"):
+        scanner.expect("device", "=")
+        sharding = Sharding(Mesh((), [scanner.integer()]))
+    elif scanner.accept("devices"):
+        sharding = _tiled(scanner)
+    else:
+        scanner.fail("replicated, manual, unknown, maximal or devices")
+    while not scanner.accept("}"):
+        if scanner.accept("metadata"):
+            _skip_metadata(scanner)
+        elif scanner.accept("shard_as") or scanner.accept("shard_like"):
+            sharding = replace(sharding, group=scanner.integer())
+        else:
+            scanner.fail("'}'")
+    return sharding
+
+
+def _skip_metadata(scanner: Scanner) -> None:
+    scanner.expect("=", "{")
+    depth = 1
+    while depth:
+        depth += {"{": 1, "}": -1}.get(scanner.take(), 0)
+
+
+def _tiled(scanner: Scanner) -> Sharding:
+    scanner.expect("=")
+    tiles = scanner.items("[", scanner.integer, "]")
+    if not tiles or 0 in tiles:
+        raise HlopassError("every dimension needs at least one tile")
+    check_device_count(math.prod(tiles))
+    devices = _iota(scanner, math.prod(tiles)) if scanner.accept("<=") else _device_list(scanner)
+
+    def subgroup_kind() -> str:
+        return scanner.take() if scanner.peek() in _SUBGROUP_KINDS else scanner.fail(" or ".join(_SUBGROUP_KINDS))
+
+    kinds: list[str] = []
+    if scanner.accept("last_tile_dim_replicate"):
+        kinds = ["replicated"]
+    elif scanner.accept("last_tile_dims"):
+        scanner.expect("=")
+        kinds = scanner.items("{", subgroup_kind, "}")
+    rank = len(tiles) - len(kinds)
+    if rank < 0:
+        raise HlopassError(f"{len(kinds)} subgroup dimensions are named, but there are only {len(tiles)}")
+
+    mesh = Mesh([(f"d{index}", size) for index, size in enumerate(tiles)], devices)
+    check_no_device_missing(mesh)
+    axes = [(axis,) if size > 1 else () for axis, size in zip(mesh._whole_axes(), tiles)]
+
+    def subgroup(wanted: str) -> tuple[Axis, ...]:
+        return tuple(axis for kind, each in zip(kinds, axes[rank:]) if kind == wanted for axis in each)
+
+    return Sharding(mesh, tuple(map(Dim, axes[:rank])), manual=subgroup("manual"), unreduced=subgroup("unreduced"))
+
+
+def _device_list(scanner: Scanner) -> list[int]:
+    devices = [scanner.integer()]
+    while scanner.accept(","):
+        devices.append(scanner.integer())
+    return devices
+
+
+def _iota(scanner: Scanner, count: int) -> list[int]:
+    shape = scanner.items("[", scanner.integer, "]")
+    check_device_count(math.prod(shape))
+    if math.prod(shape) != count:
+        raise HlopassError(f"the iota has {math.prod(shape)} devices where {count} are needed")
+    order = scanner.items("(", scanner.integer, ")") if scanner.accept("T") else list(range(len(shape)))
+    if sorted(order) != list(range(len(shape))):
+        raise HlopassError(f"the iota order T({_commas(order)}) is not a permutation of its {len(shape)} dimensions")
+    wide = [dimension for dimension, size in enumerate(shape) if size > 1]  # NumPy allows only 64.
+    grid = np.arange(count).reshape([shape[dimension] for dimension in wide])
+    devices: list[int] = grid.transpose([wide.index(each) for each in order if each in wide]).ravel().tolist()
+    return devices
+
+
+def to_gspmd(sharding: Sharding | Sequence[Sharding]) -> str:
+    """GSPMD's notation, in one spelling for equal shardings.
+
+    The notation has no place for open dimensions, priorities or the memory kind, so it leaves them out.
+    """
+    if not isinstance(sharding, Sharding):
+        return f"{{{', '.join(map(to_gspmd, sharding))}}}"
+    if sharding.reduction != "sum":
+        raise HlopassError(f"GSPMD cannot express partial results that combine by {sharding.reduction}")
+    if sharding.mesh.is_maximal:
+        body = f"maximal device={sharding.mesh.devices[0]}"
+    elif sharding.fully_manual or 1 < sharding._count(sharding.manual) == sharding.mesh.size:
+        body = "manual"
+    elif sharding.unknown:
+        body = "unknown"
+    else:
+        body = "replicated" if sharding.is_replicated else _tiled_text(sharding)
+    return f"{{{body}}}" if sharding.group is None else f"{{{body} shard_as {sharding.group}}}"
+
+
+def _tiled_text(sharding: Sharding) -> str:
+    mesh = sharding.mesh
+    check_no_device_missing(mesh)
+    keys = [mesh._coordinates(dim.axes) for dim in sharding.dims]
+    tiles, kinds = list(sharding.tiles), []
+    for kind, axes in (("manual", sharding.manual), ("unreduced", sharding.unreduced)):
+        if sharding._count(axes) > 1:
+            keys.append(relabelled(mesh._coordinates(axes)))
+            tiles.append(sharding._count(axes))
+            kinds.append(kind)
+    if (replicas := mesh.size // math.prod(tiles)) > 1:
+        tiles.append(replicas)
+        kinds.append("replicated")
+    text = f"devices=[{_commas(tiles)}]{_devices_text(np.lexsort(keys[::-1]))}"
+    if kinds == ["replicated"]:
+        return f"{text} last_tile_dim_replicate"
+    return f"{text} last_tile_dims={{{', '.join(kinds)}}}" if kinds else text
+
+
+def _devices_text(devices: Integers) -> str:
+    digits = digits_of(devices)
+    if digits is None:
+        return _commas(devices.tolist())
+    order = sorted(range(len(digits)), key=lambda index: -digits[index].stride)
+    transpose = f"T({_commas(order)})" if len(digits) > 1 else ""
+    return f"<=[{_commas(digit.size for digit in digits)}]{transpose}"
+
+
+def _commas(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def has_invented_names(sharding: Sharding) -> bool:
+    """Whether the sharding is still on the stand-in mesh that parsing GSPMD gives it."""
+    return all(name == f"d{index}" for index, name in enumerate(sharding.mesh.shape))
+
+
+def describe(sharding: Sharding) -> str:
+    """The sharding in the notation that the user wrote it in."""
+    return abridged(to_gspmd(sharding)) if has_invented_names(sharding) else f"{sharding} on {sharding.mesh}"
+
+
+def with_open_dims(sharding: Sharding, backend_config: str) -> Sharding:
+    """Apply a constraint's `unspecified_dims=[0,2]`."""
+    if not backend_config:
+        return sharding
+    scanner = Scanner(backend_config)
+    scanner.expect("unspecified_dims", "=")
+    opened = scanner.items("[", scanner.integer, "]")
+    scanner.expect_end()
+    if sharding.fully_manual or sharding.mesh.is_maximal:
+        return sharding
+    if any(index >= len(sharding.dims) for index in opened):
+        raise HlopassError(f"{backend_config} is out of range for rank {len(sharding.dims)}")
+    dims = (dim._replace(is_open=True) if index in opened else dim for index, dim in enumerate(sharding.dims))
+    return replace(sharding, dims=tuple(dims))
+
+
+def open_dims_text(sharding: Sharding) -> str:
+    opened = [index for index, dim in enumerate(sharding.dims) if dim.is_open]
+    return f"unspecified_dims=[{_commas(opened)}]" if opened else ""

@@ -1,0 +1,140 @@
+"""A named grid of devices."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlopass._errors import HlopassError, abridged, unknown_name
+from hlopass._limits import MAX_DEVICES
+
+Integers = NDArray[np.int64]
+
+
+class Axis(NamedTuple):
+    """A mesh axis or, with a `size`, the factor of it that follows a factor of `pre_size`."""
+
+    name: str
+    pre_size: int = 1
+    size: int | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.size is None else f"{self.name}:({self.pre_size}){self.size}"
+
+
+@dataclass(frozen=True, init=False)
+class Mesh:
+    """Axes with their sizes, major first, and the device at each position (None for 0, 1, 2, ...).
+
+    A mesh with no axes says nothing about devices, unless it holds one device id: Shardy's maximal mesh.
+    """
+
+    axes: tuple[tuple[str, int], ...]
+    device_ids: tuple[int, ...] | None
+
+    def __init__(
+        self,
+        axes: Mapping[str, int] | Iterable[tuple[str, int]] = (),
+        device_ids: Iterable[int] | None = None,
+    ) -> None:
+        pairs = axes.items() if isinstance(axes, Mapping) else axes
+        object.__setattr__(self, "axes", tuple((str(name), operator.index(size)) for name, size in pairs))
+        if len(self.shape) != len(self.axes):
+            raise HlopassError("the mesh names an axis twice")
+        if any(size < 1 for size in self.shape.values()):
+            raise HlopassError("a mesh axis must have a size of at least 1")
+        check_device_count(self.size)
+        ids = None if device_ids is None else tuple(map(operator.index, device_ids))
+        if ids is not None:
+            check_device_list(ids, self.size)
+        object.__setattr__(self, "device_ids", None if self.axes and ids == tuple(range(self.size)) else ids)
+
+    @classmethod
+    def parse(cls, text: str, device_ids: Iterable[int] | None = None) -> Mesh:
+        """Read `data=2,model=4`."""
+        axes = []
+        for entry in text.split(","):
+            name, _, size = map(str.strip, entry.partition("="))
+            if not name or not name.isprintable() or not (size.isascii() and size.isdigit() and len(size) < 20):
+                raise HlopassError(f"cannot read the mesh {abridged(text)!r}; write it as data=2,model=4")
+            axes.append((name, int(size)))
+        return cls(axes, device_ids)
+
+    def __str__(self) -> str:
+        text = ",".join(f"{name}={size}" for name, size in self.axes) or "no axes"
+        return text + (f" on devices {abridged(str(list(self.device_ids)))}" if self.device_ids else "")
+
+    @cached_property
+    def shape(self) -> dict[str, int]:
+        return dict(self.axes)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(size for _, size in self.axes)
+
+    @property
+    def devices(self) -> Sequence[int]:
+        """The device at each position."""
+        return self.device_ids or range(self.size)
+
+    @property
+    def is_maximal(self) -> bool:
+        return not self.axes and self.device_ids is not None
+
+    def axis_size(self, axis: Axis) -> int:
+        if axis.name not in self.shape:
+            raise unknown_name("mesh axis", axis.name, self.shape)
+        return self.shape[axis.name] if axis.size is None else axis.size
+
+    def _stride(self, axis: Axis) -> int:
+        """How many positions lie between neighbours along `axis`."""
+        major = math.prod(size for _, size in self.axes[: list(self.shape).index(axis.name)])
+        return self.size // (major * axis.pre_size * self.axis_size(axis))
+
+    @cached_property
+    def _positions(self) -> Integers:
+        """The position of each device, in order of device id."""
+        return np.argsort(self.device_ids) if self.device_ids else np.arange(self.size)
+
+    def _coordinates(self, axes: Iterable[Axis]) -> Integers:
+        """Each device's index along `axes` taken together, in order of device id."""
+        coordinates = np.zeros(self.size, np.int64)
+        for axis in axes:
+            size = self.axis_size(axis)
+            coordinates = coordinates * size + self._positions // self._stride(axis) % size
+        return coordinates
+
+    def _whole_axes(self) -> tuple[Axis, ...]:
+        return tuple(map(Axis, self.shape))
+
+
+def check_device_count(count: int) -> None:
+    if count > MAX_DEVICES:
+        shown = f"{count:,}" if count.bit_length() < 128 else "that many"
+        raise HlopassError(f"{shown} devices are more than the limit of {MAX_DEVICES:,}")
+
+
+def check_device_list(ids: Sequence[int], count: int) -> None:
+    if len(ids) != count:
+        raise HlopassError(f"{len(ids)} devices are listed where {count} are needed")
+    if min(ids) < 0 or max(ids) >= MAX_DEVICES:
+        raise HlopassError(f"device ids must lie between 0 and {MAX_DEVICES - 1:,}")
+    if len(set(ids)) != count:
+        raise HlopassError(f"device {int(np.argmax(np.bincount(ids) > 1))} is listed twice")
+
+
+def check_no_device_missing(mesh: Mesh) -> None:
+    """A module numbers its devices from 0, whichever physical devices it later runs on."""
+    if mesh.axes and mesh.device_ids and max(mesh.device_ids) >= mesh.size:
+        missing = min(set(range(mesh.size)) - set(mesh.device_ids))
+        raise HlopassError(
+            f"device {missing} is missing, and device {max(mesh.device_ids)} is out of range "
+            f"for {mesh.size} devices"
+        )

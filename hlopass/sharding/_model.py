@@ -1,0 +1,238 @@
+"""The one sharding model: which slice each device holds, and in which memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from hlopass._errors import HlopassError
+from hlopass.ir._memory_kind import MemoryKind
+from hlopass.sharding._digits import Digit, digits_of, relabelled
+from hlopass.sharding._mesh import Axis, Integers, Mesh
+
+NO_MESH = Mesh()
+
+
+class Dim(NamedTuple):
+    """The axes that split one tensor dimension, major first. The compiler may add to an open one."""
+
+    axes: tuple[Axis, ...] = ()
+    is_open: bool = False
+    priority: int | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sharding:
+    """How a tensor is laid out over a mesh.
+
+    Two shardings are equal when every device holds the same slice, whatever the meshes and their names.
+    "Unspecified" is not a sharding but None. GSPMD's `{replicated}` names neither a mesh nor a rank, so it
+    has a mesh without axes and no `dims`, and fits any tensor.
+    """
+
+    mesh: Mesh = NO_MESH
+    dims: tuple[Dim, ...] = ()
+    replicated: tuple[Axis, ...] = ()
+    """Axes that the compiler may not add to an open dimension."""
+    unreduced: tuple[Axis, ...] = ()
+    """Axes along which the devices hold partial results."""
+    reduction: str = "sum"
+    """How those partial results combine."""
+    manual: tuple[Axis, ...] = ()
+    """Axes along which the value is already per device, inside a partly manual region."""
+    fully_manual: bool = False
+    unknown: bool = False
+    """GSPMD's `{unknown}`: every dimension is open, at any rank."""
+    group: int | None = None
+    """GSPMD's `shard_as`: values of one group are sharded alike."""
+    memory_kind: MemoryKind = MemoryKind.DEVICE
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "memory_kind", MemoryKind.parse(self.memory_kind))
+        used = [*(axis for dim in self.dims for axis in dim.axes), *self.replicated, *self.unreduced, *self.manual]
+        for axis in used:
+            size, whole = self.mesh.axis_size(axis), self.mesh.shape[axis.name]
+            if size < 1 or axis.pre_size < 1 or whole % (axis.pre_size * size):
+                raise HlopassError(f"{axis} is not a factor of the axis of size {whole}")
+        for first, second in itertools.pairwise(sorted(used, key=lambda axis: axis[:2])):
+            if first.name == second.name and (
+                first == second or second.pre_size % (first.pre_size * self.mesh.axis_size(first))
+            ):
+                raise HlopassError(f"mesh axis '{first.name}' is used twice")
+
+    @classmethod
+    def from_spec(
+        cls,
+        mesh: Mesh,
+        spec: Iterable[str | Sequence[str] | None],
+        memory_kind: MemoryKind | str = MemoryKind.DEVICE,
+    ) -> Sharding:
+        """From one entry per tensor dimension: None, an axis name, or several names, major first."""
+        names = (() if entry is None else (entry,) if isinstance(entry, str) else entry for entry in spec)
+        dims = tuple(Dim(tuple(map(Axis, each))) for each in names)
+        return cls(mesh, dims, memory_kind=MemoryKind.parse(memory_kind))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sharding) and (self is other or self._identity == other._identity)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __str__(self) -> str:
+        if self.mesh.is_maximal:
+            return f"device {self.mesh.devices[0]}"
+        if self.fully_manual or self.unknown:
+            return "manual" if self.fully_manual else "unknown"
+        dims = ("*".join([*map(str, dim.axes), *"?" * dim.is_open]) or "-" for dim in self.dims)
+        text = f"[{', '.join(dims)}]" if self.dims else "replicated"
+        for label in ("replicated", "unreduced", "manual"):
+            if axes := getattr(self, label):
+                text += f" {label}={'*'.join(map(str, axes))}"
+        return text + (f" in {self.memory_kind}" if self.memory_kind is not MemoryKind.DEVICE else "")
+
+    def __repr__(self) -> str:
+        return f"<Sharding {self} on {self.mesh}>"
+
+    @property
+    def tiles(self) -> tuple[int, ...]:
+        """Into how many pieces each dimension is cut."""
+        return tuple(self._count(dim.axes) for dim in self.dims)
+
+    @property
+    def is_open(self) -> bool:
+        return self.unknown or any(dim.is_open for dim in self.dims)
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every device holds the whole tensor."""
+        special = self.mesh.is_maximal or self.fully_manual or self.unknown
+        return not special and math.prod(self.tiles) * self._count(self.unreduced + self.manual) == 1
+
+    def with_rank(self, rank: int) -> Sharding:
+        """This sharding for a tensor of that rank. Raises if it was written for another."""
+        if self.mesh.is_maximal or self.fully_manual or (len(self.dims) == rank and not self.unknown):
+            return self
+        if self.dims or self.mesh.axes:
+            raise HlopassError(f"the sharding is for rank {len(self.dims)}, but the tensor has rank {rank}")
+        return replace(self, dims=(Dim(is_open=self.unknown),) * rank, unknown=self.unknown and not rank)
+
+    def shard_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of each device's buffer. Where a dimension does not divide, the last ones are padded."""
+        tiles = self.with_rank(len(shape)).tiles or (1,) * len(shape)
+        return tuple(-(-size // count) for size, count in zip(shape, tiles))
+
+    def device_slices(self, shape: Sequence[int]) -> dict[int, tuple[slice, ...]]:
+        """The part of a tensor that each device of the mesh holds, without padding."""
+        block = self.shard_shape(shape)
+        dims = self.dims or (Dim(),) * len(shape)
+        starts = [(self.mesh._coordinates(dim.axes) * step).tolist() for dim, step in zip(dims, block)]
+        return {
+            device: tuple(
+                slice(min(start[index], size), min(start[index] + step, size))
+                for start, step, size in zip(starts, block, shape)
+            )
+            for index, device in enumerate(sorted(self.mesh.devices))
+        }
+
+    def on(self, mesh: Mesh) -> Sharding:
+        """The equal sharding on another mesh, in its one spelling. Raises if that mesh cannot express it."""
+        if (sharding := self._on(mesh)) is None:
+            from hlopass.sharding._gspmd import describe
+
+            raise HlopassError(f"the mesh {mesh} cannot express the sharding {describe(self)}")
+        return sharding
+
+    def _on(self, mesh: Mesh) -> Sharding | None:
+        if self.mesh.is_maximal:
+            return self
+        if not self._names_devices:
+            dims = tuple(Dim((), dim.is_open, dim.priority if dim.is_open else None) for dim in self.dims)
+            manual = tuple(axis for axis in mesh._whole_axes() if mesh.shape[axis.name] == 1 and axis in self.manual)
+            return replace(self, mesh=mesh, dims=dims, replicated=(), unreduced=(), manual=manual)
+        if sorted(mesh.devices) != sorted(self.mesh.devices):
+            return None
+        try:
+            return replace(
+                self,
+                mesh=mesh,
+                dims=tuple(self._dim_on(dim, mesh) for dim in self.dims),
+                replicated=self._axis_set_on(self.replicated, mesh),
+                unreduced=self._axis_set_on(self.unreduced, mesh),
+                manual=self._manual_on(mesh),
+            )
+        except HlopassError:
+            return None
+
+    def _dim_on(self, dim: Dim, mesh: Mesh) -> Dim:
+        axes = _axes_for(self.mesh._coordinates(dim.axes), mesh)
+        return Dim(axes, dim.is_open, dim.priority if axes or dim.is_open else None)
+
+    def _axis_set_on(self, axes: tuple[Axis, ...], mesh: Mesh) -> tuple[Axis, ...]:
+        """A set of axes only divides the devices into groups, so how it numbers them does not matter."""
+        groups = relabelled(self.mesh._coordinates(axes)[mesh._positions.argsort()])
+        return _axes_for(groups[mesh._positions], mesh)
+
+    def _manual_on(self, mesh: Mesh) -> tuple[Axis, ...]:
+        found = self._axis_set_on(self.manual, mesh)
+        if any(axis.size for axis in found):
+            raise HlopassError("a manual axis cannot be part of an axis")
+        trivial = [axis for axis in self.manual if mesh.shape.get(axis.name) == self.mesh.axis_size(axis) == 1]
+        return tuple(axis for axis in mesh._whole_axes() if axis in found or axis in trivial)
+
+    def _count(self, axes: Iterable[Axis]) -> int:
+        return math.prod(map(self.mesh.axis_size, axes))
+
+    @cached_property
+    def _names_devices(self) -> bool:
+        """Whether it tells one device from another."""
+        return math.prod(self.tiles) * self._count(self.replicated + self.unreduced + self.manual) > 1
+
+    @cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        """Everything that equality respects. It holds only tuples, strings, bytes and numbers."""
+        mesh = self.mesh
+
+        def spelled(coordinates: Integers) -> bytes:
+            return coordinates.astype("<i4").tobytes() if coordinates.any() else b""
+
+        dims = tuple(
+            (tiling, dim.is_open, dim.priority or 0 if tiling or dim.is_open else 0)
+            for dim in self.dims
+            for tiling in [spelled(mesh._coordinates(dim.axes))]
+        )
+        sets = (self.replicated if self.is_open else (), self.unreduced, self.manual)
+        elsewhere = mesh.is_maximal or (mesh.device_ids is not None and max(mesh.device_ids) >= mesh.size)
+        return (
+            dims if any(map(any, dims)) else (),
+            *(spelled(relabelled(mesh._coordinates(axes))) if axes else b"" for axes in sets),
+            tuple(sorted(mesh.devices)) if elsewhere else (),
+            self.reduction,
+            self.fully_manual,
+            self.unknown,
+            self.group,
+            self.memory_kind.value,
+        )
+
+
+def _axes_for(coordinates: Integers, mesh: Mesh) -> tuple[Axis, ...]:
+    """The axes of `mesh` along which the devices, in order of id, have these coordinates."""
+    digits = digits_of(coordinates[mesh._positions.argsort()])
+    if digits is None:
+        raise HlopassError("the devices are in another order")
+    return tuple(axis for digit in digits for axis in _axes_of_digit(digit, mesh))
+
+
+def _axes_of_digit(digit: Digit, mesh: Mesh) -> Iterable[Axis]:
+    top = mesh.size
+    for name, size in mesh.axes:
+        bottom = top // size
+        low, high = max(bottom, digit.stride), min(top, digit.stride * digit.size)
+        if low < high:
+            if low % bottom or high % low or top % high or low % digit.stride:
+                raise HlopassError("the tiles cut across an axis")
+            yield Axis(name) if high // low == size else Axis(name, top // high, high // low)
+        top = bottom
