@@ -1,0 +1,81 @@
+"""The canonical graph and hash of a whole module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hlopass._errors import HlopassError
+from hlopass.annotations._normalizing import normalize
+from hlopass.annotations._survey import Style, Survey
+from hlopass.hashing._graph import GraphBuilder, Node
+from hlopass.hashing._labels import Label, Labels, text_field
+from hlopass.ir import Module
+from hlopass.ir._call_graph import CallGraph
+
+HASH_SCHEME = 1
+"""Changes whenever any module's hash does. It is the first two digits of every hash."""
+
+# Inlining is what makes a call equal to its body, but it is exponential on some call graphs.
+_INLINING_FLOOR = 100_000
+_INLINING_FACTOR = 16
+
+
+def canonical_hash(module: Module) -> str:
+    """64 hex digits that are equal for modules that are the same program, however they are written."""
+    return hash_of(canonical_graph(Survey(module)))
+
+
+def hash_of(graph: Node) -> str:
+    return f"{HASH_SCHEME:02x}{graph.digest[:31].hex()}"
+
+
+def canonical_graph(survey: Survey) -> Node:
+    module = _with_regions(survey)
+    with module.scope():
+        labels, calls = Labels(module), CallGraph(module)
+        order = [function.symbol for function in calls.bottom_up()]
+        entry = module._entry()
+        roots = [entry.symbol] if entry else []
+        reached = calls.reachable(roots)
+        others = [name for name in order if name not in reached and (calls.functions[name].is_public or not entry)]
+        live = calls.reachable([*roots, *others])
+
+        builder = GraphBuilder(calls.functions.values(), labels)
+        builder.inlines_calls = _can_inline(builder, [name for name in order if name in live], [*roots, *others])
+        parts = [builder.function(name) for name in roots]
+        unordered = [Node(Label("public function", {}), [builder.function(name)]) for name in others]
+        for nested in module.nested_modules:  # Its name is what binds it to call sites.
+            label = Label("nested module", {"name": text_field(nested.name)})
+            unordered.append(Node(label, [canonical_graph(Survey(nested))], nested.op))
+        for op in module.body.operations:
+            if op.operation.name not in ("func.func", "sdy.mesh", "builtin.module"):
+                unordered.append(Node(Label("other", {"text": text_field(op)}), ()))
+        parts += sorted(unordered, key=lambda node: node.digest)
+        return Node(labels.of_module(survey.device_count), parts, module.op)
+
+
+def _with_regions(survey: Survey) -> Module:
+    """The module, or a copy in which manual regions and carried shardings are spelled as native Shardy."""
+    if not (survey.manual_markers or survey.carriers):
+        return survey.module
+    copy = survey.module.copy()
+    try:
+        normalize(copy, Style.SHARDY)
+    except HlopassError:  # Then the markers count as the custom calls that they are.
+        return survey.module
+    return copy
+
+
+def _can_inline(builder: GraphBuilder, bottom_up: Sequence[str], roots: Sequence[str]) -> bool:
+    expanded: dict[str, int] = {}
+    hashed_alone = set(roots)
+    for symbol in bottom_up:
+        listing = builder.listing(symbol)
+        expanded[symbol] = listing.size
+        for step in listing.references:
+            if builder.is_plain_call(step):
+                expanded[symbol] += expanded[step.label.symbols[0]]
+            else:
+                hashed_alone.update(step.label.symbols)
+    written = sum(builder.listing(symbol).size for symbol in bottom_up)
+    return sum(expanded[symbol] for symbol in hashed_alone) <= max(_INLINING_FLOOR, _INLINING_FACTOR * written)

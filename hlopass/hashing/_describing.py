@@ -1,0 +1,88 @@
+"""Words for the nodes of a canonical graph, and for how two of them differ."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from hlopass._errors import HlopassError, abridged
+from hlopass.hashing._graph import ARGUMENT, PROJECTION, START, Node
+from hlopass.hashing._labels import Field, Label
+from hlopass.ir import Function, Port
+from hlopass.ir._attributes import to_python
+from hlopass.sharding._gspmd import has_invented_names, open_dims_text, to_gspmd
+from hlopass.sharding._model import Sharding
+
+_CONTEXT = 40
+
+
+def subject_of(node: Node) -> str:
+    origin, label = node.origin, node.label
+    if isinstance(origin, Port):
+        return str(origin).removesuffix(" of @main")
+    if isinstance(origin, Function):
+        return f"function @{origin.symbol}"
+    if label.name == ARGUMENT:
+        depth = label.fields["depth"].value
+        return f"arg {label.fields['index'].value}" + (f" of the region at depth {depth}" if depth != "0" else "")
+    if label.name == PROJECTION:
+        return f"a result of {subject_of(node.inputs[0])}"
+    if label.name == START:
+        return "no side effect"
+    target = label.fields.get("@call_target_name")
+    return label.name.removeprefix("stablehlo.") + (f" @{to_python(target.value)}" if target else "")
+
+
+def changed_fields(a: Label, b: Label) -> Iterator[tuple[str, str, str]]:
+    """The name of each field that differs, and its two values as text."""
+    for name in sorted({*a.fields, *b.fields}):
+        pair = (a.fields.get(name), b.fields.get(name))
+        if pair[0] is None or pair[1] is None or pair[0].digest != pair[1].digest:
+            aspect = "" if name == "@value" else name.removeprefix("@")
+            absent = "unspecified" if name == "sharding" else "device" if name == "memory kind" else "default"
+            where, left, right = _contrast(*(absent if each is None else _value(each) for each in pair))
+            yield f"{aspect} {where}".strip(), left, right
+
+
+def _value(field: Field) -> Any:
+    try:
+        return to_python(field.value) if isinstance(field.value, ir.Attribute) else field.value
+    except HlopassError:
+        return field.value
+
+
+def _contrast(a: Any, b: Any) -> tuple[str, str, str]:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and (a.shape, a.dtype) == (b.shape, b.dtype):
+        bits = [np.ascontiguousarray(each).reshape(-1, 1).view(np.uint8) for each in (a, b)]
+        differs = (bits[0] != bits[1]).any(axis=1)
+        index = np.unravel_index(int(np.argmax(differs)), a.shape)
+        where = "" if differs.all() and (a == a.flat[0]).all() else f"element {[*map(int, index)]}"
+        texts = [str(each[index]) for each in (a, b)]
+        if texts[0] == texts[1]:
+            texts = [f"0x{each[int(np.argmax(differs))][::-1].tobytes().hex()}" for each in bits]
+        return where, texts[0], texts[1]
+    texts = [_text(a, named=True), _text(b, named=True)]
+    if texts[0] == texts[1]:  # The same axis names, on different meshes.
+        texts = [_text(a, named=False), _text(b, named=False)]
+    skipped = max(0, len(os.path.commonprefix(texts)) - _CONTEXT) if max(map(len, texts)) > 3 * _CONTEXT else 0
+    left, right = (abridged(" ".join(("..." * bool(skipped) + text[skipped:]).split())) for text in texts)
+    return "", left, right
+
+
+def _text(value: Any, *, named: bool) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(_sharding_text(sharding, named=named) for sharding in value)
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)} {np.array2string(value, threshold=8, separator=', ')}"
+    return str(value)
+
+
+def _sharding_text(sharding: Sharding, *, named: bool) -> str:
+    if has_invented_names(sharding):
+        return f"{to_gspmd(sharding)} {open_dims_text(sharding)}".strip()
+    priorities = [dim.priority for dim in sharding.dims]
+    return str(sharding) if named else f"{sharding} on {sharding.mesh}" + f" priorities {priorities}" * any(priorities)

@@ -1,0 +1,128 @@
+"""Where two canonical graphs first differ, leaving out everything that only follows from that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hlopass._errors import SourceLocation
+from hlopass.annotations._survey import Survey
+from hlopass.hashing._canonical import canonical_graph
+from hlopass.hashing._describing import changed_fields, subject_of
+from hlopass.hashing._graph import ARGUMENT, FUNCTION, REGION, Node
+from hlopass.ir import Module, Op, Port
+from hlopass.ir._locations import source_location
+from hlopass.ir._types import describe_types
+
+Pair = tuple[Node, Node]
+
+
+class Difference(NamedTuple):
+    """One cause of two modules' hashes differing."""
+
+    subject: str
+    """Such as `arg 3` or `constant`."""
+    aspect: str
+    """Such as `sharding`. Empty for a constant's value."""
+    a: str
+    b: str
+    location_a: SourceLocation | None
+    location_b: SourceLocation | None
+
+    def __str__(self) -> str:
+        places = [f"{each.file}:{each.line}" for each in (self.location_a, self.location_b) if each and each.line]
+        is_port = self.subject.startswith(("arg ", "result "))
+        where = f" at {' and '.join(dict.fromkeys(places))}" if places and not is_port else ""
+        return f"{self.subject}{where}: {f'{self.aspect} ' if self.aspect else ''}{self.a} vs {self.b}"
+
+
+def diff(a: Module, b: Module) -> list[Difference]:
+    """The causes of a difference in canonical hash, earliest first. Empty exactly when the hashes are equal."""
+    return list(dict.fromkeys(_Comparison(a, b).run((canonical_graph(Survey(a)), canonical_graph(Survey(b))))))
+
+
+class _Comparison:
+    def __init__(self, a: Module, b: Module) -> None:
+        self._sources = (a.source, b.source)
+        self._retyped = False
+
+    def run(self, roots: Pair) -> Iterator[Difference]:
+        """Descend from the results while the two graphs line up, and report on the way back."""
+        seen_a: set[bytes] = set()
+        seen_b: set[bytes] = set()
+        stack: list[Pair | list[Difference]] = [roots]
+        found = False
+        while stack:
+            item = stack.pop()
+            if isinstance(item, list):
+                found |= bool(item)
+                yield from item
+                continue
+            a, b = item
+            if a.digest != b.digest and not (a.digest in seen_a and b.digest in seen_b):
+                seen_a.add(a.digest)
+                seen_b.add(b.digest)
+                differences, below = self._compare(a, b)
+                stack += [differences, *reversed(below)]
+        if not found and roots[0].digest != roots[1].digest:
+            yield self._difference(roots, "wiring", "one dataflow", "another")
+
+    def _compare(self, a: Node, b: Node) -> tuple[list[Difference], Sequence[Pair]]:
+        """What differs at these two nodes, and the pairs to look at next."""
+        pair, name = (a, b), a.label.name
+        if name != b.label.name:
+            return self._compare_unlike(a, b)
+        if name == ARGUMENT:  # Which one is read is reported at the reader, and its type at the signature.
+            return [], ()
+        if name == FUNCTION:
+            return self._compare_functions(a, b)
+        found = [] if name == REGION else [self._difference(pair, *each) for each in changed_fields(a.label, b.label)]
+        types = [describe_types(node.label.types)[1:-1] for node in pair]
+        if types[0] != types[1]:
+            follows = self._retyped and not isinstance(a.origin, Port)
+            self._retyped = True
+            if not follows and all(str(x.label.types) == str(y.label.types) for x, y in zip(a.inputs, b.inputs)):
+                found = found or [self._difference(pair, "type", *types)]
+            elif not isinstance(a.origin, Port):
+                found = []
+        if len(a.inputs) != len(b.inputs):
+            aspect = {REGION: "unused constraints and groups", "module": "functions and kernels"}.get(name, "inputs")
+            found.append(self._difference(pair, aspect, *(str(len(node.inputs)) for node in pair)))
+        digests = [[each.digest for each in node.inputs] for node in pair]
+        if digests[0] != digests[1] and sorted(digests[0]) == sorted(digests[1]):
+            order = [digests[0].index(each) for each in digests[1]]
+            return [*found, self._difference(pair, "operand order", str(sorted(order)), str(order))], ()
+        below = list(zip(a.inputs, b.inputs))
+        for index, (x, y) in enumerate(below):
+            if ARGUMENT == x.label.name == y.label.name and subject_of(x) != subject_of(y):
+                found.append(self._difference(pair, f"operand {index} is", subject_of(x), subject_of(y)))
+        return found, below
+
+    def _compare_functions(self, a: Node, b: Node) -> tuple[list[Difference], Sequence[Pair]]:
+        found = [self._difference((a, b), *each) for each in changed_fields(a.label, b.label)]
+        below: list[Pair] = []
+        for is_input in (True, False):
+            ports = [[each for each in node.inputs[:-1] if each.origin.is_input == is_input] for node in (a, b)]
+            below += zip(*ports)
+        return found, [*below, (a.inputs[-1], b.inputs[-1])]
+
+    def _compare_unlike(self, a: Node, b: Node) -> tuple[list[Difference], Sequence[Pair]]:
+        """One side may have an op that the other lacks; then the graphs line up again past it."""
+        for extra, other in ((a, b), (b, a)):
+            alike = [each for each in extra.inputs if each.label.digest == other.label.digest]
+            if alike and [each.digest for each in a.inputs] != [each.digest for each in b.inputs]:
+                same = next((each for each in alike if each.digest == other.digest), alike[0])
+                sides = ("present", "absent") if extra is a else ("absent", "present")
+                places = (self._location(a, 0), None) if extra is a else (None, self._location(b, 1))
+                return [Difference(subject_of(extra), "", *sides, *places)], [(same, b) if extra is a else (a, same)]
+        places = (self._location(a, 0), self._location(b, 1))
+        lined_up = [pair for pair in zip(a.inputs, b.inputs) if pair[0].label.name == pair[1].label.name]
+        return [Difference("op", "", subject_of(a), subject_of(b), *places)], lined_up
+
+    def _difference(self, pair: Pair, aspect: str, a: str, b: str) -> Difference:
+        return Difference(subject_of(pair[0]), aspect, a, b, self._location(pair[0], 0), self._location(pair[1], 1))
+
+    def _location(self, node: Node, side: int) -> SourceLocation | None:
+        if node.origin is None or isinstance(node.origin, Op | Port):
+            return node.origin.location if node.origin else None
+        return source_location(node.origin.location, self._sources[side])

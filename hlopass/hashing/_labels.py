@@ -1,0 +1,162 @@
+"""What an op is, apart from its operands and regions: its name, significant attributes and result types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxlib.mlir import ir
+
+from hlopass.annotations._collectives import CHANNEL, COLLECTIVES, channel_of, dense_groups, names_mesh_axes
+from hlopass.annotations._survey import MANUAL_COMPUTATION
+from hlopass.hashing._attributes import AttributeDigests, ElidedConstantError, digest
+from hlopass.hashing._defaults import MODULE, PORT, implied_comparison_types, is_insignificant
+from hlopass.ir._mosaic import PALLAS_TARGET, canonical_payload
+from hlopass.ir import MemoryKind, Module, Op, Port
+from hlopass.ir._attributes import entries_of, to_attribute, to_python
+from hlopass.ir._effects import has_own_effect, is_constraint
+from hlopass.ir._function import FRONTEND_ATTRIBUTES, MEMORY_KIND, PLACEMENT
+from hlopass.ir._types import types_of
+from hlopass.ir._jaxlib import attributes_of
+from hlopass.sharding._attributes import GSPMD, SHARDY, ShardingReader, result_sharding_attribute
+from hlopass.sharding._model import NO_MESH, Sharding
+from hlopass.sharding._shardy import parse_manual_axes
+
+CONSTRAINT = "sharding constraint"
+
+
+class Field(NamedTuple):
+    digest: bytes
+    value: Any
+    """What to show in a diff: an attribute, shardings or plain text."""
+    symbols: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Label:
+    name: str
+    fields: Mapping[str, Field]
+    types: Sequence[ir.Type] = ()
+    has_effect: bool = False
+
+    def __post_init__(self) -> None:
+        names = sorted(self.fields)
+        self.symbols = tuple(symbol for name in names for symbol in self.fields[name].symbols)
+        parts = (part for name in names for part in (name, self.fields[name].digest))
+        self.digest = digest(self.name, digest(*parts), *map(str, self.types))
+
+
+def text_field(value: object) -> Field:
+    return Field(digest("plain", str(value)), str(value))
+
+
+class Labels:
+    """Makes each distinct label of a module once.
+
+    With `exact_shardings`, shardings count as they are written, mesh and all. That is for merging code within
+    one module, where a sharding must stay on its mesh.
+    """
+
+    def __init__(self, module: Module, *, exact_shardings: bool = False) -> None:
+        self._module = module
+        self._exact_shardings = exact_shardings
+        self._reader = ShardingReader(module)
+        self._attributes = AttributeDigests(module)
+        self._known: dict[tuple[Any, ...], Label] = {}
+        self._sharding_digests: dict[Sharding, bytes] = {}
+
+    def of_op(self, op: ir.Operation) -> Label:
+        name = op.name
+        key = (name, attributes_of(op), *op.results.types)
+        if name == "stablehlo.compare":
+            key += (op.operands[0].type,)
+        if (label := self._known.get(key)) is None:
+            label = self._known[key] = self._op_label(Op(op, self._module))
+        return label
+
+    def of_port(self, port: Port) -> Label:
+        attributes = port.attributes.raw_items()
+        key = (PORT, port.type, *attributes.items())
+        if (label := self._known.get(key)) is None:
+            label = self._known[key] = Label(PORT, self._port_fields(port, attributes), [port.type])
+        return label
+
+    def of_module(self, device_count: int) -> Label:
+        fields = self._fields(self._module.op, MODULE, self._module.attributes.raw_items())
+        return Label("module", {**fields, "devices": text_field(device_count)})
+
+    def _port_fields(self, port: Port, attributes: dict[str, ir.Attribute]) -> dict[str, Field]:
+        fields: dict[str, Field] = {}
+        if not self._exact_shardings and (shardings := self._reader.of_port(port)):
+            fields["sharding"] = self._sharding_field(shardings)
+            del attributes[SHARDY if SHARDY in attributes else GSPMD]
+        if port.memory_kind not in (None, MemoryKind.DEVICE):
+            fields["memory kind"] = text_field(port.memory_kind)
+        attributes.pop(MEMORY_KIND, None)
+        if isinstance(frontend := attributes.get(FRONTEND_ATTRIBUTES), ir.DictAttr):
+            others = {name: value for name, value in entries_of(frontend).items() if name != PLACEMENT}
+            attributes[FRONTEND_ATTRIBUTES] = to_attribute(others, self._module.context)
+        return fields | self._fields(port, PORT, attributes)
+
+    def _op_label(self, op: Op) -> Label:
+        name, attributes = op.name, op.attributes.raw_items()
+        fields = {} if self._exact_shardings else self._take_shardings(op, attributes)
+        if is_constraint(op.raw):
+            name = CONSTRAINT
+            attributes.pop("call_target_name", None)
+        elif name in ("func.return", "stablehlo.return", "sdy.return"):
+            name = "return"
+        elif name in COLLECTIVES:
+            self._respell_collective(op, attributes)
+        elif name == "stablehlo.compare" and "compare_type" in attributes:
+            if to_python(attributes["compare_type"]) in implied_comparison_types(op.operands[0].type.element_type):
+                del attributes["compare_type"]
+        elif op.target == PALLAS_TARGET and isinstance(config := op.attributes.get("backend_config"), str):
+            payload = canonical_payload(config, op.attributes.get("kernel_name"))
+            fields["Pallas kernel"] = Field(digest(payload), payload)
+            del attributes["backend_config"]
+            attributes.pop("kernel_name", None)
+        fields |= self._fields(op, op.name, attributes)
+        return Label(name, fields, op.raw.results.types, has_own_effect(op.raw))
+
+    def _take_shardings(self, op: Op, attributes: dict[str, ir.Attribute]) -> dict[str, Field]:
+        name = result_sharding_attribute(op)
+        if name is None:
+            return {}
+        shardings = self._reader.of_results(op)
+        fields = {"sharding": self._sharding_field(shardings)}
+        del attributes[name]
+        if is_constraint(op.raw):
+            attributes.pop("backend_config", None)  # Its open dimensions are in the sharding.
+        if op.name == MANUAL_COMPUTATION:
+            inputs = self._reader.read(op, attributes.pop("in_shardings"), types_of(op.raw.operands))
+            mesh = next((each.mesh for each in (*inputs, *shardings) if each.mesh.axes), NO_MESH)
+            manual = Sharding(mesh, manual=parse_manual_axes(str(attributes.pop("manual_axes"))))
+            fields |= {"in_shardings": self._sharding_field(inputs), "manual_axes": self._sharding_field([manual])}
+        return fields
+
+    def _respell_collective(self, op: Op, attributes: dict[str, ir.Attribute]) -> None:
+        context = self._module.context
+        if attributes.pop(CHANNEL, None) is not None and channel_of(op):
+            attributes[CHANNEL] = to_attribute(True, context)  # Having one selects the mode; its number does not.
+        if (groups := attributes.get("replica_groups")) is not None and names_mesh_axes(groups):
+            attributes["replica_groups"] = to_attribute(dense_groups(op, groups, self._reader.meshes), context)
+
+    def _sharding_field(self, shardings: Sequence[Sharding]) -> Field:
+        for sharding in shardings:
+            if sharding not in self._sharding_digests:
+                self._sharding_digests[sharding] = digest(repr(sharding._identity))
+        return Field(digest(*map(self._sharding_digests.__getitem__, shardings)), tuple(shardings))
+
+    def _fields(self, holder: Op | Port, kind: str, attributes: Mapping[str, ir.Attribute]) -> dict[str, Field]:
+        fields = {}
+        for name, attribute in attributes.items():
+            if not is_insignificant(kind, name, attribute):
+                try:
+                    value, symbols = self._attributes.of(attribute)
+                except ElidedConstantError as error:
+                    error.location = holder.location
+                    raise
+                fields[f"@{name}"] = Field(value, attribute, symbols)
+        return fields
