@@ -1,0 +1,23 @@
+"""Between JAX functions and modules. jax itself is imported on first use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from hlopass.jax._emit import emit
+from hlopass.jax._export import export
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from hlopass.ir import Module
+
+__all__ = ["as_function", "emit", "export"]
+
+
+def as_function(module: Module) -> Callable[..., Any]:
+    """A function of JAX arrays that runs `module`, by itself or inside `jax.jit`. It has no gradient."""
+    from hlopass.jax import _call
+
+    function: Callable[..., Any] = _call.as_function(module)
+    return function

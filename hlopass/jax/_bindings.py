@@ -1,0 +1,80 @@
+"""From what `bind` names to kernels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from hlopass._errors import HlopassError, SourceLocation, suggestion
+from hlopass._files import StrPath
+from hlopass.ir import Module, load, parse
+from hlopass.jax._python_kernel import PythonKernel
+from hlopass.pipeline._user_code import import_user_module
+from hlopass.sharding._mesh import Mesh
+from hlopass.splicing._module_kernel import ModuleKernel
+from hlopass.splicing._sites import Kernel
+
+Binding = Callable[..., Any] | Module | StrPath
+
+
+class Bindings(ExitStack):
+    """The kernels of one run. Once one needs JAX, JAX stays off the accelerators until this is closed."""
+
+    def __init__(self, bindings: Mapping[str, Binding], platform: str) -> None:
+        super().__init__()
+        self._platform = platform
+        self._is_guarded = False
+        by_identity: dict[object, Kernel] = {}
+        self.kernels: dict[str, Kernel] = {}
+        for name, binding in bindings.items():
+            identity = binding if isinstance(binding, str) else id(binding)
+            if identity not in by_identity:
+                by_identity[identity] = self._kernel(name, binding)
+            self.kernels[name] = by_identity[identity]
+
+    def _kernel(self, name: str, binding: Binding) -> Kernel:
+        if isinstance(binding, Module):
+            return ModuleKernel(binding, binding.source, self._platform)
+        if isinstance(binding, str | os.PathLike):
+            return self._kernel_at(os.fspath(binding))
+        if hasattr(binding, "mlir_module_serialized"):  # A jax.export.Exported.
+            exported: Any = binding
+            return self._kernel(name, parse(bytes(exported.serialize()), exported.fun_name))
+        if not callable(binding):
+            raise HlopassError(f"'{name}' is bound to {binding!r}, which is not a function, a module or a path")
+        return self._python_kernel(lambda: binding, getattr(binding, "__qualname__", type(binding).__name__))
+
+    def _kernel_at(self, reference: str) -> Kernel:
+        where, _, function = reference.rpartition(":")
+        if where and not Path(reference).exists():
+            return self._python_kernel(lambda: _import_function(where, function), reference)
+        if reference.endswith(".py"):
+            raise HlopassError(f"name the kernel's function too, as in {reference}:my_kernel")
+        return ModuleKernel(load(reference), reference, self._platform)
+
+    def _python_kernel(self, get: Callable[[], Callable[..., Any]], description: str) -> Kernel:
+        def load_guarded(mesh: Mesh | None) -> Callable[..., Any]:
+            from hlopass.jax._compat import off_the_accelerators
+
+            if not self._is_guarded:  # Importing the user's file may already make arrays.
+                self._is_guarded = True
+                self.enter_context(off_the_accelerators(mesh.size if mesh else 1))
+            return get()
+
+        return PythonKernel(load_guarded, description, self._platform)
+
+
+def _import_function(where: str, name: str) -> Callable[..., Any]:
+    found: Any = import_user_module(where)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            known = [each for each, value in vars(found).items() if callable(value) and not each.startswith("_")]
+            raise HlopassError(f"there is no function '{name}'{suggestion(part, known)}", SourceLocation(where))
+        found = getattr(found, part)
+    if not callable(found):
+        raise HlopassError(f"'{name}' is not a function", SourceLocation(where))
+    function: Callable[..., Any] = found
+    return function

@@ -1,0 +1,81 @@
+"""A kernel that is a Python function of JAX arrays."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hlopass._errors import HlopassError, suggestion
+from hlopass.ir import Module
+from hlopass.ir._types import dtype_of, is_static, shape_of
+from hlopass.sharding._mesh import Mesh
+from hlopass.splicing._sites import Request
+
+
+class PythonKernel:
+    """jax is imported, and the function loaded, only when a site needs them."""
+
+    is_traced = True
+
+    def __init__(self, load: Callable[[Mesh | None], Callable[..., Any]], description: str, platform: str) -> None:
+        self.description = description
+        self._load = load
+        self._platform = platform
+
+    def instantiate(self, request: Request) -> Module:
+        from hlopass.jax._lowering import raised_by_user
+
+        for type in request.operands:
+            if not is_static(type):
+                raise HlopassError(f"cannot be traced for a {type}", notes=["--arg-types makes shapes static"])
+        function = self._load(request.mesh)
+        _check_signature(function, request)
+        try:
+            return self._trace(function, request, request.mesh)
+        except HlopassError:
+            raise
+        except Exception as error:
+            if not (request.mesh and not request.manual_axes and "context mesh" in str(error).lower()):
+                raise raised_by_user(error, request.mesh) from error
+        try:  # It brings a mesh of its own, which JAX allows only where there is no other.
+            return self._trace(function, request, None)
+        except HlopassError:
+            raise
+        except Exception as error:
+            raise raised_by_user(error, request.mesh) from error
+
+    def _trace(self, function: Callable[..., Any], request: Request, mesh: Mesh | None) -> Module:
+        import jax
+
+        from hlopass.jax._lowering import lower
+
+        def kernel(*operands: Any) -> Any:
+            return function(*operands, **request.statics)
+
+        return lower(
+            kernel,
+            [jax.ShapeDtypeStruct(shape_of(type), dtype_of(type)) for type in request.operands],
+            context=request.context,
+            source=self.description,
+            platform=self._platform,
+            x64=request.needs_x64,
+            mesh=mesh,
+            manual_axes=request.manual_axes,
+        )
+
+
+def _check_signature(function: Callable[..., Any], request: Request) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # A built-in, which will complain by itself.
+        return
+    try:
+        signature.bind(*request.operands, **request.statics)
+    except TypeError as error:
+        unknown = [name for name in request.statics if name not in signature.parameters]
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        problem = f"cannot be called by this site: {error}"
+        if unknown and not takes_any:
+            problem = f"has no static argument '{unknown[0]}'{suggestion(unknown[0], signature.parameters)}"
+        raise HlopassError(problem, notes=[f"the kernel takes {signature}"]) from None

@@ -1,0 +1,86 @@
+"""A pass's dataclass fields as its options."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hlopass._errors import HlopassError, suggestion, unknown_name
+from hlopass.pipeline._pass import Pass
+
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class Option(NamedTuple):
+    field: str
+    type: Any
+    default: Any
+
+
+def fields_of(cls: type[Pass]) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(cls) if field.init] if dataclasses.is_dataclass(cls) else []
+
+
+def options_of(cls: type[Pass]) -> dict[str, Option]:
+    """The fields that a pipeline string can set. Those left out of the repr hold Python objects."""
+    fields = [field for field in fields_of(cls) if field.repr]
+    hints = typing.get_type_hints(cls, localns={"ClassVar": typing.ClassVar}) if fields else {}
+    return {field.name.replace("_", "-"): Option(field.name, hints[field.name], field.default) for field in fields}
+
+
+def instantiate(cls: type[Pass], texts: Mapping[str, str], settings: Mapping[str, Any]) -> Pass:
+    """An option that the pipeline string leaves out takes the run's setting of the same name."""
+    values = {field.name: settings[field.name] for field in fields_of(cls) if field.name in settings}
+    options = options_of(cls) if texts else {}
+    for name, text in texts.items():
+        if (option := options.get(name.replace("_", "-"))) is None:
+            raise HlopassError(f"the pass '{cls.name}' has no option '{name}'{suggestion(name, options)}")
+        try:
+            values[option.field] = _convert(text, option.type)
+        except (ValueError, HlopassError) as error:
+            cause = error.message if isinstance(error, HlopassError) else f"'{text}' is not {describe_type(option.type)}"
+            raise HlopassError(f"option '{name}' of '{cls.name}': {cause}") from None
+    for field in fields_of(cls):
+        if field.name not in values and field.default is field.default_factory:
+            raise HlopassError(f"the pass '{cls.name}' needs the option '{field.name.replace('_', '-')}'")
+    return cls(**values)
+
+
+def _without_none(type: Any) -> Any:
+    is_union = typing.get_origin(type) in (types.UnionType, typing.Union)
+    return next(each for each in typing.get_args(type) if each is not types.NoneType) if is_union else type
+
+
+def _convert(text: str, type: Any) -> Any:
+    type = _without_none(type)
+    origin, arguments = typing.get_origin(type), typing.get_args(type)
+    if origin in (tuple, list):
+        return origin(_convert(item, arguments[0]) for item in text.split(",") if text)
+    if hasattr(type, "parse"):
+        return type.parse(text)
+    if choices := _choices(type):
+        if text not in choices:
+            raise unknown_name("value", text, choices)
+        return choices[text]
+    return type(text)
+
+
+def _choices(type: Any) -> dict[str, Any]:
+    if type is bool:
+        return _BOOLEANS
+    if typing.get_origin(type) is typing.Literal:
+        return {str(choice): choice for choice in typing.get_args(type)}
+    return {str(member.value): member for member in type} if isinstance(type, enum.EnumMeta) else {}
+
+
+def describe_type(type: Any) -> str:
+    type = _without_none(type)
+    if typing.get_origin(type) in (tuple, list):
+        return f"a list of {typing.get_args(type)[0].__name__}"
+    if choices := _choices(type):
+        return "true or false" if type is bool else " or ".join(choices)
+    return {int: "an integer", float: "a number", str: "text"}.get(type, f"a {type.__name__}")

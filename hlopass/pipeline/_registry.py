@@ -1,0 +1,77 @@
+"""Finds passes and pipelines by name. Defining one registers it; there is no list to keep."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import pkgutil
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from hlopass._errors import HlopassError, unknown_name
+
+if TYPE_CHECKING:
+    from hlopass.pipeline._pass import Pass
+
+ENTRY_POINT_GROUP = "hlopass.passes"
+_BUILT_IN = "hlopass.passes"
+
+
+class Pipeline(NamedTuple):
+    summary: str
+    steps: tuple[str, ...]
+
+
+_PASSES: dict[str, type[Pass]] = {}
+_PIPELINES: dict[str, Pipeline] = {}
+
+
+def register_pass(cls: type[Pass]) -> None:
+    if not cls.__module__.startswith(f"{_BUILT_IN}.") and _built_in_module(cls.name):
+        raise HlopassError(f"'{cls.name}' is the name of a built-in pass; choose another")
+    _PASSES[cls.name] = cls
+
+
+def register_pipeline(name: str, summary: str, steps: Sequence[str]) -> None:
+    """Name a list of passes, each written as in a pipeline string, for `--pipeline` and `--passes`."""
+    _PIPELINES[name] = Pipeline(summary, tuple(steps))
+
+
+def _built_in_module(name: str) -> str | None:
+    module = f"{_BUILT_IN}.{name.replace('-', '_')}"
+    return module if name.replace("-", "_").isidentifier() and importlib.util.find_spec(module) else None
+
+
+def lookup(name: str) -> type[Pass] | Pipeline:
+    """Imports only the pass that is asked for, and searches installed packages only as a last resort."""
+    importlib.import_module(_built_in_module(name) or f"{_BUILT_IN}._pipelines")
+    if name not in _PASSES and name not in _PIPELINES:
+        _load_everything()
+    found = _PASSES.get(name) or _PIPELINES.get(name)
+    if found is None:
+        raise unknown_name("pass or pipeline", name, [*_PASSES, *_PIPELINES])
+    return found
+
+
+def all_passes() -> dict[str, type[Pass]]:
+    _load_everything()
+    return dict(sorted(_PASSES.items()))
+
+
+def all_pipelines() -> dict[str, Pipeline]:
+    _load_everything()
+    return dict(sorted(_PIPELINES.items()))
+
+
+@cache
+def _load_everything() -> None:
+    from importlib.metadata import entry_points
+
+    for module in pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__):
+        importlib.import_module(f"{_BUILT_IN}.{module.name}")
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            raise HlopassError(f"cannot load the passes in '{entry.value}': {error!r}") from error

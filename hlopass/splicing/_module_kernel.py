@@ -1,0 +1,109 @@
+"""A kernel that is already StableHLO: a file, a `jax.export`, or a module nested in the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlopass._errors import HlopassError, suggestion
+from hlopass.ir import Function, Module, Port
+from hlopass.ir._folding import fold_branches
+from hlopass.ir._reading import parse_into
+from hlopass.ir._refining import is_instance_of, refine
+from hlopass.ir._types import describe_types
+from hlopass.splicing._sites import Request
+
+STATIC = "hlopass.static"
+_GLOBAL_CONSTANT, _PLATFORM_INDEX = "jax.global_constant", "_platform_index"
+
+
+@dataclass
+class ModuleKernel:
+    module: Module
+    description: str
+    platform: str = "tpu"
+    is_traced: bool = False
+
+    def instantiate(self, request: Request) -> Module:
+        source = self.module
+        if source.context is request.context:
+            kernel = source.copy()
+        else:
+            kernel = parse_into(request.context, source._native_bytecode(), source.source)
+        main = kernel.main
+        constants = self._constants(main, request)
+        ports = [port for port in main.inputs if port.index not in constants]
+        kept = self._kept_operands(ports, request)
+        for index, array in constants.items():
+            main.inputs[index].value.replace_uses_with(main.first_op.insert_constant(array))
+        if constants:
+            main._keep_inputs([port.index for port in ports])
+            fold_branches(kernel)
+        refine(kernel, [request.operands[index] for index in kept])
+        if len(kept) < len(request.operands):
+            _restore_unused_arguments(kernel.main, kept, request)
+        return kernel
+
+    def _constants(self, main: Function, request: Request) -> dict[int, NDArray[Any]]:
+        statics = {port.index: (port, port.attributes[STATIC]) for port in main.inputs if STATIC in port.attributes}
+        names = {name for _, name in statics.values()}
+        for name in sorted(request.statics.keys() - names):
+            raise self._mismatch(f"has no static argument '{name}'{suggestion(name, names)}", main)
+        for name in sorted(names - request.statics.keys()):
+            raise self._mismatch(f"needs the static argument '{name}', which this call site does not give", main)
+        constants = {index: self._array(request.statics[name], port) for index, (port, name) in statics.items()}
+        for port in main.inputs:
+            if port.attributes.get(_GLOBAL_CONSTANT) == _PLATFORM_INDEX and self.module._convention:
+                constants[port.index] = np.array(self._platform_index(main), port.value.dtype)
+        return constants
+
+    def _platform_index(self, main: Function) -> int:
+        platforms = self.module._convention.platforms if self.module._convention else ()
+        if self.platform not in platforms:
+            raise self._mismatch(f"was exported for {', '.join(platforms)}, and not for {self.platform}", main)
+        return platforms.index(self.platform)
+
+    def _array(self, value: Any, port: Port) -> NDArray[Any]:
+        """An integer may become a float. Any other change of kind, and any loss but rounding, is refused."""
+        dtype = port.value.dtype
+        accepted = "b" if dtype == np.bool_ else "iu" if "int" in dtype.name else "iuf"
+        try:
+            given = np.array(value)
+            with np.errstate(all="ignore"):
+                array = given.astype(dtype)
+            is_kept = np.isfinite(array) == np.isfinite(given) if "f" in accepted else array == given
+            fits = (given.dtype.kind in accepted or not given.size) and given.shape == port.value.shape and is_kept.all()
+        except (ValueError, TypeError, OverflowError):
+            fits = False
+        if not fits:
+            problem = f"takes the static '{port.attributes[STATIC]}' as a {port.type}, which cannot hold {value!r}"
+            raise self._mismatch(problem, port.function)
+        return array
+
+    def _kept_operands(self, ports: list[Port], request: Request) -> list[int]:
+        """`jax.export` leaves the arguments that a function ignores out of its module."""
+        convention, given = self.module._convention, request.operands
+        count = convention.argument_count if convention else len(ports)
+        kept = list(convention.kept_arguments if convention else range(count))
+        counts_agree = (count, len(kept)) == (len(given), len(ports))
+        if counts_agree and all(is_instance_of(given[index], port.type) for index, port in zip(kept, ports)):
+            return kept
+        takes = describe_types(port.type for port in ports) + (f" of {count} operands" if count != len(ports) else "")
+        raise HlopassError(f"takes {takes}, but this call site passes {describe_types(given)}")
+
+    def _mismatch(self, problem: str, main: Function) -> HlopassError:
+        parameters = (
+            f"{port.attributes[STATIC]}: {port.type}" if STATIC in port.attributes else str(port.type)
+            for port in main.inputs
+        )
+        return HlopassError(problem, notes=[f"the kernel takes ({', '.join(parameters)})"])
+
+
+def _restore_unused_arguments(main: Function, kept: list[int], request: Request) -> None:
+    unused = [index for index in range(len(request.operands)) if index not in kept]
+    for index in unused:
+        main.add_input(request.operands[index])
+    main._keep_inputs([[*kept, *unused].index(index) for index in range(len(request.operands))])

@@ -1,0 +1,31 @@
+"""The named pipelines."""
+
+from hlopass.pipeline._registry import register_pipeline
+
+_SPLICE = [
+    # Sites need static shapes.
+    "refine-shapes",
+    # Kernels see the host's mesh and manual regions, which only Shardy spells out.
+    "normalize-shardings{sharding=shardy}",
+    # Before splicing, because --default-memory-kind is about the host's producer, not the kernels'.
+    "normalize-memory-kinds",
+    "splice",
+    # From here on, the kernels are rewritten too. Removing a transfer can bring two constraints together.
+    "simplify-transfers",
+    "merge-constraints",
+    "cleanup",
+]
+_FINISH = [
+    # Again, in the style that was asked for, now that dead code no longer bears on the choice of mesh.
+    "normalize-shardings",
+    # Last, because writing GSPMD makes a function of each manual region.
+    "dedupe-functions",
+]
+
+register_pipeline("bridge", "Normalize, splice the kernels in, and clean up.", [*_SPLICE, *_FINISH])
+register_pipeline(
+    "bridge-rolled",
+    "The same as bridge, and roll repeated layers into loops.",
+    # Equal layers must call the same functions before they can match.
+    [*_SPLICE, "dedupe-functions", "roll-layers", *_FINISH],
+)

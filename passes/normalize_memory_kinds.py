@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+
+from hlopass.annotations._transfers import respell_memory_kinds
+from hlopass.ir import MemoryKind, Module
+from hlopass.pipeline._pass import Pass
+
+
+@dataclass(frozen=True)
+class NormalizeMemoryKinds(Pass):
+    """Write each memory kind in one spelling, and omit the default on arguments and results.
+
+    `default-memory-kind` is the kind that the module's producer meant as `device`.
+
+    Before:  (%x: tensor<8xf32> {mhlo.memory_kind = "tpu_hbm"},
+              %y: tensor<8xf32> {mhlo.frontend_attributes = {_xla_buffer_placement = "pinned_host"}})
+    After:   (%x: tensor<8xf32>, %y: tensor<8xf32> {mhlo.memory_kind = "pinned_host"})
+    """
+
+    default_memory_kind: MemoryKind = MemoryKind.DEVICE
+
+    def run(self, module: Module) -> None:
+        respell_memory_kinds(module, MemoryKind.parse(self.default_memory_kind))
