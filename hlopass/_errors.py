@@ -38,6 +38,10 @@ class DoesNotFitError(HlopassError):
     """The compiler found that the program needs more memory than the device has."""
 
 
+class ResultsDifferError(HlopassError):
+    """A check found that a pass changed the program's results."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> HlopassError:
     """An error for a misspelled name that suggests the nearest known one."""
     return HlopassError(f"unknown {kind} '{name}'{suggestion(name, known)}")

@@ -9,6 +9,7 @@ from hlopass._errors import HlopassError, unknown_name
 from hlopass.annotations._survey import Style, Survey
 from hlopass.backend._targets import Target
 from hlopass.ir import MemoryKind, Module
+from hlopass.ir._module import require_module
 from hlopass.jax._bindings import Binding, Bindings
 from hlopass.pipeline._manager import PassRecord, PipelineSpec, build_pipeline, run_passes
 from hlopass.pipeline._options import fields_of
@@ -39,13 +40,14 @@ def run(
     other arguments are those of `hlopass run`. `bind` takes functions, modules, `jax.export.Exported` objects
     and the strings that `--bind` takes. `target` only chooses the platform that kernels are lowered for.
     """
-    if not isinstance(module, Module):
-        raise TypeError(f"expected a Module, from hlopass.load or hlopass.parse, not a {type(module).__name__}")
+    require_module(module)
     if sharding is not None and sharding not in list(Style):
         raise unknown_name("sharding style", sharding, [style.value for style in Style])
     with Bindings(bind or {}, Target.parse(target).platform if target else "tpu") as bindings:
         settings = {
-            "arg_types": arg_types if arg_types is None or isinstance(arg_types, str) else ",".join(map(str, arg_types)),
+            "arg_types": arg_types
+            if arg_types is None or isinstance(arg_types, str)
+            else ",".join(map(str, arg_types)),
             "default_memory_kind": default_memory_kind and MemoryKind.parse(default_memory_kind),
             "kernels": bindings.kernels or None,
             "mesh": _mesh(mesh, device_ids),
@@ -73,7 +75,9 @@ def _passes(pipeline: PipelineSpec, settings: Mapping[str, Any]) -> list[Pass]:
     passes = build_pipeline(pipeline, settings)
     untaken = settings.keys() - {field.name for each in passes for field in fields_of(type(each))}
     before, after = (
-        build_pipeline(list(dict.fromkeys(name for setting, name in table.items() if setting in untaken)), settings)
+        build_pipeline(
+            list(dict.fromkeys(name for setting, name in table.items() if setting in untaken)), settings
+        )
         for table in (_BEFORE, _AFTER)
     )
     return [*before, *passes, *after]

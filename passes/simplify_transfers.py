@@ -22,7 +22,9 @@ class SimplifyTransfers(Pass):
 
     def run(self, module: Module) -> None:
         found = transfers(module)
-        if not found and not any(port.memory_kind for function in module.functions for port in function.ports):
+        if not found and not any(
+            port.memory_kind for function in module.functions for port in function.ports
+        ):
             return
         host_values = HostValues(module)
         host_values.check_results()

@@ -30,7 +30,9 @@ class Splice(Pass):
             return
         survey = Survey(module)
         style = Style.GSPMD if survey.styles == {Style.GSPMD} else Style.SHARDY
-        is_ready = style is Style.SHARDY and not survey.is_mixed and self.mesh in (None, *survey.named_meshes[:1])
+        is_ready = (
+            style is Style.SHARDY and not survey.is_mixed and self.mesh in (None, *survey.named_meshes[:1])
+        )
         if not is_ready:
             normalize(module, Style.SHARDY, self.mesh)
             survey = Survey(module)

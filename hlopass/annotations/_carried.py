@@ -44,7 +44,9 @@ def restore_carried_shardy(survey: Survey) -> None:
 
 def _take_carried(holder: Op | Port) -> Carried:
     keys = [key for key in holder.attributes.get(FRONTEND_ATTRIBUTES, {}) if key.startswith(CARRIED_PREFIX)]
-    return {key.removeprefix(CARRIED_PREFIX): str(pop_frontend_attribute(holder.attributes, key)) for key in keys}
+    return {
+        key.removeprefix(CARRIED_PREFIX): str(pop_frontend_attribute(holder.attributes, key)) for key in keys
+    }
 
 
 def _parse(holder: Op | Port, text: str) -> ir.Attribute:
@@ -75,7 +77,9 @@ def _restore_module(module: Module, entries: Carried) -> None:
 
 def _restore_ports(ports: Sequence[Port], shardings: Sequence[ir.Attribute]) -> None:
     if len(ports) != len(shardings):
-        raise ports[0].function.error(f"{len(shardings)} Shardy shardings are carried for {len(ports)} values")
+        raise ports[0].function.error(
+            f"{len(shardings)} Shardy shardings are carried for {len(ports)} values"
+        )
     for port, sharding in zip(ports, shardings):
         _restore_port(port, str(sharding))
 
@@ -91,11 +95,15 @@ def _restore_op(op: Op, entries: Carried) -> None:
     if "sharding_rule" in entries:
         op.attributes["sdy.sharding_rule"] = _parse(op, entries["sharding_rule"])
     if target == "xla.sdy.ShardingGroup" and "sharding_group_id" in entries:
-        op.insert_before("sdy.sharding_group", op.operands, (), {"group_id": _parse(op, entries["sharding_group_id"])})
+        op.insert_before(
+            "sdy.sharding_group", op.operands, (), {"group_id": _parse(op, entries["sharding_group_id"])}
+        )
         op.erase()
     elif target == "xla.sdy.PropagationBarrier" and "allowed_direction" in entries:
         direction = {"allowed_direction": _parse(op, entries["allowed_direction"])}
-        op.replace_with(op.insert_before("sdy.propagation_barrier", op.operands, [op.result.type], direction).result)
+        op.replace_with(
+            op.insert_before("sdy.propagation_barrier", op.operands, [op.result.type], direction).result
+        )
     elif "sharding" not in entries or target in (_ENTER, _LEAVE):
         return
     elif target == "xla.sdy.FuncResultSharding":
@@ -109,7 +117,9 @@ def _restore_op(op: Op, entries: Carried) -> None:
 
 def _constrain(op: Op, text: str) -> None:
     sharding = {"sharding": _elements(op, text)[0]}
-    op.replace_with(op.insert_before("sdy.sharding_constraint", op.operands, [op.result.type], sharding).result)
+    op.replace_with(
+        op.insert_before("sdy.sharding_constraint", op.operands, [op.result.type], sharding).result
+    )
 
 
 def _restore_result(op: Op, text: str) -> None:
@@ -139,7 +149,11 @@ def _marker_beside(op: Op, target: str) -> Op | None:
     else:
         neighbours = [user for result in op.results for user in result.users]
     for neighbour in neighbours:
-        marker = _marker_beside(neighbour, target) if neighbour.name == "stablehlo.get_tuple_element" else neighbour
+        marker = (
+            _marker_beside(neighbour, target)
+            if neighbour.name == "stablehlo.get_tuple_element"
+            else neighbour
+        )
         if marker and marker.target == target:
             return marker
     return None
@@ -158,7 +172,9 @@ def _restore_manual_computation(call: Op, body: Function, carried: dict[Op | Por
     }
     types = leaf_types(leave.raw.results.types) if leave else []
     at = leave or call
-    region = at.insert_before(MANUAL_COMPUTATION, enter.operands if enter else (), types, attributes, regions=1)
+    region = at.insert_before(
+        MANUAL_COMPUTATION, enter.operands if enter else (), types, attributes, regions=1
+    )
     block = region.raw.regions[0].blocks.append(*body.type.inputs)
     placeholder = Op(ir.Operation.create("sdy.return", ip=ir.InsertionPoint(block)).operation, module)
     results = unpack(copy_body(body.block, list(block.arguments), placeholder), placeholder)

@@ -60,11 +60,16 @@ class Region:
 
     def _placed(self, shardings: Sequence[Sharding | None], types: Sequence[object]) -> list[Sharding]:
         placed = [
-            each.on(self.mesh) if each else Sharding(self.mesh, (Dim(self.own_axes), *[Dim()] * (rank_of(type) - 1)))
+            each.on(self.mesh)
+            if each
+            else Sharding(self.mesh, (Dim(self.own_axes), *[Dim()] * (rank_of(type) - 1)))
             for each, type in zip(shardings, types)
         ]
         if self.boundary.manual.fully_manual:  # No axis is left that could be added.
-            return [replace(each, dims=tuple(Dim(dim.axes) for dim in each.dims), replicated=()) for each in placed]
+            return [
+                replace(each, dims=tuple(Dim(dim.axes) for dim in each.dims), replicated=())
+                for each in placed
+            ]
         return placed
 
 
@@ -105,7 +110,9 @@ def collect(survey: Survey) -> Annotations:
             regions[op] = Region(op, _nested(op, _boundary(op, survey.reader, lifted), parent), parent)
         return regions[op] if op else None
 
-    found.regions = [region for op in survey.shardy_ops if op.name == MANUAL_COMPUTATION if (region := region_at(op))]
+    found.regions = [
+        region for op in survey.shardy_ops if op.name == MANUAL_COMPUTATION if (region := region_at(op))
+    ]
     for holder, shardings in survey.annotated:
         if not (isinstance(holder, Op) and holder.name == MANUAL_COMPUTATION):
             _add(found, holder, shardings, region_at(scopes.enclosing(holder)))
@@ -119,7 +126,9 @@ def _boundary(op: Op, reader: ShardingReader, lifted: Sequence[Boundary]) -> Bou
     inputs = reader.read(op, raw.attributes["in_shardings"], types_of(raw.operands))
     outputs = reader.of_results(op)
     mesh = next((each.mesh for each in (*inputs, *outputs) if each.mesh.axes), NO_MESH)
-    return Boundary(inputs, outputs, Sharding(mesh, manual=parse_manual_axes(str(raw.attributes["manual_axes"]))))
+    return Boundary(
+        inputs, outputs, Sharding(mesh, manual=parse_manual_axes(str(raw.attributes["manual_axes"])))
+    )
 
 
 def _nested(op: Op, boundary: Boundary, parent: Region | None) -> Boundary:
@@ -127,9 +136,13 @@ def _nested(op: Op, boundary: Boundary, parent: Region | None) -> Boundary:
     manual, outer = boundary.manual, parent.boundary.manual if parent else Sharding()
     if BOUNDARY_INDEX in op.attributes:
         if outer.fully_manual or outer == manual:
-            raise op.error(f"this @{ENTER_MANUAL} region is inside another that is manual over the same devices")
+            raise op.error(
+                f"this @{ENTER_MANUAL} region is inside another that is manual over the same devices"
+            )
         if parent and None in boundary.outputs:
-            raise op.error("a per-device value stays live while its nested manual region is left and entered again")
+            raise op.error(
+                "a per-device value stays live while its nested manual region is left and entered again"
+            )
         return boundary
     if outer.fully_manual or not manual.mesh.axes:
         return boundary._replace(manual=outer)
@@ -139,7 +152,9 @@ def _nested(op: Op, boundary: Boundary, parent: Region | None) -> Boundary:
     return boundary._replace(manual=Sharding(fully_manual=True) if is_full else combined)
 
 
-def _add(found: Annotations, holder: Op | Port, shardings: tuple[Sharding, ...], region: Region | None) -> None:
+def _add(
+    found: Annotations, holder: Op | Port, shardings: tuple[Sharding, ...], region: Region | None
+) -> None:
     constrains = isinstance(holder, Op) and (is_constraint(holder.raw) or holder.name == "sdy.reshard")
     manual = any(each.fully_manual or each.manual for each in shardings)
     if manual and region is None and (constrains or (isinstance(holder, Port) and holder.function.is_public)):
@@ -169,4 +184,6 @@ def is_unconstrained(sharding: Sharding) -> bool:
 
 
 def _says_nothing(sharding: Sharding) -> bool:
-    return sharding.group is None and is_unconstrained(replace(sharding, manual=()) if sharding.manual else sharding)
+    return sharding.group is None and is_unconstrained(
+        replace(sharding, manual=()) if sharding.manual else sharding
+    )

@@ -17,7 +17,11 @@ from hlopass.sharding._shardy import mesh_by_symbol, sub_axis
 
 _GROUP_ATTRIBUTES = ("replica_groups", "source_target_pairs")
 # With a channel, these count in partitions. The others do so only with `use_global_device_ids`.
-_ACROSS_PARTITIONS = ("stablehlo.all_to_all", "stablehlo.collective_broadcast", "stablehlo.collective_permute")
+_ACROSS_PARTITIONS = (
+    "stablehlo.all_to_all",
+    "stablehlo.collective_broadcast",
+    "stablehlo.collective_permute",
+)
 COLLECTIVES = (
     *_ACROSS_PARTITIONS,
     *(f"stablehlo.{name}" for name in ("all_gather", "all_reduce", "collective_reduce", "reduce_scatter")),

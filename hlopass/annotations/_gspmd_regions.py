@@ -87,7 +87,12 @@ def _absorb_constraint(marker: Op) -> None:
     """The `@Sharding` before a marker is how GSPMD spells the region's own sharding."""
     [operand] = marker.operands
     producer = operand.producer
-    if producer and producer.name == "stablehlo.custom_call" and is_constraint(producer.raw) and len(operand.users) == 1:
+    if (
+        producer
+        and producer.name == "stablehlo.custom_call"
+        and is_constraint(producer.raw)
+        and len(operand.users) == 1
+    ):
         producer.replace_with(*producer.operands)
 
 
@@ -153,7 +158,9 @@ class _Tracer:
         if len(inside) == len(users) and (is_per_device or len(set(map(self._leader, inside))) == 1):
             self._join(op, inside)
         elif is_per_device and any(source.name == "stablehlo.partition_id" for source in _ancestors(op)):
-            raise self._error(op, "a value that depends on partition_id is used both in and outside a manual region")
+            raise self._error(
+                op, "a value that depends on partition_id is used both in and outside a manual region"
+            )
 
     def _in_block(self, op: ir.Operation) -> ir.Operation:
         owner = self.block.owner.operation

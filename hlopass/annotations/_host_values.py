@@ -23,31 +23,44 @@ class HostValues:
         self._module = module
         self._functions = {function.symbol: function for function in module.functions}
         self._callers = module.symbol_users()
-        self._transferred = [op.result for op in transfers(module) if destination(op) is not MemoryKind.DEVICE]
+        self._transferred = [
+            op.result for op in transfers(module) if destination(op) is not MemoryKind.DEVICE
+        ]
 
     def possible(self) -> set[ir.Value]:
         """Every value that might be on the host. It errs towards more."""
         functions = [function for function in self._functions.values() if function.has_body]
         kinds = (MemoryKind.PINNED_HOST, MemoryKind.UNPINNED_HOST)
-        pending = [port.value for function in functions for port in function.ports if port.memory_kind in kinds]
+        pending = [
+            port.value for function in functions for port in function.ports if port.memory_kind in kinds
+        ]
         pending += [value for op in self._module.find() if _computes_on_host(op) for value in op.results]
         pending += self._transferred
         found: set[ir.Value] = set()
         while pending:
             if (value := pending.pop()) not in found:
                 found.add(value)
-                pending += [each for user in value.users if not is_transfer(user) for each in self._affected_by(user)]
+                pending += [
+                    each for user in value.users if not is_transfer(user) for each in self._affected_by(user)
+                ]
         return found
 
     def _affected_by(self, op: Op) -> list[Value]:
         if op.name == "func.return" and op.parent:
-            return [value for call in self._callers.get(op.parent.attributes["sym_name"], []) for value in call.results]
+            return [
+                value
+                for call in self._callers.get(op.parent.attributes["sym_name"], [])
+                for value in call.results
+            ]
         if op.name in _RETURNS and op.parent:
             op = op.parent
         blocks = list(blocks_of(op.raw))
         callee = self._functions.get(op.attributes.get("callee") or op.attributes.get("decomposition"))
         blocks += blocks_of(callee.raw) if callee else ()
-        return [*op.results, *(self._module.value(argument) for block in blocks for argument in block.arguments)]
+        return [
+            *op.results,
+            *(self._module.value(argument) for block in blocks for argument in block.arguments),
+        ]
 
     def check_results(self) -> None:
         """Refuse what the TPU compiler refuses: a device result that is computed from host memory untransferred.
@@ -69,7 +82,9 @@ class HostValues:
                 user, index = Op(use.owner.operation, self._module), use.operand_number
                 if user != end:
                     pending += self._step(user, index, calls, culprit)
-                elif outputs[index].memory_kind in (None, MemoryKind.DEVICE) and (culprit or value in sources):
+                elif outputs[index].memory_kind in (None, MemoryKind.DEVICE) and (
+                    culprit or value in sources
+                ):
                     what = f"'{culprit.name}' computes with" if culprit else "the function returns"
                     raise (culprit or end).error(
                         f"{what} a value in host memory, and {outputs[index]} is in device memory",
@@ -79,7 +94,11 @@ class HostValues:
 
     def _step(self, op: Op, index: int, calls: tuple[Op, ...], culprit: Op | None) -> Iterator[_Trace]:
         parent, value = op.parent, self._module.value
-        if op.name == "func.call" and (callee := self._functions[str(op.target)]).has_body and op not in calls:
+        if (
+            op.name == "func.call"
+            and (callee := self._functions[str(op.target)]).has_body
+            and op not in calls
+        ):
             yield value(callee.block.arguments[index]), (*calls, op), culprit
         elif op.name == "func.return" and parent:
             for call in calls[-1:] or self._callers.get(parent.attributes["sym_name"], []):

@@ -26,7 +26,9 @@ def with_sharding_of(op: Op, values: Sequence[ir.Value]) -> Sequence[ir.Value]:
         constraints = [("sdy.sharding_constraint", {"sharding": each}) for each in shardings]
     else:
         texts = map(to_gspmd, ShardingReader(op.module).of_results(op))
-        constraints = [("stablehlo.custom_call", {"call_target_name": CONSTRAINT_TARGET, GSPMD: each}) for each in texts]
+        constraints = [
+            ("stablehlo.custom_call", {"call_target_name": CONSTRAINT_TARGET, GSPMD: each}) for each in texts
+        ]
     leaves = iter(
         [
             op.insert_before(name, [leaf], [leaf.type], settings).result

@@ -81,11 +81,15 @@ def _device_count(survey: Survey, mesh: Mesh | None) -> int:
     count = survey.device_count
     if mesh is None:
         if survey.manual_markers and count == 1 and NUM_PARTITIONS not in survey.module.attributes:
-            raise survey.manual_markers[0].error("nothing says how many devices this manual region spans; pass --mesh")
+            raise survey.manual_markers[0].error(
+                "nothing says how many devices this manual region spans; pass --mesh"
+            )
         return count
     check_no_device_missing(mesh)
     if count not in (1, mesh.size):
-        raise survey.module.op.error(f"the module is for {count} devices, but the mesh {mesh} has {mesh.size}")
+        raise survey.module.op.error(
+            f"the module is for {count} devices, but the mesh {mesh} has {mesh.size}"
+        )
     return mesh.size
 
 

@@ -108,7 +108,9 @@ class _Stage:
         markers, stacks, chosen = self._component.markers, self._component.stacks, set(self._ops)
         entering = [Op(op, self._module) for op in self._ops if op in markers.entries]
         leaving = [Op(op, self._module) for op in self._ops if op in markers.exits]
-        read = dict.fromkeys(value for op in self._ops if op not in markers.entries for value in inputs_of(op))
+        read = dict.fromkeys(
+            value for op in self._ops if op not in markers.entries for value in inputs_of(op)
+        )
         captured = [self._module.value(value) for value in read if defining_op(value) not in chosen]
         passed = [value for value in captured if not value.produced_by("stablehlo.constant")]
         carried = [
@@ -140,7 +142,9 @@ class _Stage:
         for op, result in zip(leaving, results):
             op.replace_with(_unpadded(result, op.result.type, self._before))
         stacks.update(zip(carried, list(results)[len(leaving) :]))
-        shardings = [None if value in stacks else Sharding().with_rank(rank_of(value.type)) for value in passed]
+        shardings = [
+            None if value in stacks else Sharding().with_rank(rank_of(value.type)) for value in passed
+        ]
         return Boundary(
             (*(markers.entries[op.raw] for op in entering), *shardings),
             (*(markers.exits[op._raw] for op in leaving), *[None] * len(carried)),
@@ -152,14 +156,17 @@ class _Stage:
     ) -> ir.Block:
         markers, stacks = self._component.markers, self._component.stacks
         operands = [
-            _padded(op.operands[0], self._whole_type(op, markers.entries[op.raw]), self._before) for op in entering
+            _padded(op.operands[0], self._whole_type(op, markers.entries[op.raw]), self._before)
+            for op in entering
         ]
         operands += [stacks.get(value, value) for value in passed]
         types = [self._whole_type(op, markers.exits[op.raw]) for op in leaving]
         types += [self._stack_type(value) for value in carried]
         attributes = {BOUNDARY_INDEX: to_attribute(len(self._component.boundaries), self._module.context)}
         at, location = ir.InsertionPoint(self._before.raw), self._ops[0].location
-        region = ir.Operation.create(MANUAL_COMPUTATION, types, operands, attributes, regions=1, loc=location, ip=at)
+        region = ir.Operation.create(
+            MANUAL_COMPUTATION, types, operands, attributes, regions=1, loc=location, ip=at
+        )
         block = region.regions[0].blocks.append(
             *(op.result.type for op in entering),
             *(_with_leading(value.type, 1) if value in stacks else value.type for value in passed),
@@ -175,7 +182,9 @@ class _Stage:
         if not (self._component.level.fully_manual and is_static(whole) and sharding.dims):
             return whole
         if local != with_shape(whole, sharding.shard_shape(shape_of(whole))):
-            raise marker.error(f"{local} is not one device's part of a {whole} sharded as {describe(sharding)}")
+            raise marker.error(
+                f"{local} is not one device's part of a {whole} sharded as {describe(sharding)}"
+            )
         return with_shape(whole, [size * tiles for size, tiles in zip(shape_of(local), sharding.tiles)])
 
     def _stack_type(self, value: ir.Value) -> ir.Type:

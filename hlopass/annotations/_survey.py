@@ -98,7 +98,9 @@ class Survey:
                 self.styles.add(Style.SHARDY)
                 self.shardy_ops.append(op)
                 if "in_shardings" in raw.attributes and len(raw.operands):
-                    self._note(op, self.reader.read(op, raw.attributes["in_shardings"], types_of(raw.operands)))
+                    self._note(
+                        op, self.reader.read(op, raw.attributes["in_shardings"], types_of(raw.operands))
+                    )
             elif op.name == "stablehlo.custom_call" and op.target in GSPMD_MARKERS:
                 self._check_marker(op, shardings)
             elif "replica_groups" in raw.attributes:
@@ -156,7 +158,9 @@ class Survey:
                 raise holder.error(f"the sharding {describe(sharding)} is over {size} devices, but {witness}")
         placed = [(each.mesh.devices[0], holder) for each, holder in uses if each.mesh.is_maximal]
         if count is None:
-            count = max([1, *(mesh.size for mesh in self.reader.meshes.values()), *(at + 1 for at, _ in placed)])
+            count = max(
+                [1, *(mesh.size for mesh in self.reader.meshes.values()), *(at + 1 for at, _ in placed)]
+            )
         for device, holder in placed:
             if device >= count:
                 raise holder.error(f"device {device} is out of range for {count} devices")

@@ -64,7 +64,10 @@ def _under(sharding: Sharding, manual: tuple[Axis, ...]) -> Sharding:
         return sharding
     if len(manual) == len(sharding.mesh.axes):
         return _FULLY_MANUAL
-    dims = (dim._replace(axes=tuple(axis for axis in dim.axes if Axis(axis.name) not in manual)) for dim in sharding.dims)
+    dims = (
+        dim._replace(axes=tuple(axis for axis in dim.axes if Axis(axis.name) not in manual))
+        for dim in sharding.dims
+    )
     return replace(sharding, dims=tuple(dims), replicated=(), manual=manual)
 
 
@@ -86,7 +89,9 @@ def _annotate(annotation: Annotation, texts: dict[tuple[Sharding, int], str]) ->
     keys = [(each, len(each.dims)) for each in shardings]
     texts.update({key: _text(key[0]) for key in keys if key not in texts})
     types = [holder.type] if isinstance(holder, Port) else holder.raw.results.types
-    is_tuple = len(keys) > 1 or (len(types) == 1 and isinstance(types[0], ir.TupleType) and types[0].num_types)
+    is_tuple = len(keys) > 1 or (
+        len(types) == 1 and isinstance(types[0], ir.TupleType) and types[0].num_types
+    )
     text = ", ".join(map(texts.__getitem__, keys))
     holder.attributes[GSPMD] = f"{{{text}}}" if is_tuple else text
 
@@ -122,7 +127,9 @@ def _call_body(region: Op, block: ir.Block, operands: list[ir.Value]) -> Op:
     if is_call and [*body[0].operands, *body[0].results] == [*block.arguments, *terminator.operands]:
         attributes = Op(body[0], module).attributes.raw_items()
         return region.insert_before("func.call", operands, body[0].results.types, attributes)
-    function = module.add_function("manual_body", [each.type for each in block.arguments], region.raw.location)
+    function = module.add_function(
+        "manual_body", [each.type for each in block.arguments], region.raw.location
+    )
     for old, new in zip(block.arguments, function.block.arguments):
         old.replace_all_uses_with(new)
     end = function.terminator.raw
@@ -134,7 +141,9 @@ def _call_body(region: Op, block: ir.Block, operands: list[ir.Value]) -> Op:
 
 def _replace_shardy_op(op: Op) -> None:
     if op.name == "sdy.constant":
-        op.replace_with(op.insert_before("stablehlo.constant", (), [op.result.type], op.attributes.raw_items()).result)
+        op.replace_with(
+            op.insert_before("stablehlo.constant", (), [op.result.type], op.attributes.raw_items()).result
+        )
     elif op.name == "sdy.propagation_barrier":  # Only a hint.
         op.replace_with(*op.operands)
     elif op.name == "sdy.sharding_group":

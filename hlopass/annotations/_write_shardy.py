@@ -70,7 +70,9 @@ class _Writer:
         inputs, outputs = region.inputs(), region.outputs()
         attributes["in_shardings"] = self._per_value(inputs)
         attributes["out_shardings"] = self._per_value(outputs)
-        attributes["manual_axes"] = ir.Attribute.parse(manual_axes_text(region.own_axes if inputs or outputs else ()))
+        attributes["manual_axes"] = ir.Attribute.parse(
+            manual_axes_text(region.own_axes if inputs or outputs else ())
+        )
 
     def _rewrite_shardy_op(self, op: Op, shardings: Sequence[Sharding]) -> None:
         name = str(result_sharding_attribute(op))
@@ -89,7 +91,10 @@ class _Writer:
 
     def _attribute(self, sharding: Sharding) -> ir.Attribute:
         if id(sharding) not in self._attributes:
-            self._attributes[id(sharding)] = (sharding, ir.Attribute.parse(f"#sdy.sharding{self._text(sharding)}"))
+            self._attributes[id(sharding)] = (
+                sharding,
+                ir.Attribute.parse(f"#sdy.sharding{self._text(sharding)}"),
+            )
         return self._attributes[id(sharding)][1]
 
     def _per_value(self, shardings: Sequence[Sharding]) -> ir.Attribute:

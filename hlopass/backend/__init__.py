@@ -1,0 +1,1 @@
+"""Targets, compiling, the executable cache, `.hlox` files and the runtime. Private."""

@@ -1,0 +1,18 @@
+"""The command line, one file to a command. Each imports the library late, so that `--help` loads no MLIR."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from typing import NoReturn
+
+from hlopass.cli._supervisor import fork_supervisor
+
+
+def main() -> NoReturn:
+    fork_supervisor(verbose="--verbose" in sys.argv or "-v" in sys.argv)
+    gc.set_threshold(200_000, 50, 100)  # Most of what is allocated is imports, which never become garbage.
+    from hlopass.cli._app import exit_status_of
+
+    os._exit(exit_status_of(sys.argv[1:]))  # Freeing a large module op by op would only cost time.

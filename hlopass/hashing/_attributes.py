@@ -34,7 +34,9 @@ class AttributeDigests:
 
     def __init__(self, module: Module) -> None:
         self._functions = dict.fromkeys(function.symbol for function in module.functions)
-        self._meshes = [f"{op.attributes['sym_name']}={op.attributes.raw('mesh')}" for op in module.children("sdy.mesh")]
+        self._meshes = [
+            f"{op.attributes['sym_name']}={op.attributes.raw('mesh')}" for op in module.children("sdy.mesh")
+        ]
         self._known: dict[ir.Attribute, tuple[bytes, tuple[str, ...]]] = {}
 
     def of(self, attribute: ir.Attribute) -> tuple[bytes, tuple[str, ...]]:

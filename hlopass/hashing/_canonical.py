@@ -37,11 +37,15 @@ def canonical_graph(survey: Survey) -> Node:
         entry = module._entry()
         roots = [entry.symbol] if entry else []
         reached = calls.reachable(roots)
-        others = [name for name in order if name not in reached and (calls.functions[name].is_public or not entry)]
+        others = [
+            name for name in order if name not in reached and (calls.functions[name].is_public or not entry)
+        ]
         live = calls.reachable([*roots, *others])
 
         builder = GraphBuilder(calls.functions.values(), labels)
-        builder.inlines_calls = _can_inline(builder, [name for name in order if name in live], [*roots, *others])
+        builder.inlines_calls = _can_inline(
+            builder, [name for name in order if name in live], [*roots, *others]
+        )
         parts = [builder.function(name) for name in roots]
         unordered = [Node(Label("public function", {}), [builder.function(name)]) for name in others]
         for nested in module.nested_modules:  # Its name is what binds it to call sites.
@@ -78,4 +82,6 @@ def _can_inline(builder: GraphBuilder, bottom_up: Sequence[str], roots: Sequence
             else:
                 hashed_alone.update(step.label.symbols)
     written = sum(builder.listing(symbol).size for symbol in bottom_up)
-    return sum(expanded[symbol] for symbol in hashed_alone) <= max(_INLINING_FLOOR, _INLINING_FACTOR * written)
+    return sum(expanded[symbol] for symbol in hashed_alone) <= max(
+        _INLINING_FLOOR, _INLINING_FACTOR * written
+    )

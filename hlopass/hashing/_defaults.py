@@ -25,7 +25,9 @@ def _equals(*defaults: Any) -> IsDefault:
 
 
 def _all(default: Any) -> IsDefault:
-    return lambda values: isinstance(values, list | np.ndarray) and all(each == default for each in np.ravel(values))
+    return lambda values: (
+        isinstance(values, list | np.ndarray) and all(each == default for each in np.ravel(values))
+    )
 
 
 def _is_default_accuracy(value: Any) -> bool:

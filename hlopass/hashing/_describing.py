@@ -28,7 +28,9 @@ def subject_of(node: Node) -> str:
         return f"function @{origin.symbol}"
     if label.name == ARGUMENT:
         depth = label.fields["depth"].value
-        return f"arg {label.fields['index'].value}" + (f" of the region at depth {depth}" if depth != "0" else "")
+        return f"arg {label.fields['index'].value}" + (
+            f" of the region at depth {depth}" if depth != "0" else ""
+        )
     if label.name == PROJECTION:
         return f"a result of {subject_of(node.inputs[0])}"
     if label.name == START:
@@ -68,7 +70,9 @@ def _contrast(a: Any, b: Any) -> tuple[str, str, str]:
     texts = [_text(a, named=True), _text(b, named=True)]
     if texts[0] == texts[1]:  # The same axis names, on different meshes.
         texts = [_text(a, named=False), _text(b, named=False)]
-    skipped = max(0, len(os.path.commonprefix(texts)) - _CONTEXT) if max(map(len, texts)) > 3 * _CONTEXT else 0
+    skipped = (
+        max(0, len(os.path.commonprefix(texts)) - _CONTEXT) if max(map(len, texts)) > 3 * _CONTEXT else 0
+    )
     left, right = (abridged(" ".join(("..." * bool(skipped) + text[skipped:]).split())) for text in texts)
     return "", left, right
 
@@ -85,4 +89,8 @@ def _sharding_text(sharding: Sharding, *, named: bool) -> str:
     if has_invented_names(sharding):
         return f"{to_gspmd(sharding)} {open_dims_text(sharding)}".strip()
     priorities = [dim.priority for dim in sharding.dims]
-    return str(sharding) if named else f"{sharding} on {sharding.mesh}" + f" priorities {priorities}" * any(priorities)
+    return (
+        str(sharding)
+        if named
+        else f"{sharding} on {sharding.mesh}" + f" priorities {priorities}" * any(priorities)
+    )

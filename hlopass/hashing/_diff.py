@@ -30,7 +30,9 @@ class Difference(NamedTuple):
     location_b: SourceLocation | None
 
     def __str__(self) -> str:
-        places = [f"{each.file}:{each.line}" for each in (self.location_a, self.location_b) if each and each.line]
+        places = [
+            f"{each.file}:{each.line}" for each in (self.location_a, self.location_b) if each and each.line
+        ]
         is_port = self.subject.startswith(("arg ", "result "))
         where = f" at {' and '.join(dict.fromkeys(places))}" if places and not is_port else ""
         return f"{self.subject}{where}: {f'{self.aspect} ' if self.aspect else ''}{self.a} vs {self.b}"
@@ -38,7 +40,9 @@ class Difference(NamedTuple):
 
 def diff(a: Module, b: Module) -> list[Difference]:
     """The causes of a difference in canonical hash, earliest first. Empty exactly when the hashes are equal."""
-    return list(dict.fromkeys(_Comparison(a, b).run((canonical_graph(Survey(a)), canonical_graph(Survey(b))))))
+    return list(
+        dict.fromkeys(_Comparison(a, b).run((canonical_graph(Survey(a)), canonical_graph(Survey(b)))))
+    )
 
 
 class _Comparison:
@@ -76,17 +80,25 @@ class _Comparison:
             return [], ()
         if name == FUNCTION:
             return self._compare_functions(a, b)
-        found = [] if name == REGION else [self._difference(pair, *each) for each in changed_fields(a.label, b.label)]
+        found = (
+            []
+            if name == REGION
+            else [self._difference(pair, *each) for each in changed_fields(a.label, b.label)]
+        )
         types = [describe_types(node.label.types)[1:-1] for node in pair]
         if types[0] != types[1]:
             follows = self._retyped and not isinstance(a.origin, Port)
             self._retyped = True
-            if not follows and all(str(x.label.types) == str(y.label.types) for x, y in zip(a.inputs, b.inputs)):
+            if not follows and all(
+                str(x.label.types) == str(y.label.types) for x, y in zip(a.inputs, b.inputs)
+            ):
                 found = found or [self._difference(pair, "type", *types)]
             elif not isinstance(a.origin, Port):
                 found = []
         if len(a.inputs) != len(b.inputs):
-            aspect = {REGION: "unused constraints and groups", "module": "functions and kernels"}.get(name, "inputs")
+            aspect = {REGION: "unused constraints and groups", "module": "functions and kernels"}.get(
+                name, "inputs"
+            )
             found.append(self._difference(pair, aspect, *(str(len(node.inputs)) for node in pair)))
         digests = [[each.digest for each in node.inputs] for node in pair]
         if digests[0] != digests[1] and sorted(digests[0]) == sorted(digests[1]):
@@ -102,7 +114,9 @@ class _Comparison:
         found = [self._difference((a, b), *each) for each in changed_fields(a.label, b.label)]
         below: list[Pair] = []
         for is_input in (True, False):
-            ports = [[each for each in node.inputs[:-1] if each.origin.is_input == is_input] for node in (a, b)]
+            ports = [
+                [each for each in node.inputs[:-1] if each.origin.is_input == is_input] for node in (a, b)
+            ]
             below += zip(*ports)
         return found, [*below, (a.inputs[-1], b.inputs[-1])]
 
@@ -114,13 +128,17 @@ class _Comparison:
                 same = next((each for each in alike if each.digest == other.digest), alike[0])
                 sides = ("present", "absent") if extra is a else ("absent", "present")
                 places = (self._location(a, 0), None) if extra is a else (None, self._location(b, 1))
-                return [Difference(subject_of(extra), "", *sides, *places)], [(same, b) if extra is a else (a, same)]
+                return [Difference(subject_of(extra), "", *sides, *places)], [
+                    (same, b) if extra is a else (a, same)
+                ]
         places = (self._location(a, 0), self._location(b, 1))
         lined_up = [pair for pair in zip(a.inputs, b.inputs) if pair[0].label.name == pair[1].label.name]
         return [Difference("op", "", subject_of(a), subject_of(b), *places)], lined_up
 
     def _difference(self, pair: Pair, aspect: str, a: str, b: str) -> Difference:
-        return Difference(subject_of(pair[0]), aspect, a, b, self._location(pair[0], 0), self._location(pair[1], 1))
+        return Difference(
+            subject_of(pair[0]), aspect, a, b, self._location(pair[0], 0), self._location(pair[1], 1)
+        )
 
     def _location(self, node: Node, side: int) -> SourceLocation | None:
         if node.origin is None or isinstance(node.origin, Op | Port):

@@ -22,7 +22,9 @@ FUNCTION, REGION, ARGUMENT, PROJECTION, START = "function", "region", "argument"
 class Node:
     __slots__ = ("digest", "has_effect", "inputs", "label", "origin")
 
-    def __init__(self, label: Label, inputs: Sequence[Node], origin: Any = None, has_effect: bool = False) -> None:
+    def __init__(
+        self, label: Label, inputs: Sequence[Node], origin: Any = None, has_effect: bool = False
+    ) -> None:
         self.label = label
         self.inputs = inputs
         self.origin = origin
@@ -80,7 +82,9 @@ class GraphBuilder:
 
     def is_plain_call(self, step: Step) -> bool:
         label = step.label
-        return label.name == "func.call" and len(label.fields) == 1 and self.listing(label.symbols[0]).is_plain
+        return (
+            label.name == "func.call" and len(label.fields) == 1 and self.listing(label.symbols[0]).is_plain
+        )
 
     def _function(self, symbol: str) -> Task:
         if symbol not in self._nodes:
@@ -106,9 +110,15 @@ class GraphBuilder:
         returned = yield self._steps(body, values, arguments, scope)
         terminator = body.steps[-1]
         anchors = sorted({anchor.digest: anchor for anchor in scope.anchors}.items())
-        parts = [Node(terminator.label, returned, terminator.op), scope.last_effect, *(node for _, node in anchors)]
+        parts = [
+            Node(terminator.label, returned, terminator.op),
+            scope.last_effect,
+            *(node for _, node in anchors),
+        ]
         label = _marker(REGION, depth=depth, arguments=",".join(map(str, body.argument_types)))
-        return Node(label, parts, terminator.op, scope.last_effect is not start or terminator.label.has_effect)
+        return Node(
+            label, parts, terminator.op, scope.last_effect is not start or terminator.label.has_effect
+        )
 
     def _steps(self, body: Body, values: list[Any], arguments: Sequence[Node], scope: _Scope) -> Task:
         values[body.first_argument : body.first_argument + len(arguments)] = arguments
@@ -139,7 +149,9 @@ class GraphBuilder:
                 values[step.first_result] = node
             else:
                 for index in range(len(label.types)):
-                    values[step.first_result + index] = Node(_marker(PROJECTION, index=index), [node], step.op)
+                    values[step.first_result + index] = Node(
+                        _marker(PROJECTION, index=index), [node], step.op
+                    )
         return [values[number] for number in body.steps[-1].operands]
 
 

@@ -12,13 +12,13 @@ from hlopass.annotations._collectives import CHANNEL, COLLECTIVES, channel_of, d
 from hlopass.annotations._survey import MANUAL_COMPUTATION
 from hlopass.hashing._attributes import AttributeDigests, ElidedConstantError, digest
 from hlopass.hashing._defaults import MODULE, PORT, implied_comparison_types, is_insignificant
-from hlopass.ir._mosaic import PALLAS_TARGET, canonical_payload
 from hlopass.ir import MemoryKind, Module, Op, Port
 from hlopass.ir._attributes import entries_of, to_attribute, to_python
 from hlopass.ir._effects import has_own_effect, is_constraint
 from hlopass.ir._function import FRONTEND_ATTRIBUTES, MEMORY_KIND, PLACEMENT
-from hlopass.ir._types import types_of
 from hlopass.ir._jaxlib import attributes_of
+from hlopass.ir._mosaic import PALLAS_TARGET, canonical_payload
+from hlopass.ir._types import types_of
 from hlopass.sharding._attributes import GSPMD, SHARDY, ShardingReader, result_sharding_attribute
 from hlopass.sharding._model import NO_MESH, Sharding
 from hlopass.sharding._shardy import parse_manual_axes
@@ -110,7 +110,9 @@ class Labels:
         elif name in COLLECTIVES:
             self._respell_collective(op, attributes)
         elif name == "stablehlo.compare" and "compare_type" in attributes:
-            if to_python(attributes["compare_type"]) in implied_comparison_types(op.operands[0].type.element_type):
+            if to_python(attributes["compare_type"]) in implied_comparison_types(
+                op.operands[0].type.element_type
+            ):
                 del attributes["compare_type"]
         elif op.target == PALLAS_TARGET and isinstance(config := op.attributes.get("backend_config"), str):
             payload = canonical_payload(config, op.attributes.get("kernel_name"))
@@ -133,15 +135,22 @@ class Labels:
             inputs = self._reader.read(op, attributes.pop("in_shardings"), types_of(op.raw.operands))
             mesh = next((each.mesh for each in (*inputs, *shardings) if each.mesh.axes), NO_MESH)
             manual = Sharding(mesh, manual=parse_manual_axes(str(attributes.pop("manual_axes"))))
-            fields |= {"in_shardings": self._sharding_field(inputs), "manual_axes": self._sharding_field([manual])}
+            fields |= {
+                "in_shardings": self._sharding_field(inputs),
+                "manual_axes": self._sharding_field([manual]),
+            }
         return fields
 
     def _respell_collective(self, op: Op, attributes: dict[str, ir.Attribute]) -> None:
         context = self._module.context
         if attributes.pop(CHANNEL, None) is not None and channel_of(op):
-            attributes[CHANNEL] = to_attribute(True, context)  # Having one selects the mode; its number does not.
+            attributes[CHANNEL] = to_attribute(
+                True, context
+            )  # Having one selects the mode; its number does not.
         if (groups := attributes.get("replica_groups")) is not None and names_mesh_axes(groups):
-            attributes["replica_groups"] = to_attribute(dense_groups(op, groups, self._reader.meshes), context)
+            attributes["replica_groups"] = to_attribute(
+                dense_groups(op, groups, self._reader.meshes), context
+            )
 
     def _sharding_field(self, shardings: Sequence[Sharding]) -> Field:
         for sharding in shardings:
@@ -149,7 +158,9 @@ class Labels:
                 self._sharding_digests[sharding] = digest(repr(sharding._identity))
         return Field(digest(*map(self._sharding_digests.__getitem__, shardings)), tuple(shardings))
 
-    def _fields(self, holder: Op | Port, kind: str, attributes: Mapping[str, ir.Attribute]) -> dict[str, Field]:
+    def _fields(
+        self, holder: Op | Port, kind: str, attributes: Mapping[str, ir.Attribute]
+    ) -> dict[str, Field]:
         fields = {}
         for name, attribute in attributes.items():
             if not is_insignificant(kind, name, attribute):

@@ -55,9 +55,17 @@ class Listing:
             numbers[argument] = len(numbers)
         for op in ops_in(block):
             label = label_of(op)
-            regions = tuple(self._read(self._only_block(op, each)) for each in op.regions) if len(op.regions) else ()
-            is_anchor = label.name == "sdy.sharding_group" or (label.name is CONSTRAINT and not is_used(op.result))
-            step = Step(label, [numbers[operand] for operand in op.operands], len(numbers), regions, is_anchor, op)
+            regions = (
+                tuple(self._read(self._only_block(op, each)) for each in op.regions)
+                if len(op.regions)
+                else ()
+            )
+            is_anchor = label.name == "sdy.sharding_group" or (
+                label.name is CONSTRAINT and not is_used(op.result)
+            )
+            step = Step(
+                label, [numbers[operand] for operand in op.operands], len(numbers), regions, is_anchor, op
+            )
             for result in op.results:
                 numbers[result] = len(numbers)
             body.steps.append(step)
@@ -68,5 +76,7 @@ class Listing:
 
     def _only_block(self, op: ir.Operation, region: ir.Region) -> ir.Block:
         if len(region.blocks) != 1:
-            raise Op(op, self.function.module).error(f"a region of '{op.name}' does not have exactly one block")
+            raise Op(op, self.function.module).error(
+                f"a region of '{op.name}' does not have exactly one block"
+            )
         return region.blocks[0]

@@ -32,7 +32,9 @@ def to_python(attribute: ir.Attribute) -> Any:
         return attribute.value_bytes.decode(errors="surrogateescape")
     if isinstance(attribute, ir.IntegerAttr) and str(attribute.type) == "i1":
         return bool(attribute.value)
-    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr | ir.TypeAttr):
+    if isinstance(
+        attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr | ir.TypeAttr
+    ):
         return attribute.value
     if isinstance(attribute, ir.UnitAttr):
         return True

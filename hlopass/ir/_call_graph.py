@@ -49,7 +49,9 @@ class CallGraph:
         except CycleError as error:
             cycle = error.args[1][::-1]
             path = " -> ".join(f"@{symbol}" for symbol in cycle)
-            raise self.functions[cycle[0]].error(f"recursive calls, which XLA cannot compile: {path}") from None
+            raise self.functions[cycle[0]].error(
+                f"recursive calls, which XLA cannot compile: {path}"
+            ) from None
 
 
 def erase_unused_functions(module: Module) -> None:

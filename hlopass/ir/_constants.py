@@ -19,7 +19,9 @@ _NOT_DIGITS = str.maketrans("[](),", "     ")
 
 
 def has_buffer(attribute: ir.Attribute) -> bool:
-    return isinstance(attribute, ir.DenseElementsAttr) and str(attribute.type.element_type) in _BUFFER_ELEMENTS
+    return (
+        isinstance(attribute, ir.DenseElementsAttr) and str(attribute.type.element_type) in _BUFFER_ELEMENTS
+    )
 
 
 def is_resource(attribute: ir.Attribute) -> bool:
@@ -78,4 +80,6 @@ def from_array(array: Any, context: ir.Context) -> ir.Attribute:
         return ir.Attribute.parse(f"dense<{literal}> : {type}", context)
     with ir.Location.unknown(context):
         data = array.reshape(-1).view(np.uint8)
-        return ir.DenseElementsAttr.get(data, type=type.element_type, shape=list(array.shape), context=context)
+        return ir.DenseElementsAttr.get(
+            data, type=type.element_type, shape=list(array.shape), context=context
+        )

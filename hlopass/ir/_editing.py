@@ -56,7 +56,9 @@ def outline(ops: Sequence[Op], symbol: str) -> Op:
     if not ops:
         raise ValueError("nothing to outline")
     module, chosen = ops[0].module, {op.raw for op in ops}
-    block = next(block for region in ops[0].raw.parent.regions for block in region.blocks if _holds(block, chosen))
+    block = next(
+        block for region in ops[0].raw.parent.regions for block in region.blocks if _holds(block, chosen)
+    )
     *body, _ = ops_in(block)
     ordered = [op for op in body if op in chosen]
     if len(ordered) != len(chosen):
@@ -65,7 +67,9 @@ def outline(ops: Sequence[Op], symbol: str) -> Op:
     effects = Effects(module)
     moves_effect = any(op in effects for op in ordered)
     for op in body[body.index(ordered[0]) : body.index(ordered[-1])]:
-        if op not in chosen and (any(value in defined for value in inputs_of(op)) or (moves_effect and op in effects)):
+        if op not in chosen and (
+            any(value in defined for value in inputs_of(op)) or (moves_effect and op in effects)
+        ):
             raise Op(op, module).error(f"cannot outline: this '{op.name}' must run between the chosen ops")
 
     inputs = list(dict.fromkeys(value for op in ordered for value in inputs_of(op) if value not in defined))

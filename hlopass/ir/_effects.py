@@ -25,7 +25,9 @@ _PURE_STABLEHLO = """
     torch_index_select transpose triangular_solve tuple unary_einsum uniform_dequantize uniform_quantize
     while xor
 """
-_PURE_SHARDY = "constant manual_computation named_computation propagation_barrier reshard return sharding_constraint"
+_PURE_SHARDY = (
+    "constant manual_computation named_computation propagation_barrier reshard return sharding_constraint"
+)
 _PURE = frozenset(
     [
         *(f"stablehlo.{name}" for name in _PURE_STABLEHLO.split()),
@@ -46,7 +48,9 @@ def has_own_effect(op: ir.Operation) -> bool:
 def is_constraint(op: ir.Operation) -> bool:
     """Whether `op` is a sharding constraint. One that has no users still constrains its operand."""
     name = op.name
-    return name == "sdy.sharding_constraint" or (name == "stablehlo.custom_call" and target_of(op) == "Sharding")
+    return name == "sdy.sharding_constraint" or (
+        name == "stablehlo.custom_call" and target_of(op) == "Sharding"
+    )
 
 
 class Effects:

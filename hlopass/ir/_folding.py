@@ -17,7 +17,14 @@ from hlopass.ir._types import is_static
 Array = NDArray[Any]
 
 _BRANCHES = ("stablehlo.if", "stablehlo.case", "stablehlo.select")
-_COMPARISONS = {"EQ": np.equal, "NE": np.not_equal, "LT": np.less, "LE": np.less_equal, "GT": np.greater, "GE": np.greater_equal}
+_COMPARISONS = {
+    "EQ": np.equal,
+    "NE": np.not_equal,
+    "LT": np.less,
+    "LE": np.less_equal,
+    "GT": np.greater,
+    "GE": np.greater_equal,
+}
 # Only what NumPy computes exactly as XLA does.
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "abs": np.abs,

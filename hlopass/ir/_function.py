@@ -24,6 +24,7 @@ FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 PLACEMENT = "_xla_buffer_placement"
 ALIASED_OUTPUT = "tf.aliasing_output"
 DONOR = "jax.buffer_donor"
+STACKED_FROM = "hlopass.stacked_from"
 
 Row = dict[str, ir.Attribute]
 
@@ -118,7 +119,9 @@ class Function(Op):
         self._keep_inputs([port.index for port in inputs if port.index not in dropped])
         for call in calls:
             operands = [operand for index, operand in enumerate(call.operands) if index not in dropped]
-            rebuilt = call.insert_before("func.call", operands, self.type.results, call.attributes.raw_items())
+            rebuilt = call.insert_before(
+                "func.call", operands, self.type.results, call.attributes.raw_items()
+            )
             call.replace_with(*rebuilt.results)
 
     def add_output(self, value: ir.Value, attributes: Mapping[str, Any] | None = None) -> None:
@@ -201,7 +204,9 @@ class Function(Op):
     def _store_rows(self, table: str, rows: list[Row]) -> None:
         context = self.module.context
         if any(rows):
-            self.attributes[table] = ir.ArrayAttr.get([ir.DictAttr.get(row, context) for row in rows], context)
+            self.attributes[table] = ir.ArrayAttr.get(
+                [ir.DictAttr.get(row, context) for row in rows], context
+            )
         else:
             self.attributes.discard(table)
         self._tables[table] = (self.attributes.raw(table), rows)

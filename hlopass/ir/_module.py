@@ -7,7 +7,7 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 from jaxlib.mlir import ir
 
@@ -175,7 +175,7 @@ class Module:
     def save(self, path: StrPath, *, locations: bool = False) -> None:
         """Write portable bytecode to a `.mlirbc`, `.bytecode` or `.bc` file, and text to any other."""
         with atomic_write(path) as stream:
-            self._write(stream, bytecode=names_bytecode(path), locations=locations)
+            stream.write(self.bytecode() if names_bytecode(path) else self.text(locations=locations).encode())
 
     def to_networkx(self, graph: str = "dataflow") -> Any:
         """The `"dataflow"` graph of ops and arguments, or the `"calls"` graph of function names."""
@@ -185,8 +185,9 @@ class Module:
             raise ValueError(f"graph must be one of {', '.join(GRAPHS)}, not {graph!r}")
         return GRAPHS[graph](self)
 
-    def _write(self, stream: BinaryIO, *, bytecode: bool, locations: bool) -> None:
-        stream.write(self.bytecode() if bytecode else self.text(locations=locations).encode())
+    def _verified_text(self, *, locations: bool) -> str:
+        """For IR that was verified just now: printing would otherwise do it again."""
+        return str(self._root.get_asm(enable_debug_info=locations, assume_verified=True)).rstrip("\n") + "\n"
 
     def _native_bytecode(self) -> bytes:
         """Bytecode for this jaxlib only. It is faster than the portable kind, and holds any dialect."""
@@ -245,7 +246,10 @@ class Module:
     def _require_live_value(self, value: ir.Value) -> None:
         if not isinstance(value, ir.Value):
             raise TypeError(f"expected a value, not {value!r}")
-        if value.type.context is not self.context or getattr(value, "_module", self)._erased is not self._erased:
+        if (
+            value.type.context is not self.context
+            or getattr(value, "_module", self)._erased is not self._erased
+        ):
             raise self.error("the value belongs to another module")
         owner = value.owner
         if (owner.owner if isinstance(owner, ir.Block) else owner).operation in self._erased:
@@ -266,6 +270,13 @@ class SymbolNames:
             name = f"{wanted}_{self._suffixes[wanted]}"
         self._taken.add(name)
         return name
+
+
+def require_module(module: object) -> None:
+    if not isinstance(module, Module):
+        raise TypeError(
+            f"expected a Module, from hlopass.load or hlopass.parse, not a {type(module).__name__}"
+        )
 
 
 def empty_like(root: ir.Operation) -> ir.Module:

@@ -17,7 +17,9 @@ PALLAS_TARGET = "tpu_custom_call"
 def communicates(call: Op) -> bool:
     """Whether the kernel sends to other devices."""
     try:
-        return bool(json.loads(call.attributes["backend_config"])["custom_call_config"].get("has_communication"))
+        return bool(
+            json.loads(call.attributes["backend_config"])["custom_call_config"].get("has_communication")
+        )
     except (ValueError, KeyError, TypeError, AttributeError):
         return True
 

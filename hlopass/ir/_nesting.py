@@ -31,7 +31,9 @@ def check_text_nesting(text: bytes, source: str) -> None:
 def check_region_nesting(root: ir.Operation, source: str) -> None:
     level = [root]
     for _ in range(MAX_NESTING + 1):
-        level = [op for outer in level for block in blocks_of(outer) for op in ops_in(block) if len(op.regions)]
+        level = [
+            op for outer in level for block in blocks_of(outer) for op in ops_in(block) if len(op.regions)
+        ]
         if not level:
             return
     raise _too_deep(source)

@@ -237,7 +237,9 @@ class Op:
             )
         for value in values:
             self.module._require_live_value(value)
-            if (producer := defining_op(value)) and any(each in results for each in (value, *producer.operands)):
+            if (producer := defining_op(value)) and any(
+                each in results for each in (value, *producer.operands)
+            ):
                 raise self.error(f"the replacement reads the result of the '{self.name}' that it replaces")
         for result, value in zip(results, values):
             result.replace_all_uses_with(value)

@@ -33,7 +33,9 @@ def load(path: StrPath, *, freeze_weights: bool = False) -> Module:
     """
     bundle = is_bundle(Path(path))
     if freeze_weights and not bundle:
-        raise HlopassError("only a torch_xla export folder holds weights to freeze", SourceLocation(str(path)))
+        raise HlopassError(
+            "only a torch_xla export folder holds weights to freeze", SourceLocation(str(path))
+        )
     with reporting_os_errors(path, "read"):
         module = parse((Path(path, BUNDLE_MODULE) if bundle else Path(path)).read_bytes(), str(path))
         if bundle:

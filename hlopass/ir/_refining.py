@@ -22,7 +22,9 @@ def is_instance_of(actual: ir.Type, declared: ir.Type) -> bool:
         is_static(actual)
         and is_tensor(declared)
         and (actual.element_type, actual.rank) == (declared.element_type, declared.rank)
-        and all(declared.is_dynamic_dim(d) or declared.shape[d] == size for d, size in enumerate(actual.shape))
+        and all(
+            declared.is_dynamic_dim(d) or declared.shape[d] == size for d, size in enumerate(actual.shape)
+        )
     )
 
 

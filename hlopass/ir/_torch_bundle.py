@@ -30,7 +30,9 @@ def apply_bundle_metadata(module: Module, folder: Path, freeze_weights: bool) ->
                 if kind == "input_arg":
                     user_inputs[port.index] = position
                 elif freeze_weights:
-                    stored = Path("data", Path(origin["name"]).name) if origin["name"] else f"constants/{position}"
+                    stored = (
+                        Path("data", Path(origin["name"]).name) if origin["name"] else f"constants/{position}"
+                    )
                     array = np.load(folder / stored, allow_pickle=False).astype(port.value.dtype)
                     port.value.replace_uses_with(main.first_op.insert_constant(array))
     except (ValueError, KeyError, TypeError) as error:

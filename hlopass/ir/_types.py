@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -70,6 +71,11 @@ def tensor_type(shape: Sequence[int], dtype: Any, context: ir.Context | None = N
 
 def with_shape(type: ir.Type, shape: Sequence[int]) -> ir.Type:
     return ir.RankedTensorType.get(list(shape), type.element_type, loc=ir.Location.unknown(type.context))
+
+
+def byte_size(type: ir.Type) -> int:
+    """Of a static tensor, with at least a byte to each element."""
+    return math.prod(type.shape) * dtype_of(type).itemsize
 
 
 def tuple_elements(type: ir.Type) -> list[ir.Type]:

@@ -44,7 +44,9 @@ class Bindings(ExitStack):
             exported: Any = binding
             return self._kernel(name, parse(bytes(exported.serialize()), exported.fun_name))
         if not callable(binding):
-            raise HlopassError(f"'{name}' is bound to {binding!r}, which is not a function, a module or a path")
+            raise HlopassError(
+                f"'{name}' is bound to {binding!r}, which is not a function, a module or a path"
+            )
         return self._python_kernel(lambda: binding, getattr(binding, "__qualname__", type(binding).__name__))
 
     def _kernel_at(self, reference: str) -> Kernel:
@@ -71,8 +73,12 @@ def _import_function(where: str, name: str) -> Callable[..., Any]:
     found: Any = import_user_module(where)
     for part in name.split("."):
         if not hasattr(found, part):
-            known = [each for each, value in vars(found).items() if callable(value) and not each.startswith("_")]
-            raise HlopassError(f"there is no function '{name}'{suggestion(part, known)}", SourceLocation(where))
+            known = [
+                each for each, value in vars(found).items() if callable(value) and not each.startswith("_")
+            ]
+            raise HlopassError(
+                f"there is no function '{name}'{suggestion(part, known)}", SourceLocation(where)
+            )
         found = getattr(found, part)
     if not callable(found):
         raise HlopassError(f"'{name}' is not a function", SourceLocation(where))

@@ -46,7 +46,9 @@ def as_function(module: Module) -> Any:
         for name, array, (shape, dtype) in zip(names, plain, expected):
             if (array.shape, array.dtype) != (shape, dtype):
                 hint = ["64-bit arrays need jax_enable_x64"] if dtype.itemsize == 8 else []
-                raise HlopassError(f"{name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}", None, hint)
+                raise HlopassError(
+                    f"{name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}", None, hint
+                )
         results = _CALL.bind(*_on_devices(plain, program.device_count), program=program)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -55,13 +57,21 @@ def as_function(module: Module) -> Any:
 
 def _on_devices(arrays: Sequence[Any], count: int) -> Sequence[Any]:
     """A constraint that leaves everything open, only to make the enclosing jit span the module's devices."""
-    if count == 1 or not arrays or jax.sharding.get_abstract_mesh().size == count or jax.typeof(arrays[0]).sharding.mesh.size == count:
+    if (
+        count == 1
+        or not arrays
+        or jax.sharding.get_abstract_mesh().size == count
+        or jax.typeof(arrays[0]).sharding.mesh.size == count
+    ):
         return arrays
     if len(jax.devices()) < count:
         raise HlopassError(f"the module is for {count} devices, but JAX has {len(jax.devices())}")
     mesh = jax.sharding.Mesh(jax.devices()[:count], ("devices",))
     open_spec = jax.sharding.PartitionSpec(*[jax.sharding.PartitionSpec.UNCONSTRAINED] * arrays[0].ndim)
-    return [jax.lax.with_sharding_constraint(arrays[0], jax.sharding.NamedSharding(mesh, open_spec)), *arrays[1:]]
+    return [
+        jax.lax.with_sharding_constraint(arrays[0], jax.sharding.NamedSharding(mesh, open_spec)),
+        *arrays[1:],
+    ]
 
 
 def _result_shapes(*_: Any, program: _Program) -> list[Any]:
@@ -71,7 +81,9 @@ def _result_shapes(*_: Any, program: _Program) -> list[Any]:
 def _lower(context: Any, *operands: Any, program: _Program) -> Any:
     devices = getattr(context.module_context.axis_context, "num_devices", None)
     if program.device_count not in (1, devices):
-        raise HlopassError(f"the module is for {program.device_count} devices, but this jit is for {devices or 'one shard'}")
+        raise HlopassError(
+            f"the module is for {program.device_count} devices, but this jit is for {devices or 'one shard'}"
+        )
     host = Module(context.module_context.module)
     callee = parse_into(host.context, program.module._native_bytecode(), program.module.source)
     if _compat.uses_shardy():

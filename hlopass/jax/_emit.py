@@ -44,10 +44,14 @@ def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if key not in module._emitted:
         types = types_of(operands)
         request = Request(types, {}, module.context, has_wide_elements(types))
-        module._emitted[key] = splicer.instance(name, PythonKernel(lambda _: applied, name, "tpu"), request, before)
+        module._emitted[key] = splicer.instance(
+            name, PythonKernel(lambda _: applied, name, "tpu"), request, before
+        )
     instance = module._emitted[key]
     has_helpers = len(instance.functions) > 1
-    body = splicer.import_into(module, name, instance, module._symbol_names()) if has_helpers else instance.main
+    body = (
+        splicer.import_into(module, name, instance, module._symbol_names()) if has_helpers else instance.main
+    )
     results = tuple(map(module.value, copy_body(body.block, operands, before)))
     if has_helpers:
         body.erase()
@@ -56,8 +60,12 @@ def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _insertion_point(operands: list[ir.Value]) -> Op:
     matched = MATCHED_OP.get(None)
-    modules = [value._module for value in operands if isinstance(value, Value)] + ([matched.module] if matched else [])
+    modules = [value._module for value in operands if isinstance(value, Value)] + (
+        [matched.module] if matched else []
+    )
     try:
         return Op(ir.InsertionPoint.current.ref_operation.operation, modules[0])
     except (ValueError, AttributeError, IndexError):
-        raise HlopassError("emit has nowhere to insert: call it in a pattern, or inside op.building()") from None
+        raise HlopassError(
+            "emit has nowhere to insert: call it in a pattern, or inside op.building()"
+        ) from None

@@ -59,10 +59,18 @@ def export(
         mesh=ambient,
         donated=[index for index, name in enumerate(names) if name in donated],
     )
-    module = place_kernel(module, Request((), {}, module.context, mesh=ambient), is_traced=True) if ambient else module
+    module = (
+        place_kernel(module, Request((), {}, module.context, mesh=ambient), is_traced=True)
+        if ambient
+        else module
+    )
     normalize(module, Style.SHARDY, ambient)
     module.attributes["sym_name"] = label
-    paths = [name + jax.tree_util.keystr(path) for name, value in zip(names, dynamic) for path, _ in jax.tree.leaves_with_path(value)]
+    paths = [
+        name + jax.tree_util.keystr(path)
+        for name, value in zip(names, dynamic)
+        for path, _ in jax.tree.leaves_with_path(value)
+    ]
     main = module.main
     with main.batch():
         for port, path in zip(main.inputs[len(main.inputs) - len(paths) :], paths):
@@ -72,13 +80,17 @@ def export(
 
 def _mesh_of(mesh: Any, leaves: Iterable[Any]) -> Mesh | None:
     if mesh is None:
-        mesh = next((leaf.sharding.mesh for leaf in leaves if hasattr(getattr(leaf, "sharding", None), "mesh")), None)
+        mesh = next(
+            (leaf.sharding.mesh for leaf in leaves if hasattr(getattr(leaf, "sharding", None), "mesh")), None
+        )
     if mesh is None or isinstance(mesh, Mesh):
         return mesh
     if isinstance(mesh, Mapping):
         return Mesh(mesh)
     converted = mesh_from_jax(mesh)
-    return Mesh(converted.axes, np.argsort(np.argsort(converted.devices)).tolist()) if converted.axes else None
+    return (
+        Mesh(converted.axes, np.argsort(np.argsort(converted.devices)).tolist()) if converted.axes else None
+    )
 
 
 def _abstract(leaf: Any, mesh: Mesh | None) -> Any:
@@ -92,7 +104,9 @@ def _abstract(leaf: Any, mesh: Mesh | None) -> Any:
     if mesh is None or not isinstance(sharding, jax.sharding.NamedSharding):
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
     if tuple(sharding.mesh.shape.items()) != mesh.axes:
-        raise HlopassError(f"an argument is on the mesh {mesh_from_jax(sharding.mesh)}, and the export on {mesh}")
+        raise HlopassError(
+            f"an argument is on the mesh {mesh_from_jax(sharding.mesh)}, and the export on {mesh}"
+        )
     kind = sharding.memory_kind if sharding.memory_kind == "pinned_host" else None
     placed = jax.sharding.NamedSharding(abstract_mesh(mesh.shape), sharding.spec, memory_kind=kind)
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
@@ -128,4 +142,6 @@ class NamedArguments:
 
     def call(self, function: Callable[..., Any], replacements: Mapping[str, Any]) -> Any:
         values = list({**self.values, **replacements}.items())
-        return function(*(value for _, value in values[: self._positional]), **dict(values[self._positional :]))
+        return function(
+            *(value for _, value in values[: self._positional]), **dict(values[self._positional :])
+        )

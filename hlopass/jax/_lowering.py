@@ -33,7 +33,9 @@ def lower(
     ambient = _compat.abstract_mesh(mesh.shape) if mesh else None
     if manual_axes:
         whole = jax.sharding.PartitionSpec()
-        function = jax.shard_map(function, in_specs=whole, out_specs=whole, axis_names=manual_axes, check_vma=False)
+        function = jax.shard_map(
+            function, in_specs=whole, out_specs=whole, axis_names=manual_axes, check_vma=False
+        )
     with (
         _compat.off_the_accelerators(mesh.size if mesh else 1),
         _compat.tracing_settings(x64=x64),
@@ -49,6 +51,8 @@ def lower(
 def raised_by_user(error: Exception, mesh: Mesh | None) -> HlopassError:
     notes = user_frames(error)
     if any(word in str(error).lower() for word in ("mesh", "axis name")):
-        notes.append(f"the host's mesh is {mesh}" if mesh else "the host has no mesh; pass --mesh to give it one")
+        notes.append(
+            f"the host's mesh is {mesh}" if mesh else "the host has no mesh; pass --mesh to give it one"
+        )
     cause = summary(error).partition("\n--------------------\nFor simplicity, JAX")[0]
     return HlopassError(f"raised {cause}", notes=notes)

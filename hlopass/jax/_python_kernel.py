@@ -18,7 +18,9 @@ class PythonKernel:
 
     is_traced = True
 
-    def __init__(self, load: Callable[[Mesh | None], Callable[..., Any]], description: str, platform: str) -> None:
+    def __init__(
+        self, load: Callable[[Mesh | None], Callable[..., Any]], description: str, platform: str
+    ) -> None:
         self.description = description
         self._load = load
         self._platform = platform
@@ -28,7 +30,9 @@ class PythonKernel:
 
         for type in request.operands:
             if not is_static(type):
-                raise HlopassError(f"cannot be traced for a {type}", notes=["--arg-types makes shapes static"])
+                raise HlopassError(
+                    f"cannot be traced for a {type}", notes=["--arg-types makes shapes static"]
+                )
         function = self._load(request.mesh)
         _check_signature(function, request)
         try:

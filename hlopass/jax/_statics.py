@@ -50,7 +50,9 @@ def static_key(value: Any) -> Hashable:
     if hasattr(value, "__dict__"):  # Its identity says nothing about what it holds now.
         return kind, static_key(vars(value))
     if kind.__hash__ is None:
-        raise HlopassError(f"a {kind.__name__} cannot be a static argument: there is no telling when it changes")
+        raise HlopassError(
+            f"a {kind.__name__} cannot be a static argument: there is no telling when it changes"
+        )
     return kind, value
 
 
@@ -62,7 +64,12 @@ def _array_key(value: Any) -> tuple[Hashable, ...]:
     array = np.asarray(value)
     if array.dtype.hasobject:
         return array.shape, static_key(array.ravel().tolist())
-    return array.dtype, array.shape, getattr(value, "weak_type", False), hashlib.sha256(array.tobytes()).digest()
+    return (
+        array.dtype,
+        array.shape,
+        getattr(value, "weak_type", False),
+        hashlib.sha256(array.tobytes()).digest(),
+    )
 
 
 def function_key(function: Any) -> Hashable:

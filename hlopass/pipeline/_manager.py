@@ -25,7 +25,9 @@ class PassRecord(NamedTuple):
     module: Module
 
 
-def build_pipeline(spec: PipelineSpec, settings: Mapping[str, Any], _within: tuple[str, ...] = ()) -> list[Pass]:
+def build_pipeline(
+    spec: PipelineSpec, settings: Mapping[str, Any], _within: tuple[str, ...] = ()
+) -> list[Pass]:
     if isinstance(spec, Pass):
         return [spec]
     if isinstance(spec, type):
@@ -38,13 +40,17 @@ def build_pipeline(spec: PipelineSpec, settings: Mapping[str, Any], _within: tup
         if not isinstance(found, Pipeline):
             passes.append(instantiate(found, options, settings))
         elif options or name in _within:
-            raise HlopassError(f"the pipeline '{name}' {'takes no options' if options else 'contains itself'}")
+            raise HlopassError(
+                f"the pipeline '{name}' {'takes no options' if options else 'contains itself'}"
+            )
         else:
             passes += build_pipeline(found.steps, settings, (*_within, name))
     return passes
 
 
-def run_passes(module: Module, passes: Sequence[Pass], observe: Callable[[PassRecord], None] | None = None) -> None:
+def run_passes(
+    module: Module, passes: Sequence[Pass], observe: Callable[[PassRecord], None] | None = None
+) -> None:
     for index, current in enumerate(passes):
         started = time.perf_counter()
         try:

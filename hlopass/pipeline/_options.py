@@ -29,7 +29,9 @@ def options_of(cls: type[Pass]) -> dict[str, Option]:
     """The fields that a pipeline string can set. Those left out of the repr hold Python objects."""
     fields = [field for field in fields_of(cls) if field.repr]
     hints = typing.get_type_hints(cls, localns={"ClassVar": typing.ClassVar}) if fields else {}
-    return {field.name.replace("_", "-"): Option(field.name, hints[field.name], field.default) for field in fields}
+    return {
+        field.name.replace("_", "-"): Option(field.name, hints[field.name], field.default) for field in fields
+    }
 
 
 def instantiate(cls: type[Pass], texts: Mapping[str, str], settings: Mapping[str, Any]) -> Pass:
@@ -42,7 +44,11 @@ def instantiate(cls: type[Pass], texts: Mapping[str, str], settings: Mapping[str
         try:
             values[option.field] = _convert(text, option.type)
         except (ValueError, HlopassError) as error:
-            cause = error.message if isinstance(error, HlopassError) else f"'{text}' is not {describe_type(option.type)}"
+            cause = (
+                error.message
+                if isinstance(error, HlopassError)
+                else f"'{text}' is not {describe_type(option.type)}"
+            )
             raise HlopassError(f"option '{name}' of '{cls.name}': {cause}") from None
     for field in fields_of(cls):
         if field.name not in values and field.default is field.default_factory:

@@ -50,7 +50,9 @@ class Pattern(Pass):
         apply_patterns(module, [type(self)], max_rounds=self.max_rounds)
 
 
-def pattern(*op_names: str, target: str | None = None, name: str | None = None) -> Callable[[Rule], type[Pattern]]:
+def pattern(
+    *op_names: str, target: str | None = None, name: str | None = None
+) -> Callable[[Rule], type[Pattern]]:
     """Make a pass of a function that is given each op with one of `op_names`, and `target` if that is set.
 
     The function returns what replaces the op's results (a value, several, or an op), or None for no match.
@@ -101,7 +103,9 @@ def apply_patterns(
             _explain(patterns, matches, declined)
             return matches
     last = matches[-1]
-    message = f"the pattern '{last.pattern}' still matches after {max_rounds} rounds; does it match its own output?"
+    message = (
+        f"the pattern '{last.pattern}' still matches after {max_rounds} rounds; does it match its own output?"
+    )
     raise HlopassError(message, last.location)
 
 
@@ -123,7 +127,9 @@ def _apply(pattern: type[Pattern], op: Op, effects: Effects) -> bool:
         error.location = error.location or op.location
         raise
     except Exception as error:
-        raise op.error(f"the pattern '{pattern.name}' raised {summary(error)}", *user_frames(error)) from error
+        raise op.error(
+            f"the pattern '{pattern.name}' raised {summary(error)}", *user_frames(error)
+        ) from error
     finally:
         MATCHED_OP.reset(token)
     if returned is None:
@@ -143,6 +149,10 @@ def _values(returned: Any, op: Op, name: str) -> list[ir.Value]:
     if not all(isinstance(value, ir.Value) for value in values):
         raise op.error(f"the pattern '{name}' returned {returned!r}; it must return values, an op or None")
     types = op.raw.results.types
-    if len(types) == 1 and isinstance(types[0], ir.TupleType) and [each.type for each in values] == leaf_types(types):
+    if (
+        len(types) == 1
+        and isinstance(types[0], ir.TupleType)
+        and [each.type for each in values] == leaf_types(types)
+    ):
         return [pack(iter(values), types[0], op)]
     return values

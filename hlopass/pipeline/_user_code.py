@@ -23,7 +23,9 @@ def user_frames(error: BaseException) -> list[str]:
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith(ours)
         and not frame.filename.endswith("/contextlib.py")
-        and not (("-packages/" in frame.filename or "/lib/" in frame.filename) and _is_library(frame.filename))
+        and not (
+            ("-packages/" in frame.filename or "/lib/" in frame.filename) and _is_library(frame.filename)
+        )
     ]
     return [
         f"in {frame.name} at {frame.filename}:{frame.lineno}" + (f"\n{frame.line}" if frame.line else "")

@@ -31,7 +31,9 @@ def from_dtensor(device_mesh: Any, placements: Sequence[Any], shape: Sequence[in
     names = device_mesh.mesh_dim_names or map(str, range(device_mesh.ndim))
     mesh = Mesh(zip(names, device_mesh.mesh.shape), device_mesh.mesh.flatten().tolist())
     if len(placements) != len(mesh.axes):
-        raise HlopassError(f"{len(placements)} placements are given for a mesh of {len(mesh.axes)} dimensions")
+        raise HlopassError(
+            f"{len(placements)} placements are given for a mesh of {len(mesh.axes)} dimensions"
+        )
     axes: list[list[Axis]] = [[] for _ in shape]
     partial: dict[Axis, str] = {}
     for axis, placement in reversed(list(zip(mesh._whole_axes(), placements))):
@@ -43,11 +45,15 @@ def from_dtensor(device_mesh: Any, placements: Sequence[Any], shape: Sequence[in
             later = axes[placement.dim]
             factors = [math.prod(map(mesh.axis_size, later[:count])) for count in range(len(later) + 1)]
             if (factor := getattr(placement, "split_factor", 1)) not in factors:
-                raise HlopassError(f"{placement!r} gives each device several slices, which XLA cannot express")
+                raise HlopassError(
+                    f"{placement!r} gives each device several slices, which XLA cannot express"
+                )
             later.insert(factors.index(factor), axis)
     reductions = set(partial.values()) or {"sum"}
     if len(reductions) > 1 or not reductions <= {"sum", "max", "min"}:
-        raise HlopassError(f"XLA cannot express partial results that combine by {', '.join(sorted(reductions))}")
+        raise HlopassError(
+            f"XLA cannot express partial results that combine by {', '.join(sorted(reductions))}"
+        )
     dims = tuple(Dim(tuple(each)) for each in axes)
     sharding = Sharding(mesh, dims, unreduced=tuple(reversed(partial)), reduction=reductions.pop())
     _require_same_cuts(sharding, shape)
@@ -61,7 +67,9 @@ def from_dtensor_spec(spec: Any) -> Sharding:
     return from_dtensor(spec.mesh, spec.placements, tuple(spec.tensor_meta.shape))
 
 
-def to_dtensor(sharding: Sharding, shape: Sequence[int], device_type: str = "xla") -> tuple[Any, tuple[Any, ...]]:
+def to_dtensor(
+    sharding: Sharding, shape: Sequence[int], device_type: str = "xla"
+) -> tuple[Any, tuple[Any, ...]]:
     """The `DeviceMesh` and placements for a tensor of this shape. No process group is created."""
     import torch
     from torch.distributed.tensor import DeviceMesh, Partial, Replicate, Shard
@@ -74,10 +82,14 @@ def to_dtensor(sharding: Sharding, shape: Sequence[int], device_type: str = "xla
     _require_same_cuts(sharding, shape)
     mesh = sharding.mesh
     order = mesh._whole_axes()
-    placements = {axis: Partial(sharding.reduction) if axis in sharding.unreduced else Replicate() for axis in order}
+    placements = {
+        axis: Partial(sharding.reduction) if axis in sharding.unreduced else Replicate() for axis in order
+    }
     for index, dim in enumerate(sharding.dims):
         for position, axis in enumerate(dim.axes):
-            factor = sharding._count(each for each in dim.axes[:position] if order.index(each) > order.index(axis))
+            factor = sharding._count(
+                each for each in dim.axes[:position] if order.index(each) > order.index(axis)
+            )
             placements[axis] = Shard(index) if factor == 1 else strided_shard(index, split_factor=factor)
     ranks = torch.tensor(list(mesh.devices)).reshape(list(mesh.shape.values()))
     device_mesh = DeviceMesh(device_type, ranks, mesh_dim_names=tuple(mesh.shape), _init_backend=False)

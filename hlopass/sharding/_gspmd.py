@@ -81,7 +81,11 @@ def _tiled(scanner: Scanner) -> Sharding:
     devices = _iota(scanner, math.prod(tiles)) if scanner.accept("<=") else _device_list(scanner)
 
     def subgroup_kind() -> str:
-        return scanner.take() if scanner.peek() in _SUBGROUP_KINDS else scanner.fail(" or ".join(_SUBGROUP_KINDS))
+        return (
+            scanner.take()
+            if scanner.peek() in _SUBGROUP_KINDS
+            else scanner.fail(" or ".join(_SUBGROUP_KINDS))
+        )
 
     kinds: list[str] = []
     if scanner.accept("last_tile_dim_replicate"):
@@ -100,7 +104,9 @@ def _tiled(scanner: Scanner) -> Sharding:
     def subgroup(wanted: str) -> tuple[Axis, ...]:
         return tuple(axis for kind, each in zip(kinds, axes[rank:]) if kind == wanted for axis in each)
 
-    return Sharding(mesh, tuple(map(Dim, axes[:rank])), manual=subgroup("manual"), unreduced=subgroup("unreduced"))
+    return Sharding(
+        mesh, tuple(map(Dim, axes[:rank])), manual=subgroup("manual"), unreduced=subgroup("unreduced")
+    )
 
 
 def _device_list(scanner: Scanner) -> list[int]:
@@ -117,7 +123,9 @@ def _iota(scanner: Scanner, count: int) -> list[int]:
         raise HlopassError(f"the iota has {math.prod(shape)} devices where {count} are needed")
     order = scanner.items("(", scanner.integer, ")") if scanner.accept("T") else list(range(len(shape)))
     if sorted(order) != list(range(len(shape))):
-        raise HlopassError(f"the iota order T({_commas(order)}) is not a permutation of its {len(shape)} dimensions")
+        raise HlopassError(
+            f"the iota order T({_commas(order)}) is not a permutation of its {len(shape)} dimensions"
+        )
     wide = [dimension for dimension, size in enumerate(shape) if size > 1]  # NumPy allows only 64.
     grid = np.arange(count).reshape([shape[dimension] for dimension in wide])
     devices: list[int] = grid.transpose([wide.index(each) for each in order if each in wide]).ravel().tolist()

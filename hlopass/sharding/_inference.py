@@ -48,7 +48,9 @@ def has_inferred_names(mesh: Mesh) -> bool:
 
 
 def _coordinates(shardings: Sequence[Sharding], axes: Sequence[Sequence[tuple[Axis, ...]]]) -> list[Integers]:
-    return _distinct(each.mesh._coordinates(run) for each, runs in zip(shardings, axes) for run in runs if run)
+    return _distinct(
+        each.mesh._coordinates(run) for each, runs in zip(shardings, axes) for run in runs if run
+    )
 
 
 def _distinct(coordinates: Iterable[Integers]) -> list[Integers]:
@@ -145,4 +147,6 @@ def _mesh_of(digits: list[Integers] | None, devices: Sequence[int]) -> Mesh | No
     if math.prod(map(_size, axes)) != count:
         return None
     order = np.argsort(_joint(axes, count))
-    return Mesh({f"axis{index}": _size(axis) for index, axis in enumerate(axes)}, np.array(devices)[order].tolist())
+    return Mesh(
+        {f"axis{index}": _size(axis) for index, axis in enumerate(axes)}, np.array(devices)[order].tolist()
+    )

@@ -54,13 +54,17 @@ def to_jax(sharding: Sharding, devices: Sequence[Any] | None = None) -> Any:
     if sharding.reduction != "sum" or any(dim.is_open and dim.axes for dim in sharding.dims):
         raise HlopassError(f"JAX cannot express the sharding {sharding}")
     mesh = sharding.mesh
-    by_id = dict(enumerate(devices)) if devices is not None else {device.id: device for device in jax.devices()}
+    by_id = (
+        dict(enumerate(devices)) if devices is not None else {device.id: device for device in jax.devices()}
+    )
     if missing := set(mesh.devices) - set(by_id):
         raise HlopassError(f"the mesh {mesh} needs device {min(missing)}, but JAX has {len(by_id)} devices")
     grid = np.array([by_id[device] for device in mesh.devices]).reshape(list(mesh.shape.values()))
     kind = jax.sharding.AxisType.Explicit if sharding.unreduced else jax.sharding.AxisType.Auto
     entries = [
-        jax.sharding.PartitionSpec.UNCONSTRAINED if dim.is_open else tuple(axis.name for axis in dim.axes) or None
+        jax.sharding.PartitionSpec.UNCONSTRAINED
+        if dim.is_open
+        else tuple(axis.name for axis in dim.axes) or None
         for dim in sharding.dims
     ]
     return jax.sharding.NamedSharding(

@@ -53,7 +53,12 @@ class Sharding:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "memory_kind", MemoryKind.parse(self.memory_kind))
-        used = [*(axis for dim in self.dims for axis in dim.axes), *self.replicated, *self.unreduced, *self.manual]
+        used = [
+            *(axis for dim in self.dims for axis in dim.axes),
+            *self.replicated,
+            *self.unreduced,
+            *self.manual,
+        ]
         for axis in used:
             size, whole = self.mesh.axis_size(axis), self.mesh.shape[axis.name]
             if size < 1 or axis.pre_size < 1 or whole % (axis.pre_size * size):
@@ -151,7 +156,9 @@ class Sharding:
             return self
         if not self._names_devices:
             dims = tuple(Dim((), dim.is_open, dim.priority if dim.is_open else None) for dim in self.dims)
-            manual = tuple(axis for axis in mesh._whole_axes() if mesh.shape[axis.name] == 1 and axis in self.manual)
+            manual = tuple(
+                axis for axis in mesh._whole_axes() if mesh.shape[axis.name] == 1 and axis in self.manual
+            )
             return replace(self, mesh=mesh, dims=dims, replicated=(), unreduced=(), manual=manual)
         if sorted(mesh.devices) != sorted(self.mesh.devices):
             return None
@@ -180,7 +187,9 @@ class Sharding:
         found = self._axis_set_on(self.manual, mesh)
         if any(axis.size for axis in found):
             raise HlopassError("a manual axis cannot be part of an axis")
-        trivial = [axis for axis in self.manual if mesh.shape.get(axis.name) == self.mesh.axis_size(axis) == 1]
+        trivial = [
+            axis for axis in self.manual if mesh.shape.get(axis.name) == self.mesh.axis_size(axis) == 1
+        ]
         return tuple(axis for axis in mesh._whole_axes() if axis in found or axis in trivial)
 
     def _count(self, axes: Iterable[Axis]) -> int:

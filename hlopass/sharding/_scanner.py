@@ -75,5 +75,7 @@ def _unescaped(escape: re.Match[bytes]) -> bytes:
 
 def quoted(name: str) -> str:
     """An MLIR string literal."""
-    plain = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in name.encode())
+    plain = (
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in name.encode()
+    )
     return f'"{"".join(plain)}"'

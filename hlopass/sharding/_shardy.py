@@ -138,5 +138,7 @@ def _dim_text(dim: Dim) -> str:
 
 
 def _axes_text(axes: Iterable[Axis], *more: str) -> str:
-    names = (quoted(axis.name) + ("" if axis.size is None else f":({axis.pre_size}){axis.size}") for axis in axes)
+    names = (
+        quoted(axis.name) + ("" if axis.size is None else f":({axis.pre_size}){axis.size}") for axis in axes
+    )
     return f"{{{', '.join([*names, *more])}}}"

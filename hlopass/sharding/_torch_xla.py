@@ -66,4 +66,6 @@ def from_xla_tensor(tensor: Any, mesh: Any = None) -> Sharding:
         raise HlopassError("the tensor has no sharding; is SPMD mode on (torch_xla.runtime.use_spmd)?")
     sharding = parse(text)
     # Data that was never marked is stored replicated, and reported as unknown.
-    return (Sharding() if sharding.unknown else sharding).with_rank(tensor.dim()).on(mesh_from_torch_xla(mesh))
+    return (
+        (Sharding() if sharding.unknown else sharding).with_rank(tensor.dim()).on(mesh_from_torch_xla(mesh))
+    )

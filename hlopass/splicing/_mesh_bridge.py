@@ -80,7 +80,9 @@ def _relocated(survey: Survey, host: Mesh, *, is_traced: bool) -> Module:
     for destination in candidates:
         kernel = survey.module.copy()
         is_identity = bool((destination == np.arange(host.size)).all())
-        if not is_identity and any(map(communicates, kernel.find("stablehlo.custom_call", target=PALLAS_TARGET))):
+        if not is_identity and any(
+            map(communicates, kernel.find("stablehlo.custom_call", target=PALLAS_TARGET))
+        ):
             raise _refusal(survey, host, "its Pallas kernel addresses other devices by their position")
         try:
             relocate(kernel, None if is_identity else destination, None if has_inferred_names(host) else host)
@@ -95,7 +97,9 @@ def _matching(own: Mesh, host: Mesh) -> Integers:
     """Pair devices by their named coordinates if the axes agree, and otherwise by position."""
     grid = np.array(host.devices)
     if own.shape == host.shape:
-        grid = grid.reshape(list(host.shape.values())).transpose([list(host.shape).index(name) for name in own.shape])
+        grid = grid.reshape(list(host.shape.values())).transpose(
+            [list(host.shape).index(name) for name in own.shape]
+        )
     return grid.ravel()[own._positions]
 
 

@@ -48,13 +48,19 @@ class ModuleKernel:
         return kernel
 
     def _constants(self, main: Function, request: Request) -> dict[int, NDArray[Any]]:
-        statics = {port.index: (port, port.attributes[STATIC]) for port in main.inputs if STATIC in port.attributes}
+        statics = {
+            port.index: (port, port.attributes[STATIC]) for port in main.inputs if STATIC in port.attributes
+        }
         names = {name for _, name in statics.values()}
         for name in sorted(request.statics.keys() - names):
             raise self._mismatch(f"has no static argument '{name}'{suggestion(name, names)}", main)
         for name in sorted(names - request.statics.keys()):
-            raise self._mismatch(f"needs the static argument '{name}', which this call site does not give", main)
-        constants = {index: self._array(request.statics[name], port) for index, (port, name) in statics.items()}
+            raise self._mismatch(
+                f"needs the static argument '{name}', which this call site does not give", main
+            )
+        constants = {
+            index: self._array(request.statics[name], port) for index, (port, name) in statics.items()
+        }
         for port in main.inputs:
             if port.attributes.get(_GLOBAL_CONSTANT) == _PLATFORM_INDEX and self.module._convention:
                 constants[port.index] = np.array(self._platform_index(main), port.value.dtype)
@@ -63,7 +69,9 @@ class ModuleKernel:
     def _platform_index(self, main: Function) -> int:
         platforms = self.module._convention.platforms if self.module._convention else ()
         if self.platform not in platforms:
-            raise self._mismatch(f"was exported for {', '.join(platforms)}, and not for {self.platform}", main)
+            raise self._mismatch(
+                f"was exported for {', '.join(platforms)}, and not for {self.platform}", main
+            )
         return platforms.index(self.platform)
 
     def _array(self, value: Any, port: Port) -> NDArray[Any]:
@@ -75,11 +83,17 @@ class ModuleKernel:
             with np.errstate(all="ignore"):
                 array = given.astype(dtype)
             is_kept = np.isfinite(array) == np.isfinite(given) if "f" in accepted else array == given
-            fits = (given.dtype.kind in accepted or not given.size) and given.shape == port.value.shape and is_kept.all()
+            fits = (
+                (given.dtype.kind in accepted or not given.size)
+                and given.shape == port.value.shape
+                and is_kept.all()
+            )
         except (ValueError, TypeError, OverflowError):
             fits = False
         if not fits:
-            problem = f"takes the static '{port.attributes[STATIC]}' as a {port.type}, which cannot hold {value!r}"
+            problem = (
+                f"takes the static '{port.attributes[STATIC]}' as a {port.type}, which cannot hold {value!r}"
+            )
             raise self._mismatch(problem, port.function)
         return array
 
@@ -91,7 +105,9 @@ class ModuleKernel:
         counts_agree = (count, len(kept)) == (len(given), len(ports))
         if counts_agree and all(is_instance_of(given[index], port.type) for index, port in zip(kept, ports)):
             return kept
-        takes = describe_types(port.type for port in ports) + (f" of {count} operands" if count != len(ports) else "")
+        takes = describe_types(port.type for port in ports) + (
+            f" of {count} operands" if count != len(ports) else ""
+        )
         raise HlopassError(f"takes {takes}, but this call site passes {describe_types(given)}")
 
     def _mismatch(self, problem: str, main: Function) -> HlopassError:

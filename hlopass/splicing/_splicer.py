@@ -26,7 +26,14 @@ from hlopass.sharding._mesh import Mesh
 from hlopass.sharding._shardy import parse_manual_axes
 from hlopass.splicing._mesh_bridge import place_kernel
 from hlopass.splicing._module_kernel import ModuleKernel
-from hlopass.splicing._sites import SITE_OPS, Kernel, Request, has_wide_elements, read_statics, statics_attribute
+from hlopass.splicing._sites import (
+    SITE_OPS,
+    Kernel,
+    Request,
+    has_wide_elements,
+    read_statics,
+    statics_attribute,
+)
 
 _DEEPEST_KERNEL = 64
 
@@ -59,13 +66,21 @@ class Splicer:
         users = self.host.find(*COLLECTIVES, "stablehlo.send", "stablehlo.recv")
         return itertools.count(max(map(channel_of, users), default=0) + 1)
 
-    def _splice(self, module: Module, outer: Mapping[str, Kernel], manual: frozenset[str], stack: tuple[str, ...]) -> None:
+    def _splice(
+        self, module: Module, outer: Mapping[str, Kernel], manual: frozenset[str], stack: tuple[str, ...]
+    ) -> None:
         nested = {view.name: view for view in module.nested_modules if view.name}
-        kernels = {**outer, **{name: ModuleKernel(view, f"module @{name}") for name, view in nested.items()}, **self._bound}
+        kernels = {
+            **outer,
+            **{name: ModuleKernel(view, f"module @{name}") for name, view in nested.items()},
+            **self._bound,
+        }
         found = module.find(*SITE_OPS, MANUAL_COMPUTATION)
         self.targets_seen.update(filter(None, (op.target for op in found)))
         if sites := [op for op in found if op.target in kernels]:
-            regions: dict[Op, Hashable] = {op: _manual_axes(op) for op in found if op.name == MANUAL_COMPUTATION}
+            regions: dict[Op, Hashable] = {
+                op: _manual_axes(op) for op in found if op.name == MANUAL_COMPUTATION
+            }
             scopes = ManualScopes(module, sites, regions)
             self._replace_sites(module, kernels, scopes, manual, stack)
             erase_unused_functions(module)
@@ -73,7 +88,12 @@ class Splicer:
             Op(view.op.raw, module).erase()
 
     def _replace_sites(
-        self, module: Module, kernels: Mapping[str, Kernel], scopes: ManualScopes, manual: frozenset[str], stack: tuple[str, ...]
+        self,
+        module: Module,
+        kernels: Mapping[str, Kernel],
+        scopes: ManualScopes,
+        manual: frozenset[str],
+        stack: tuple[str, ...],
     ) -> None:
         names = module._symbol_names()
         functions: dict[Module, Function] = {}
@@ -82,7 +102,14 @@ class Splicer:
             name, operands = str(site.target), unpack(site.operands, site)
             axes = manual.union(*map(_manual_axes, scopes.chain(site)))
             types, results = types_of(operands), leaf_types(site.raw.results.types)
-            spelling = (name, site.attributes.raw(statics_attribute(site) or "backend_config"), axes, *types, None, *results)
+            spelling = (
+                name,
+                site.attributes.raw(statics_attribute(site) or "backend_config"),
+                axes,
+                *types,
+                None,
+                *results,
+            )
             if spelling not in by_spelling:
                 wide = has_wide_elements([*types, *results])
                 request = Request(types, read_statics(site), module.context, wide, self._mesh, axes)
@@ -94,7 +121,13 @@ class Splicer:
             _replace(site, insert_call(site, by_spelling[spelling], operands))
 
     def _instance(
-        self, name: str, kernel: Kernel, request: Request, site: Op, kernels: Mapping[str, Kernel], stack: tuple[str, ...]
+        self,
+        name: str,
+        kernel: Kernel,
+        request: Request,
+        site: Op,
+        kernels: Mapping[str, Kernel],
+        stack: tuple[str, ...],
     ) -> Module:
         if name in stack or len(stack) > _DEEPEST_KERNEL:
             problem = "form a cycle" if name in stack else f"are nested more than {_DEEPEST_KERNEL} deep"
@@ -127,8 +160,12 @@ def _live_sites(module: Module, kernels: Mapping[str, Kernel]) -> list[Op]:
     """The sites, without those that only the decomposition of a bound composite would reach."""
     graph = CallGraph(module)
     for symbol, references in graph.references.items():
-        graph.references[symbol] = [(op, to) for op, to in references if op.name == "func.call" or op.target not in kernels]
-    live = graph.reachable(symbol for symbol, each in graph.functions.items() if each.is_public or symbol == "main")
+        graph.references[symbol] = [
+            (op, to) for op, to in references if op.name == "func.call" or op.target not in kernels
+        ]
+    live = graph.reachable(
+        symbol for symbol, each in graph.functions.items() if each.is_public or symbol == "main"
+    )
     functions = (function for symbol, function in graph.functions.items() if symbol in live)
     return [op for function in functions for op in function.find(*SITE_OPS) if op.target in kernels]
 

@@ -1,0 +1,3 @@
+from hlopass.cli import main
+
+main()

@@ -1,0 +1,98 @@
+"""Arrays on the host: from other libraries, and in `.npz` files."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlopass._errors import HlopassError, SourceLocation
+from hlopass._files import StrPath, atomic_write, reporting_os_errors
+from hlopass.backend._report import Buffer
+from hlopass.ir._types import dtype_named
+
+Array = NDArray[Any]
+
+
+def is_integer(dtype: np.dtype[Any]) -> bool:
+    return "int" in dtype.name
+
+
+def storage_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """`.npz` has no bf16, fp8 or int4, so those are stored wider."""
+    if dtype.type.__module__ == "numpy":
+        return dtype
+    return np.dtype(np.int8 if is_integer(dtype) else np.float32)
+
+
+def host_array(value: Any, dtype: np.dtype[Any], label: str) -> Array:
+    """As NumPy. A Python number takes `dtype`, and so does an array stored wider if that loses nothing."""
+    if type(value).__module__.startswith("torch") or hasattr(value, "is_cuda"):
+        return _from_torch(value)
+    if not hasattr(value, "__array__") and not isinstance(value, bool | int | float | complex):
+        raise HlopassError(f"{label} must be an array, not a {type(value).__name__}")
+    array = np.asarray(value)
+    is_number = not hasattr(value, "__array__")
+    if array.dtype != dtype and (is_number or array.dtype == storage_dtype(dtype)):
+        with np.errstate(all="ignore"):
+            narrowed = array.astype(dtype) if array.dtype.kind != "c" or dtype.kind == "c" else array
+        rounds = is_number and not is_integer(dtype) and dtype != np.bool_
+        if rounds or np.array_equal(narrowed.astype(array.dtype), array, equal_nan=True):
+            return narrowed
+    return array
+
+
+def _from_torch(tensor: Any) -> Array:
+    import torch
+
+    tensor = getattr(tensor, "global_tensor", tensor).detach().cpu().resolve_conj()
+    raw: Array = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
+    return raw.view(dtype_named(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
+
+
+def read_inputs(path: StrPath, signatures: Sequence[Sequence[Buffer]]) -> list[Array]:
+    """`arg0`, `arg1`, ... of an `.npz` file, for the one of `signatures` that has as many arguments."""
+    place = SourceLocation(str(path))
+    with reporting_os_errors(path, "read"), Path(path).open("rb") as stream:
+        try:
+            with np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+                stored = {
+                    key: np.asarray(archive[key]) for key in archive if key[:3] == "arg" and key[3:].isdigit()
+                }
+        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+            raise HlopassError(f"cannot read the file as an .npz of arrays: {error}", place) from None
+    buffers = next((each for each in signatures if len(each) == len(stored)), signatures[0])
+    wanted = [f"arg{index}" for index in range(len(buffers))]
+    for key in sorted(stored.keys() ^ set(wanted), key=lambda key: (len(key), key)):
+        problem = f"has {key}" if key in stored else f"has no {key}"
+        raise HlopassError(f"the file {problem}, and the module takes {len(buffers)} arguments", place)
+    return [_narrowed(stored[key], buffer, key, place) for key, buffer in zip(wanted, buffers)]
+
+
+def _narrowed(array: Array, buffer: Buffer, key: str, place: SourceLocation) -> Array:
+    dtype = dtype_named(buffer.dtype)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if (array.shape, array.dtype) != (buffer.shape, storage_dtype(dtype)):
+        stored_as = f", stored as {storage_dtype(dtype)}" if storage_dtype(dtype) != dtype else ""
+        named = f"{key} ({buffer.name})" if buffer.name else key
+        raise HlopassError(
+            f"{named} must be {buffer.type}{stored_as}, not {array.dtype}{list(array.shape)}", place
+        )
+    narrowed = array.astype(dtype, copy=False)
+    if is_integer(dtype) and not np.array_equal(narrowed.astype(array.dtype, copy=False), array):
+        raise HlopassError(f"{key} has values that {dtype} cannot hold", place)
+    return narrowed
+
+
+def write_outputs(path: StrPath, arrays: Sequence[Array]) -> None:
+    stored: dict[str, Any] = {
+        f"out{index}": array.astype(storage_dtype(array.dtype), copy=False)
+        for index, array in enumerate(arrays)
+    }
+    with atomic_write(path) as stream:
+        np.savez(stream, **stored)

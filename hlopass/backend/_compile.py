@@ -1,0 +1,102 @@
+"""`hlopass.compile`: check the module, look in the cache, and only then start XLA."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import hlopass
+from hlopass._errors import HlopassError
+from hlopass.backend._artifact import Artifact
+from hlopass.backend._cache import Cache
+from hlopass.backend._environment import compiler_flags, compiler_versions, digest_of, machine_digest
+from hlopass.backend._executable import Executable
+from hlopass.backend._job import CompilerRefusal, Job
+from hlopass.backend._program import Program, host_callback
+from hlopass.backend._refusals import check_custom_calls, check_fit, explain_failure
+from hlopass.backend._targets import Target
+from hlopass.ir import Module
+from hlopass.ir._module import require_module
+
+
+def compile(
+    module: Module,
+    target: str = "cpu",
+    *,
+    slices: int = 1,
+    options: Mapping[str, bool | int | float | str] | None = None,
+    cache: bool = True,
+    verbose: bool = False,
+) -> Executable:
+    """Compile for `cpu`, `gpu`, the attached `tpu`, or a topology such as `v5e:2x4`, which needs no TPU.
+
+    `options` are XLA's compiler options. `verbose` lets the TPU compiler's log through. A program that is too
+    big for the device raises `DoesNotFitError`.
+    """
+    require_module(module)
+    chosen = Target.parse(target, slices)
+    compiler = compiler_versions(chosen)
+    program = Program(module)
+    check_custom_calls(program, chosen)
+    job = Job(
+        target=chosen.name,
+        slices=slices,
+        device_count=program.device_count,
+        mesh_shape=tuple(program.mesh_shape),
+        hash=program.hash,
+        partitioner=program.style.value,
+        compiler=compiler,
+        options=dict(options or {}),
+        arguments=program.arguments,
+        results=program.results,
+    )
+
+    def build() -> Artifact:
+        return _build(program, job, verbose=verbose)
+
+    try:
+        if cache and not host_callback(program.custom_calls):
+            artifact, is_hit = Cache().get_or_compile(_cache_key(job), build)
+            state = "hit" if is_hit else "miss"
+        else:
+            artifact, state = build(), "off"
+    except HlopassError as error:
+        error.location = error.location or module.error("").location
+        raise
+    report = replace(program.with_own_names(artifact.report), cache=state)
+    return Executable(artifact._replace(report=report), module.copy())
+
+
+def _cache_key(job: Job) -> str:
+    target = Target(job.target, job.slices)
+    settings = (job.target, job.slices, job.mesh_shape, job.partitioner, job.options, compiler_flags())
+    return digest_of(
+        job.hash, *settings, job.compiler, hlopass.__version__, machine_digest(target), _attached(target)
+    )
+
+
+def _attached(target: Target) -> list[str]:
+    """What `gpu` or `tpu` stands for on this machine."""
+    if target.name not in ("gpu", "tpu"):
+        return []
+    from hlopass.backend._devices import devices_of
+
+    devices = devices_of(target, 1)
+    return [devices[0].client.platform_version, *(f"{device.device_kind} {device!r}" for device in devices)]
+
+
+def _build(program: Program, job: Job, *, verbose: bool) -> Artifact:
+    target = Target(job.target, job.slices)
+    try:
+        if target.is_topology:
+            from hlopass.backend._worker import run_job_in_worker
+
+            artifact = run_job_in_worker(job, program.bytecode_for_xla(), verbose=verbose)
+        else:
+            from hlopass.backend._native import run_job
+
+            artifact = run_job(job, program.bytecode_for_xla())
+    except CompilerRefusal as refusal:
+        raise explain_failure(program, target, str(refusal)) from None
+    check_fit(program, target, artifact.report.memory)
+    return artifact._replace(environment=machine_digest(target))

@@ -1,0 +1,117 @@
+"""Finds a target's devices, and chooses which of them plays each of the module's."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+
+from hlopass._errors import HlopassError
+from hlopass._limits import MAX_CPU_DEVICES
+from hlopass.backend import _xla
+from hlopass.backend._targets import Target
+from hlopass.jax._compat import backends_are_open, current_setting
+
+_GIB = 1 << 30
+# For a libtpu that does not say: the chip's memory, less what its runtime reserves.
+_CAPACITIES = {
+    "TPU v2": 7.48,
+    "TPU v3": 15.48,
+    "TPU v4": 30.74,
+    "TPU v5 lite": 15.74,
+    "TPU v5": 95.73,
+    "TPU v6 lite": 31.24,
+}
+
+
+def devices_of(target: Target, needed: int) -> list[Any]:
+    """At least `needed` devices."""
+    if target.is_topology:
+        devices = _topology_devices(target, needed)
+    else:
+        devices = _cpu_devices(needed) if target.name == "cpu" else _attached_devices(target.name)
+    if len(devices) < needed:
+        raise HlopassError(
+            f"the module is for {needed} devices, but {target} has {len(devices)}",
+            notes=["choose a larger topology or more --slices, or export the module for a smaller mesh"],
+        )
+    return devices
+
+
+def _topology_devices(target: Target, needed: int) -> list[Any]:
+    from jax.experimental import topologies
+
+    settings: dict[str, Any] = {"num_slices": target.slices} if target.slices > 1 else {}
+    if min(target.sides[:2]) == 1:  # Less than one host's four chips.
+        settings["chips_per_host_bounds"] = (*(min(side, 2) for side in target.sides[:2]), 1)
+    if target.name.startswith("v4:") and needed <= math.prod(target.sides) * target.slices:
+        settings["chip_config_name"] = "megacore"  # One device a chip, as on Cloud.
+    try:
+        return list(topologies.get_topology_desc(target.name, "tpu", **settings).devices)
+    except RuntimeError as error:
+        raise HlopassError(f"the installed libtpu does not know the topology {target}: {error}") from None
+
+
+def _keep_off_metadata_server() -> None:
+    """JAX opens all its backends at once."""
+    if not backends_are_open() and not _xla.has_tpu():
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+
+def _cpu_devices(count: int) -> list[Any]:
+    if count > MAX_CPU_DEVICES:
+        raise HlopassError(
+            f"the module is for {count:,} devices, and at most {MAX_CPU_DEVICES:,} can be simulated"
+        )
+    is_chosen = current_setting("jax_num_cpu_devices") > 0 or "host_platform_device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if count > 1 and not backends_are_open() and not is_chosen:
+        jax.config.update("jax_num_cpu_devices", count)
+    _keep_off_metadata_server()
+    own = list(jax.devices("cpu"))
+    return own if len(own) >= count or jax.process_count("cpu") > 1 else _xla.private_cpu_devices(count)
+
+
+def _attached_devices(platform: str) -> list[Any]:
+    if platform == "tpu" and not _xla.has_tpu():
+        hint = "a topology such as v5e:2x4 compiles without one, and the target cpu runs anywhere"
+        raise HlopassError("no TPU is attached to this machine", notes=[hint])
+    _keep_off_metadata_server()
+    try:
+        return list(jax.devices(platform))
+    except RuntimeError as error:
+        raise HlopassError(f"JAX finds no {platform.upper()}: {error}") from None
+
+
+def assign(devices: Sequence[Any], needed: int, mesh_shape: Sequence[int]) -> list[Any]:
+    """Neighbours along a mesh axis become neighbours on the torus. The first axis spans the slices."""
+    chosen = list(devices[:needed])
+    if not mesh_shape or chosen[0].platform != "tpu":
+        return chosen
+    slices = len({getattr(device, "slice_index", 0) for device in chosen})
+    first, *others = mesh_shape
+    try:
+        if slices == 1:
+            return list(
+                mesh_utils.create_device_mesh(mesh_shape, chosen, allow_split_physical_axes=True).flat
+            )
+        within, across = [first // slices, *others], [slices, *[1] * len(others)]
+        return list(
+            mesh_utils.create_hybrid_device_mesh(within, across, chosen, allow_split_physical_axes=True).flat
+        )
+    except (ValueError, AssertionError, NotImplementedError, IndexError):  # They do not form a whole torus.
+        return chosen
+
+
+def capacity_of(device: Any, target: Target) -> int | None:
+    if target.name == "cpu":
+        return None
+    if not target.is_topology:
+        return (device.client.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    listed = _CAPACITIES.get(device.device_kind)
+    return getattr(device, "device_memory_bytes_limit", None) or (int(listed * _GIB) if listed else None)

@@ -1,0 +1,25 @@
+"""One run of XLA, as plain data, so that it can happen in this process or in another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hlopass.backend._report import Buffer
+
+
+@dataclass(frozen=True)
+class Job:
+    target: str
+    slices: int
+    device_count: int
+    mesh_shape: tuple[int, ...]
+    hash: str
+    partitioner: str
+    compiler: dict[str, str]
+    options: dict[str, bool | int | float | str]
+    arguments: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+
+
+class CompilerRefusal(Exception):
+    """XLA's own error, still to be explained in terms of the module."""

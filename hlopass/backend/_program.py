@@ -1,0 +1,118 @@
+"""A module that has passed the checks that XLA lacks, and what the backend needs to know of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from hlopass.annotations._normalizing import normalize, set_device_count
+from hlopass.annotations._survey import Style, Survey
+from hlopass.annotations._transfers import respell_memory_kinds
+from hlopass.backend._report import Buffer, Report
+from hlopass.hashing._canonical import canonical_graph, hash_of
+from hlopass.ir import MemoryKind, Module, Op, Port
+from hlopass.ir._function import STACKED_FROM
+from hlopass.ir._types import dtype_of, is_static, is_tensor, leaf_types, shape_of
+from hlopass.sharding._inference import infer_mesh
+from hlopass.sharding._mesh import Mesh
+
+TOKEN = "token"
+
+
+class Program:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.survey = Survey(module)
+        self.device_count = self.survey.device_count
+        self.style = (
+            Style.GSPMD if self.survey.styles == {Style.GSPMD} and not self.survey.carriers else Style.SHARDY
+        )
+        self.main = module.main
+        self._check_signature()
+        self.hash = hash_of(canonical_graph(self.survey))
+
+    def _check_signature(self) -> None:
+        if not self.main.has_body:
+            raise self.main.error(f"@{self.main.symbol} has no body")
+        if (replicas := self.module.attributes.get("mhlo.num_replicas", 1)) != 1:
+            raise self.module.op.error(
+                f"the module has {replicas} replicas, as pmap makes; only SPMD compiles"
+            )
+        for port in self.main.inputs:
+            if is_tensor(port.type) and not is_static(port.type):
+                raise port.error(f"{port} is a {port.type}", "hlopass run --arg-types makes its shape static")
+            if leaf_types([port.type]) != [port.type]:
+                raise port.error(f"{port} is a tuple; export the module with flat arguments")
+
+    @cached_property
+    def custom_calls(self) -> dict[str, Op]:
+        return self.module._custom_call_targets()
+
+    @cached_property
+    def mesh_shape(self) -> list[int]:
+        """The axes to lay onto a torus. There are none where the module has chosen a device order itself."""
+        mesh = infer_mesh(self.survey.shardings)
+        return list(mesh.shape.values()) if mesh is not None and mesh.device_ids is None else []
+
+    @cached_property
+    def arguments(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for port in self.main.inputs for buffer in _buffers(port))
+
+    @cached_property
+    def results(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for port in self.main.outputs for buffer in _buffers(port))
+
+    def with_own_names(self, report: Report) -> Report:
+        """The report, which may be that of an equal module, with this one's argument and mesh names."""
+
+        def renamed(buffers: tuple[Buffer, ...], own: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+            return tuple(replace(buffer, name=each.name) for buffer, each in zip(buffers, own))
+
+        mesh = next(iter(self.survey.named_meshes), Mesh())
+        return replace(
+            report,
+            mesh=mesh.shape,
+            mesh_device_ids=mesh.device_ids,
+            arguments=renamed(report.arguments, self.arguments),
+            results=renamed(report.results, self.results),
+        )
+
+    def bytecode_for_xla(self) -> bytes:
+        """In one style and one spelling of memory kinds, with the entry called `main`."""
+        module = self.module.copy()
+        if self.survey.is_mixed:
+            normalize(module, self.style)
+        set_device_count(module, self.device_count)
+        respell_memory_kinds(module, MemoryKind.DEVICE)
+        for nested in module.children("builtin.module"):
+            nested.erase()
+        module.main.attributes.update(sym_name="main", sym_visibility="public")
+        return module._native_bytecode()
+
+
+def host_callback(custom_calls: Mapping[str, Op]) -> Op | None:
+    """An op that ties its module to the process that exported it."""
+    return next(
+        (op for target, op in custom_calls.items() if "python" in target and "callback" in target), None
+    )
+
+
+def _buffers(port: Port) -> list[Buffer]:
+    stacked_from = port.attributes.get(STACKED_FROM)
+    plain = Buffer(
+        name=port.name,
+        shape=(),
+        dtype=TOKEN,
+        memory_kind=(port.memory_kind or MemoryKind.DEVICE).value,
+        is_donated=port.is_donated,
+        stacked_from=stacked_from and tuple(stacked_from),
+    )
+    buffers = []
+    for type in leaf_types([port.type]):
+        if is_tensor(type) and not is_static(type):
+            raise port.error(f"{port} is a {type}, whose shape is not static")
+        buffers.append(
+            replace(plain, shape=shape_of(type), dtype=dtype_of(type).name) if is_tensor(type) else plain
+        )
+    return buffers

@@ -1,0 +1,115 @@
+"""Why a program cannot be compiled for a target, and what to do about it."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import re
+from collections.abc import Iterator
+
+from hlopass._errors import DoesNotFitError, HlopassError, abridged
+from hlopass.annotations._transfers import default_kind_hint
+from hlopass.backend._program import Program
+from hlopass.backend._report import Memory, format_bytes
+from hlopass.backend._targets import Target
+from hlopass.ir import MemoryKind, Op, Value
+from hlopass.ir._mosaic import PALLAS_TARGET
+from hlopass.ir._types import byte_size, is_static, shape_of, with_shape
+
+_PLATFORM_CALLS = {
+    "cpu": re.compile(r"lapack_.*|blas_.*|cpu_.*"),
+    "cuda": re.compile(
+        r"cu(solver|blas|sparse|dnn)?_.*|__(gpu|cudnn|cublas)\$.*|mosaic_gpu.*|triton_kernel_call"
+    ),
+    "tpu": re.compile(PALLAS_TARGET),
+}
+# XLA fuses these into their users, so they seldom get a buffer.
+_FUSED = ("stablehlo.broadcast_in_dim", "stablehlo.iota", "stablehlo.reshape", "stablehlo.transpose")
+_LISTED_BUFFERS = 5
+_LONGEST_MESSAGE = 1200
+
+
+def check_custom_calls(program: Program, target: Target) -> None:
+    nested = {view.name for view in program.module.nested_modules}
+    for name, op in program.custom_calls.items():
+        if name in nested:
+            raise op.error(f"the kernel '{name}' is not spliced in yet", "run --pipeline bridge first")
+        for platform, pattern in _PLATFORM_CALLS.items():
+            if platform != target.platform and pattern.fullmatch(name):
+                raise op.error(
+                    f"@{name} runs only on {'a GPU' if platform == 'cuda' else f'a {platform.upper()}'}, and the target is {target}",
+                    f"export it again with platforms=['{target.platform}'], or splice it with --target {target.name}",
+                )
+
+
+def explain_failure(program: Program, target: Target, message: str) -> HlopassError:
+    said = abridged(message.strip(), _LONGEST_MESSAGE)
+    if "RESOURCE_EXHAUSTED" in message and "vmem" not in message.lower():
+        return _does_not_fit(program, target, said.splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: "))
+    calls = program.custom_calls
+    if PALLAS_TARGET in calls and re.search(r"Mosaic.*(deserialize|version)|Unsupported version", message):
+        return calls[PALLAS_TARGET].error(
+            "this Pallas kernel is too new for the installed libtpu",
+            "upgrade jax and libtpu together, or export the kernel with this jax",
+            said,
+        )
+    if re.search(r"custom.?call|no ffi handler|no registered implementation", message, re.IGNORECASE):
+        for name in sorted(calls, key=len, reverse=True):
+            if (
+                name in message
+                and name != PALLAS_TARGET
+                and re.search("implement|found|regist|support|unknown", message, re.IGNORECASE)
+            ):
+                return calls[name].error(
+                    f"the compiler for {target} does not know the custom call @{name}",
+                    f"if it is a call site, splice its kernel in: hlopass run --pipeline bridge --bind {name}=FILE.py:FN",
+                )
+    hints = filter(None, [default_kind_hint(program.module)])
+    return program.module.error(f"the compiler for {target} refused the module: {said}", *hints)
+
+
+def check_fit(program: Program, target: Target, memory: Memory) -> None:
+    if memory.capacity is not None and memory.total > memory.capacity:
+        need = (
+            f"it needs {format_bytes(memory.total)} on each device, which has {format_bytes(memory.capacity)}"
+        )
+        raise _does_not_fit(program, target, need)
+
+
+def _does_not_fit(program: Program, target: Target, reason: str) -> DoesNotFitError:
+    groups: dict[tuple[int, str], list[str]] = {}
+    for size, kind, place in _buffers(program):
+        groups.setdefault((size, kind), []).append(place)
+    largest = heapq.nlargest(_LISTED_BUFFERS, groups.items(), key=lambda group: group[0][0])
+    lines = (
+        f"{format_bytes(size):>11}  {kind}: {places[0]}"
+        + (f" and {len(places) - 1} more" if places[1:] else "")
+        for (size, kind), places in largest
+    )
+    return DoesNotFitError(
+        f"the program does not fit on {target}: {reason}",
+        program.module.error("").location,
+        ["\n".join(["the largest buffers, as written in the module:", *lines])],
+    )
+
+
+def _buffers(program: Program) -> Iterator[tuple[int, str, str]]:
+    """The compiler names no buffers when it fails, so these are the module's own values."""
+    reader = program.survey.reader
+
+    def sized(value: Value) -> tuple[int, str]:
+        if sharding := reader.of_value(value):
+            part = with_shape(value.type, sharding.shard_shape(shape_of(value.type)))
+            return byte_size(part), f"{value.type}, per device"
+        return byte_size(value.type), f"{value.type}" + ", before partitioning" * (program.device_count > 1)
+
+    def holds_data(op: Op, value: Value) -> bool:
+        return op.name not in _FUSED and is_static(value.type) and math.prod(value.type.shape) > 1
+
+    for port in program.main.inputs:
+        if is_static(port.type) and port.memory_kind in (None, MemoryKind.DEVICE):
+            yield *sized(port.value), f"arg {port.index}" + (f" ({port.name})" if port.name else "")
+    for op in program.module.find():
+        for value in op.results:
+            if holds_data(op, value):
+                yield *sized(value), f"{op.name} at {op.location}"

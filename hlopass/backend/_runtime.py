@@ -1,0 +1,99 @@
+"""Loads an executable onto CPUs, GPUs or TPUs, and calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hlopass._errors import HlopassError, SourceLocation
+from hlopass.backend import _xla
+from hlopass.backend._artifact import Artifact
+from hlopass.backend._devices import devices_of
+from hlopass.backend._program import TOKEN
+from hlopass.backend._report import Report
+from hlopass.backend._slots import Slot
+from hlopass.backend._stacking import Stacking
+from hlopass.backend._targets import Target
+from hlopass.jax._compat import x64_enabled
+
+
+class Runtime:
+    def __init__(self, artifact: Artifact, source: str) -> None:
+        report = artifact.report
+        self._place = SourceLocation(source)
+        if any(buffer.dtype == TOKEN for buffer in (*report.arguments, *report.results)):
+            raise HlopassError(
+                "a module that takes or returns a token cannot be called with arrays", self._place
+            )
+        devices = _assigned_devices(report, self._place)
+        try:
+            self._loaded = _xla.deserialize(
+                artifact.executable, devices, shardy=report.partitioner == "shardy", overrides=report.options
+            )
+        except _xla.XlaError as error:
+            raise HlopassError(f"cannot load the executable: {error}", self._place) from None
+        self._arguments = [
+            Slot(f"arg {index}", buffer, buffer.memory_kind, report, devices)
+            for index, buffer in enumerate(report.arguments)
+        ]
+        kinds = self._loaded.get_output_memory_kinds()[0]
+        results = [
+            Slot(f"result {index}", buffer, kind, report, devices)
+            for index, (buffer, kind) in enumerate(zip(report.results, kinds, strict=True))
+        ]
+        self._handlers = [
+            _xla.result_handler(slot.padded_shape, slot.dtype, slot.sharding) for slot in results
+        ]
+        self._irregular = [(index, slot) for index, slot in enumerate(results) if slot.is_irregular]
+        self._stacking = Stacking(report.arguments, report.results)
+
+    def place(self, arrays: Sequence[Any]) -> list[Any]:
+        if len(arrays) != len(self._arguments):
+            arrays = self._stacked(arrays)
+        try:
+            return [slot.place(array) for slot, array in zip(self._arguments, arrays)]
+        except HlopassError as error:
+            error.location = self._place
+            raise
+
+    def call(self, arrays: Sequence[Any]) -> list[Any]:
+        try:
+            results: list[Any] = self._loaded.execute_sharded(self.place(arrays)).consume_with_handlers(
+                self._handlers
+            )
+        except _xla.XlaError as error:
+            raise HlopassError(f"the program failed: {error}", self._place) from None
+        for index, slot in self._irregular:
+            results[index] = slot.regular(results[index])
+        if len(arrays) == len(self._arguments):
+            return results
+        with x64_enabled(True):
+            return self._stacking.unstack_results(results)
+
+    def _stacked(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        count, unstacked = len(self._arguments), self._stacking.argument_count
+        if len(arrays) != unstacked:
+            also = f", or {unstacked} before stacking" if unstacked != count else ""
+            raise HlopassError(
+                f"the executable takes {count} arguments{also}, not {len(arrays)}", self._place
+            )
+        return self._stacking.stack_arguments(arrays)
+
+
+def _assigned_devices(report: Report, place: SourceLocation) -> list[Any]:
+    compiled_for = Target(report.target, report.slices)
+    try:
+        devices = devices_of(Target("tpu") if compiled_for.is_topology else compiled_for, report.num_devices)
+    except HlopassError as error:
+        raise HlopassError(
+            f"cannot run an executable for {compiled_for}: {error.message}", place, error.notes
+        ) from None
+    by_id = {device.id: device for device in devices}
+    if devices[0].device_kind != report.device_kind or not by_id.keys() >= set(report.device_assignment):
+        raise HlopassError(
+            f"the executable is for {report.num_devices} x {report.device_kind} ({compiled_for}), "
+            f"and this machine has {len(devices)} x {devices[0].device_kind} with other ids or of another kind",
+            place,
+            ["compile the module again for this machine"],
+        )
+    return [by_id[id] for id in report.device_assignment]

@@ -1,0 +1,99 @@
+"""Puts an array where an executable expects it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from hlopass._errors import HlopassError
+from hlopass.backend import _xla
+from hlopass.backend._arrays import host_array
+from hlopass.backend._report import Buffer, Report
+from hlopass.ir import MemoryKind
+from hlopass.ir._types import dtype_named
+from hlopass.jax._compat import x64_enabled
+from hlopass.sharding._gspmd import to_gspmd
+from hlopass.sharding._jax import to_jax
+from hlopass.sharding._model import Sharding
+
+_NOTHING = object()
+
+
+class Slot:
+    """An argument or a result, on real devices."""
+
+    def __init__(self, label: str, buffer: Buffer, kind: str, report: Report, devices: Sequence[Any]) -> None:
+        self._label = f"{label} ({buffer.name})" if buffer.name else label
+        self._shape = buffer.shape
+        self.dtype = dtype_named(buffer.dtype)
+        sharding = report.sharding_of(buffer)
+        self._sole_holder = devices[sharding.mesh.devices[0]] if sharding.mesh.is_maximal else None
+        if self._sole_holder is not None:  # Every device has a buffer for it all the same.
+            sharding = Sharding().with_rank(len(buffer.shape))
+        self.sharding = _jax_sharding(sharding, kind, devices)
+        self.padded_shape = tuple(
+            size * tiles for size, tiles in zip(sharding.shard_shape(buffer.shape), sharding.tiles)
+        )
+        self.is_irregular = self.padded_shape != buffer.shape or self._sole_holder is not None
+        self._client = devices[0].client
+        self._fitting_aval: Any = _NOTHING
+        self._fitting_sharding: Any = _NOTHING
+
+    def place(self, array: Any) -> Any:
+        """An array that is typed and laid out as the last one that fitted costs two comparisons."""
+        data = _xla.key_data(array) if hasattr(array, "_base_array") else array
+        if getattr(data, "aval", None) is self._fitting_aval and data.sharding is self._fitting_sharding:
+            return data
+        if isinstance(data, jax.core.Tracer):
+            raise HlopassError(f"{self._label} is traced; inside jax.jit, use hlopass.jax.as_function")
+        if not isinstance(data, jax.Array):
+            return self._from_host(host_array(data, self.dtype, self._label))
+        if data.is_deleted():
+            raise HlopassError(f"{self._label} has been deleted, or donated to an earlier call")
+        is_whole = (data.shape, data.dtype) == (self.padded_shape, self.dtype)
+        if is_whole and data.sharding.is_equivalent_to(self.sharding, data.ndim):
+            self._fitting_aval, self._fitting_sharding = data.aval, data.sharding
+            return data
+        self._check(data)
+        if not is_whole or next(iter(data.devices())).client is not self._client:
+            return self._from_host(np.asarray(data))
+        with x64_enabled(True):
+            return jax.device_put(data, self.sharding)
+
+    def regular(self, result: Any) -> Any:
+        """The result without its padding, and without the buffers that hold nothing."""
+        if self._sole_holder is not None:
+            return next(
+                shard.data for shard in result.addressable_shards if shard.device == self._sole_holder
+            )
+        with x64_enabled(True):
+            return jax.lax.slice(result, [0] * result.ndim, self._shape)
+
+    def _check(self, array: Any) -> None:
+        if (array.shape, array.dtype) != (self._shape, self.dtype):
+            expected, given = f"{self.dtype}{list(self._shape)}", f"{array.dtype}{list(array.shape)}"
+            raise HlopassError(f"{self._label} must be {expected}, not {given}")
+
+    def _from_host(self, array: np.ndarray[Any, Any]) -> Any:
+        self._check(array)
+        if self.padded_shape != self._shape:
+            array = np.pad(
+                array, [(0, padded - size) for padded, size in zip(self.padded_shape, self._shape)]
+            )
+        with x64_enabled(True):  # The callback is asked only for this process's shards.
+            return jax.make_array_from_callback(
+                self.padded_shape, self.sharding, lambda index: array[*index, ...]
+            )
+
+
+def _jax_sharding(sharding: Sharding, kind: str, devices: Sequence[Any]) -> Any:
+    """A `NamedSharding` where that lists the devices in the executable's order, as its arrays must."""
+    if len(devices) == 1:
+        return jax.sharding.SingleDeviceSharding(devices[0], memory_kind=kind)
+    if sharding.mesh.axes and sharding.mesh.device_ids is None:
+        return to_jax(replace(sharding, memory_kind=MemoryKind.parse(kind)), devices)
+    return _xla.gspmd_sharding(devices, to_gspmd(sharding), kind)

@@ -1,0 +1,93 @@
+"""Every private jax and jaxlib name that the backend uses, and every difference between their versions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import hardware_utils, sharding_impls
+from jax._src.interpreters import mlir
+from jax.extend.backend import get_compile_options
+from jaxlib import xla_client
+from jaxlib.mlir import ir
+
+XlaError = jax.errors.JaxRuntimeError
+
+
+def has_tpu() -> bool:
+    """Looks at the PCI bus. Opening the TPU backend without a TPU would ask a cloud metadata server."""
+    return bool(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+
+
+@cache
+def private_cpu_devices(count: int) -> list[Any]:
+    return list(xla_client.make_cpu_client(num_devices=count).devices())
+
+
+def _options(devices: Sequence[Any], *, shardy: bool, overrides: Mapping[str, Any]) -> Any:
+    assignment = np.array([[device.id for device in devices]])
+    options = get_compile_options(1, len(devices), assignment, env_options_overrides=dict(overrides))
+    options.executable_build_options.use_shardy_partitioner = shardy
+    options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
+    return options
+
+
+def _register_library_calls(devices: Sequence[Any]) -> None:
+    if devices[0].platform == "cpu":
+        from jaxlib.cpu import _lapack
+
+        _lapack.initialize()
+
+
+def compile_bytecode(
+    bytecode: bytes, devices: Sequence[Any], *, shardy: bool, overrides: Mapping[str, Any], load: bool
+) -> Any:
+    _register_library_calls(devices)
+    client = devices[0].client
+    compile = client.compile_and_load if load else client.compile
+    options = _options(devices, shardy=shardy, overrides=overrides)
+    with mlir.make_ir_context():
+        return compile(ir.Module.parse(bytecode), xla_client.DeviceList(tuple(devices)), options)
+
+
+def serialize(executable: Any, devices: Sequence[Any], *, is_loaded: bool) -> bytes:
+    return bytes(devices[0].client.serialize_executable(executable) if is_loaded else executable.serialize())
+
+
+def deserialize(data: bytes, devices: Sequence[Any], *, shardy: bool, overrides: Mapping[str, Any]) -> Any:
+    _register_library_calls(devices)
+    options = _options(devices, shardy=shardy, overrides=overrides)
+    return devices[0].client.deserialize_executable(data, xla_client.DeviceList(tuple(devices)), options)
+
+
+def sharding_texts(protos: Sequence[Any] | None) -> list[str]:
+    return [str(xla_client.HloSharding.from_proto(proto)) for proto in protos or ()]
+
+
+def gspmd_sharding(devices: Sequence[Any], text: str, memory_kind: str | None) -> Any:
+    sharding = xla_client.HloSharding.from_string(text)
+    return sharding_impls.GSPMDSharding(tuple(devices), sharding, memory_kind=memory_kind)
+
+
+def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[..., Any]:
+    handler: Callable[..., Any] = xla_client.array_result_handler(
+        jax.core.ShapedArray(tuple(shape), dtype), sharding, committed=True
+    )
+    return handler
+
+
+def key_data(key: Any) -> Any:
+    """`jax.random.key_data` dispatches a computation, which costs more than the call that it is for."""
+    return key._base_array
+
+
+def replicated(array: Any) -> Any:
+    everywhere = gspmd_sharding(array.sharding._device_assignment, "{replicated}", None)
+    return jax.jit(_identity, out_shardings=everywhere)(array)
+
+
+def _identity(array: Any) -> Any:
+    return array

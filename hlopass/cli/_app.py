@@ -1,0 +1,58 @@
+"""The `hlopass` group, and how failures become exit statuses."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import click
+
+import hlopass
+from hlopass.cli import _cache, _check, _compile, _dedupe, _diff, _exec, _hash, _inspect, _passes, _run
+from hlopass.cli._failures import failure_of
+from hlopass.cli._supervisor import INTERRUPTED
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(hlopass.__version__)
+def app() -> None:
+    """Compiler passes for StableHLO: bridge torch_xla and JAX, hash, and compile for TPU.
+
+    The exit status is 0 for success, 1 where the answer is no, and 2 for an error.
+    """
+
+
+for _module in (_run, _compile, _exec, _check, _hash, _dedupe, _diff, _inspect, _passes, _cache):
+    app.add_command(_module.command)
+
+
+def exit_status_of(arguments: Sequence[str]) -> int:
+    logger, handler = logging.getLogger("hlopass"), logging.StreamHandler(sys.stderr)
+    logger.addHandler(handler)
+    try:
+        status = _invoke(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        return 0
+    except (KeyboardInterrupt, click.Abort):
+        return INTERRUPTED
+    except Exception as error:
+        message, status = failure_of(error)
+        print(message, file=sys.stderr)
+        with suppress(OSError):
+            sys.stdout.flush()
+    finally:
+        logger.removeHandler(handler)
+    return status
+
+
+def _invoke(arguments: Sequence[str]) -> int:
+    try:
+        return int(app.main(list(arguments), "hlopass", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return 2
+    except SystemExit as exit:  # How click ends shell completion, and reports a closed pipe.
+        return 0 if isinstance(exit.__context__, BrokenPipeError) else int(bool(exit.code)) * 2

@@ -1,0 +1,111 @@
+"""Many inputs: each task runs in a forked process, so that not even a native crash stops the others."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from hlopass._crashes import describe_crash
+from hlopass._errors import HlopassError
+from hlopass.cli._failures import Failure, failure_of
+from hlopass.cli._inputs import read_module
+from hlopass.cli._progress import progress
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from hlopass.ir import Module
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def attempt(work: Callable[[T], R], item: T) -> R | Failure:
+    try:
+        return work(item)
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        return failure_of(error)
+
+
+def in_parallel(
+    work: Callable[[T], R], items: Sequence[T], jobs: int | None, activity: str
+) -> list[R | Failure]:
+    if len(items) == 1:
+        return [attempt(work, items[0])]
+    import multiprocessing
+    from multiprocessing.connection import wait
+
+    def serve(item: T, pipe: Connection) -> None:
+        try:
+            pipe.send(attempt(work, item))
+        except KeyboardInterrupt:
+            os._exit(1)
+
+    fork = multiprocessing.get_context("fork")
+    waiting, results = list(enumerate(items))[::-1], dict[int, R | Failure]()
+    running: dict[Any, tuple[int, Any]] = {}
+    sys.stdout.flush()
+    with progress(lambda: f"{activity}: {len(results)} of {len(items)} done"):
+        try:
+            while waiting or running:
+                while waiting and len(running) < (jobs or os.cpu_count() or 1):
+                    index, item = waiting.pop()
+                    reader, writer = fork.Pipe(duplex=False)
+                    running[reader] = (index, fork.Process(target=serve, args=(item, writer)))
+                    running[reader][1].start()
+                    writer.close()
+                for ready in wait(list(running)):
+                    index, process = running.pop(ready)
+                    results[index] = _collect(ready, process, items[index])
+        finally:
+            for _, process in running.values():
+                process.kill()
+    return [results[index] for index in range(len(items))]
+
+
+def _collect(pipe: Any, process: Any, item: object) -> Any:
+    with pipe:
+        try:
+            return pipe.recv()
+        except EOFError:
+            process.join()
+            return Failure(f"{item}: error: native code {describe_crash(process.exitcode)}")
+        finally:
+            process.join()
+
+
+def keys_of(paths: Sequence[str], key: Callable[[Module], R], jobs: int | None) -> list[R | Failure]:
+    import hlopass.hashing._canonical  # noqa: F401  Once, before forking.
+
+    if "-" in paths and len(paths) > 1:
+        raise HlopassError("stdin cannot be one of several inputs")
+    return in_parallel(lambda path: key(read_module(path)), paths, jobs, "hashing")
+
+
+def for_each_class(
+    paths: Sequence[str],
+    key: Callable[[Module], Hashable],
+    work: Callable[[list[str]], R],
+    jobs: int | None,
+    activity: str,
+) -> tuple[list[R], int]:
+    """Run `work` once on each list of inputs with equal keys. Returns its results, and the exit status."""
+    keys = keys_of(paths, key, jobs)
+    classes: dict[Hashable, list[str]] = {}
+    for path, each in zip(paths, keys):
+        if not isinstance(each, Failure):
+            classes.setdefault(each, []).append(path)
+    results = in_parallel(work, list(classes.values()), jobs, activity)
+    print(f"{len(paths)} inputs, {len(classes)} distinct programs", file=sys.stderr)
+    return [each for each in results if not isinstance(each, Failure)], report_failures([*keys, *results])
+
+
+def report_failures(outcomes: Iterable[object]) -> int:
+    failures = [each for each in outcomes if isinstance(each, Failure)]
+    for failure in failures:
+        print(failure.message, file=sys.stderr)
+    return max((failure.status for failure in failures), default=0)

@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+import click
+
+import hlopass
+from hlopass._errors import HlopassError
+from hlopass.cli._inputs import PATH, keep_jax_to, read_module
+from hlopass.cli._progress import progress
+
+
+@click.command("check")
+@click.argument("before", type=PATH)
+@click.argument("after", type=PATH)
+@click.option(
+    "--inputs", type=PATH, metavar="IN.npz", help="The arguments, as arg0, arg1, ...  [default: random]"
+)
+@click.option(
+    "--seed", default=0, show_default=True, type=click.IntRange(0), help="Seeds the random arguments."
+)
+@click.option("--rtol", type=click.FloatRange(0), help="The relative tolerance.  [default: by dtype]")
+@click.option(
+    "--atol", type=click.FloatRange(0), help="The absolute tolerance.  [default: by each result's size]"
+)
+def command(
+    before: str, after: str, inputs: str | None, seed: int, rtol: float | None, atol: float | None
+) -> int:
+    """Run two modules on simulated devices, and compare their results.
+
+    Exits 1 if a result differs, and 2 if the comparison says nothing, as when a result is all NaN.
+    """
+    from hlopass.backend._arrays import read_inputs
+    from hlopass.backend._check import compare
+    from hlopass.backend._stacking import unstacked
+
+    keep_jax_to("cpu")
+    modules = [read_module(before), read_module(after)]
+    with progress(lambda: "compiling and running both modules"):
+        old, new = map(hlopass.compile, modules)
+        arrays = read_inputs(inputs, [unstacked(old.report.arguments)]) if inputs else None
+        comparison = compare(old, new, arrays, seed=seed, rtol=rtol, atol=atol)
+    click.echo(str(comparison))
+    if comparison.says_nothing:
+        raise HlopassError(
+            "the comparison says nothing", notes=["pass --inputs that keep the results finite"]
+        )
+    return int(comparison.differs)

@@ -1,0 +1,124 @@
+from __future__ import annotations
+
+import json
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import hlopass
+from hlopass._errors import DoesNotFitError
+from hlopass.cli._batch import for_each_class
+from hlopass.cli._inputs import (
+    PATH,
+    compiler_options,
+    jobs_option,
+    json_option,
+    keep_jax_to,
+    make_parent,
+    output_paths,
+    read_module,
+)
+from hlopass.cli._progress import progress
+
+if TYPE_CHECKING:
+    from hlopass.backend._report import Report
+
+    Outcomes = dict[str, Report | str]
+
+
+@click.command("compile")
+@click.argument("inputs", nargs=-1, required=True, type=PATH, metavar="IN...")
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    required=True,
+    help="cpu, gpu, tpu, or a topology such as v5e:2x4. Repeat it for a comparison.",
+)
+@click.option(
+    "-o", "--output", type=PATH, metavar="OUT.hlox", help="Save the executable; a folder, for several inputs."
+)
+@json_option
+@compiler_options
+@jobs_option
+def command(
+    inputs: tuple[str, ...],
+    targets: tuple[str, ...],
+    output: str | None,
+    as_json: bool,
+    slices: int,
+    options: dict[str, Any],
+    no_cache: bool,
+    verbose: bool,
+    jobs: int | None,
+) -> int:
+    """Compile for a target, and report memory, FLOPs and collectives.
+
+    A TPU topology needs no TPU. Exits 1 if the program does not fit. JSON is one line for each input and target.
+    """
+    from hlopass.backend._targets import Target
+
+    names = [Target.parse(target, slices).name for target in targets]
+    if output and len(targets) > 1:
+        raise click.UsageError("-o saves one target's executable, so it takes one --target")
+    keep_jax_to(next((name for name in names if name in ("gpu", "tpu")), None))
+    is_batch = len(inputs) > 1
+    outputs = (
+        dict(zip(inputs, output_paths(inputs, output, ".hlox") if is_batch else [output])) if output else {}
+    )
+
+    def compile_class(paths: list[str]) -> dict[str, Outcomes]:
+        modules = {path: read_module(path) for path in paths}
+        outcomes: dict[str, Outcomes] = {path: {} for path in paths}
+        for name in names:
+            try:
+                with nullcontext() if is_batch else progress(lambda: f"compiling for {name}"):  # noqa: B023
+                    first = hlopass.compile(
+                        modules[paths[0]],
+                        name,
+                        slices=slices,
+                        options=options,
+                        cache=not no_cache,
+                        verbose=verbose,
+                    )
+            except DoesNotFitError as error:
+                for path in paths:
+                    outcomes[path][name] = str(error)
+                continue
+            for path in paths:
+                executable = first if path == paths[0] else first._as_compiled_from(modules[path])
+                outcomes[path][name] = executable.report
+                if path in outputs:
+                    if is_batch:
+                        make_parent(outputs[path])
+                    executable.save(outputs[path])
+        return outcomes
+
+    if is_batch:
+        classes, status = for_each_class(inputs, hlopass.canonical_hash, compile_class, jobs, "compiling")
+    else:
+        classes, status = [compile_class(list(inputs))], 0
+    by_path = {path: outcomes for each in classes for path, outcomes in each.items()}
+    for path in filter(by_path.__contains__, inputs):
+        status = max(status, _print(path, by_path[path], as_json=as_json))
+    return status
+
+
+def _print(path: str, outcomes: Outcomes, *, as_json: bool) -> int:
+    misfits = [outcome for outcome in outcomes.values() if isinstance(outcome, str)]
+    if as_json:
+        for target, outcome in outcomes.items():
+            fields = {"target": target, "error": outcome} if isinstance(outcome, str) else outcome.to_json()
+            click.echo(json.dumps({"input": path, "fits": not isinstance(outcome, str), **fields}))
+    elif len(outcomes) > 1 or not misfits:
+        from hlopass.inspection._text import report_text
+
+        click.echo(
+            report_text(
+                path, {target: None if isinstance(each, str) else each for target, each in outcomes.items()}
+            )
+        )
+    for misfit in misfits:
+        click.echo(misfit, err=True)
+    return int(bool(misfits))

@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+import click
+
+import hlopass
+from hlopass._errors import HlopassError
+from hlopass.cli._inputs import PATH, is_executable, keep_jax_to, read_module, verbose_option
+from hlopass.cli._progress import progress
+
+
+@click.command("exec")
+@click.argument("program", type=PATH, metavar="IN|OUT.hlox")
+@click.option("--target", help="cpu, gpu or tpu.  [default: the .hlox's own, or cpu for a module]")
+@click.option("--inputs", type=PATH, metavar="IN.npz", help="The arguments, as arg0, arg1, ...")
+@click.option("-o", "--output", required=True, type=PATH, metavar="OUT.npz", help="Gets out0, out1, ...")
+@click.option(
+    "--recompile", is_flag=True, help="If the .hlox is for another target or compiler, compile it again."
+)
+@click.option("--coordinator", metavar="HOST:PORT", help="Run across processes, which meet here.")
+@click.option("--num-processes", type=click.IntRange(1), help="How many processes take part.")
+@click.option("--process-id", type=click.IntRange(0), help="Which this one is. Process 0 is the coordinator.")
+@click.option(
+    "--timeout", default=300, show_default=True, type=click.IntRange(1), help="Seconds to wait for them."
+)
+@verbose_option
+def command(
+    program: str,
+    target: str | None,
+    inputs: str | None,
+    output: str,
+    recompile: bool,
+    coordinator: str | None,
+    num_processes: int | None,
+    process_id: int | None,
+    timeout: int,
+    verbose: bool,
+) -> None:
+    """Run a module or an .hlox on the arrays in an .npz file.
+
+    bf16 and fp8 are stored as float32, and int4 as int8. An .hlox holds machine code: run only those you trust.
+    """
+    from hlopass.annotations._survey import Survey
+    from hlopass.backend._arrays import read_inputs, write_outputs
+    from hlopass.backend._artifact import read_artifact
+    from hlopass.backend._processes import Cluster, to_host
+    from hlopass.backend._stacking import unstacked
+    from hlopass.backend._targets import Target
+
+    chosen = Target.parse(
+        target or (read_artifact(program).report.target if is_executable(program) else "cpu")
+    )
+    platform = "tpu" if chosen.is_topology else chosen.name
+    keep_jax_to(platform)
+    cluster = Cluster.from_flags(coordinator, num_processes, process_id, timeout)
+    with progress(lambda: f"running {program}"):
+        if cluster:  # Device ids depend on the cluster, so it compiles for itself.
+            module = read_module(program)
+            cluster.join(Survey(module).device_count if platform == "cpu" else None)
+            executable = hlopass.compile(module, platform, cache=False)
+        elif is_executable(program):
+            executable = hlopass.load_executable(program, target, recompile=recompile)
+        else:
+            executable = hlopass.compile(read_module(program), chosen.name, verbose=verbose)
+        arguments = executable.report.arguments
+        if arguments and not inputs:
+            raise HlopassError(f"{program} takes {len(arguments)} arguments; pass them with --inputs")
+        results = to_host(
+            executable(*(read_inputs(inputs, [unstacked(arguments), arguments]) if inputs else ()))
+        )
+    write_outputs(output, results)
+    if cluster:
+        cluster.leave()

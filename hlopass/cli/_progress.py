@@ -1,0 +1,35 @@
+"""Shows on stderr that slow work is under way. Quick work shows nothing, and imports nothing."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_TERMINAL_SECONDS = 0.5
+_LOG_SECONDS = 10.0
+
+
+@contextmanager
+def progress(describe: Callable[[], str]) -> Iterator[None]:
+    started, done, is_terminal = time.monotonic(), threading.Event(), sys.stderr.isatty()
+
+    def show() -> None:
+        for tick in itertools.count():
+            if done.wait(_TERMINAL_SECONDS if is_terminal else _LOG_SECONDS):
+                sys.stderr.write("\r\x1b[K" if is_terminal and tick else "")
+                return
+            line = f"{describe()} ({time.monotonic() - started:.0f} s)"
+            sys.stderr.write(f"\r\x1b[K{line}" if is_terminal else f"{line}\n")
+            sys.stderr.flush()
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

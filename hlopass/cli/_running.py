@@ -1,0 +1,196 @@
+"""What `hlopass run` does with its flags, for one input, for a test file, and for many inputs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import hlopass
+from hlopass._errors import HlopassError, unknown_name
+from hlopass._files import atomic_write
+from hlopass.annotations._survey import Survey
+from hlopass.backend._targets import Target
+from hlopass.cli._batch import for_each_class
+from hlopass.cli._inputs import make_parent, output_paths, read_bytes, read_module
+from hlopass.cli._progress import progress
+from hlopass.ir import Module, parse
+from hlopass.ir._module import names_bytecode
+from hlopass.pipeline._manager import PassRecord, build_pipeline
+
+if TYPE_CHECKING:
+    from hlopass.backend._executable import Executable
+
+
+def users_output_to_stderr() -> redirect_stdout[Any]:
+    """A `print` in a kernel or a plugin must not end up in the module."""
+    return redirect_stdout(sys.stderr)
+
+
+@dataclass
+class Runner:
+    steps: list[str]
+    bind: dict[str, str]
+    mesh: str | None
+    device_ids: list[int] | None
+    sharding: str | None
+    default_memory_kind: str | None
+    arg_types: str | None
+    target: str | None
+    slices: int
+    options: dict[str, Any]
+    no_cache: bool
+    verbose: bool
+    bytecode: bool
+    locations: bool
+    print_ir_after: Sequence[str]
+    timing: bool
+    check: bool
+    check_inputs: str | None
+
+    def __post_init__(self) -> None:
+        names = [each.name for each in build_pipeline(self.steps, {})] if self.print_ir_after else []
+        for name in self.print_ir_after:
+            if name not in (*names, "all"):
+                raise unknown_name("pass in this pipeline", name, [*names, "all"])
+        if self.target:
+            Target.parse(self.target, self.slices)
+
+    def check_output(self, output: str | None, *, is_test: bool, is_terminal: bool) -> None:
+        if _names_executable(output) and not self.target:
+            raise click.UsageError("an .hlox holds an executable, so it needs --target")
+        if is_test and (self.bytecode or _names_executable(output) or names_bytecode(output or "")):
+            raise click.UsageError("a file that is split or verified is written as text")
+        if self.bytecode and is_terminal and not output:
+            raise click.UsageError("bytecode is not for a terminal; pass -o")
+
+    def run_one(self, path: str, output: str | None) -> int:
+        result = self._transform(read_module(path))
+        executable = self._compile(result, path, shows_progress=True)
+        if executable and output and _names_executable(output):
+            executable.save(output)
+        else:
+            self._write(result, output)
+        return 0
+
+    def run_test(self, path: str, output: str | None, *, split: bool, verify: bool) -> int:
+        from hlopass.cli._expectations import SEPARATOR, split_parts, unmet_expectations
+
+        data, source = read_bytes(path)
+        texts, problems = [], []
+        for part in split_parts(data) if split else [data]:
+            text, error = "", None
+            try:
+                result = self._transform(parse(part, source))
+                self._compile(result, source, shows_progress=False)
+                text = result.text(locations=self.locations)
+            except HlopassError as raised:
+                error = raised
+            texts.append(text)
+            problems += unmet_expectations(part, source, error) if verify else [error] if error else []
+        for problem in problems:
+            print(problem, file=sys.stderr)
+        if not (problems and output):
+            _emit(f"{SEPARATOR}\n".join(texts).encode(), output)
+        return 2 if problems else 0
+
+    def run_many(self, paths: Sequence[str], folder: str | None, jobs: int | None) -> int:
+        outputs = (
+            dict(zip(paths, output_paths(paths, folder, ".mlirbc" if self.bytecode else ".mlir")))
+            if folder
+            else {}
+        )
+
+        def run_class(members: list[str]) -> None:
+            result = self._transform(read_module(members[0]))
+            self._compile(result, ", ".join(members), shows_progress=False)
+            for path in filter(outputs.__contains__, members):
+                if path != members[0]:
+                    result.attributes["sym_name"] = read_module(path).name
+                make_parent(outputs[path])
+                self._write(result, outputs[path])
+
+        return for_each_class(paths, _class_of, run_class, jobs, "running")[1]
+
+    def _transform(self, module: Module) -> Module:
+        timings: list[tuple[str, float]] = []
+        snapshots = [("the input", module)]
+
+        def observe(record: PassRecord) -> None:
+            timings.append((record.name, record.seconds))
+            if "all" in self.print_ir_after or record.name in self.print_ir_after:
+                text = record.module.text(locations=self.locations)
+                print(f"// -----// IR Dump After {record.name} //----- //\n{text}", file=sys.stderr)
+            if self.check:
+                snapshots.append((record.name, record.module.copy()))
+
+        with users_output_to_stderr():
+            result = hlopass.run(
+                module,
+                self.steps,
+                bind=self.bind,
+                mesh=self.mesh,
+                device_ids=self.device_ids,
+                sharding=self.sharding,
+                default_memory_kind=self.default_memory_kind,
+                arg_types=self.arg_types,
+                target=self.target,
+                after_pass=observe,
+            )
+        if self.timing:
+            for name, seconds in [*timings, ("total", sum(seconds for _, seconds in timings))]:
+                print(f"{seconds * 1000:9.1f} ms  {name}", file=sys.stderr)
+        if self.check:
+            from hlopass.backend._bisecting import check_each_pass
+
+            with progress(lambda: "checking each pass"):
+                verdict = check_each_pass(snapshots, self.check_inputs)
+            print(verdict, file=sys.stderr)
+        return result
+
+    def _compile(self, module: Module, title: str, *, shows_progress: bool) -> Executable | None:
+        if not self.target:
+            return None
+        from hlopass.inspection._text import report_text
+
+        with progress(lambda: f"compiling for {self.target}") if shows_progress else nullcontext():
+            executable = hlopass.compile(
+                module,
+                self.target,
+                slices=self.slices,
+                options=self.options,
+                cache=not self.no_cache,
+                verbose=self.verbose,
+            )
+        print(report_text(title, {executable.report.target: executable.report}), file=sys.stderr)
+        return executable
+
+    def _write(self, module: Module, output: str | None) -> None:
+        is_bytecode = self.bytecode or names_bytecode(output or "")
+        _emit(
+            module.bytecode() if is_bytecode else module._verified_text(locations=self.locations).encode(),
+            output,
+        )
+
+
+def _class_of(module: Module) -> Hashable:
+    """The hash, and the names that it ignores but that kernels or the output's callers can see."""
+    public = [function for function in module.functions if function.is_public]
+    names = [(function.symbol, *(port.name for port in function.ports)) for function in public]
+    return hlopass.canonical_hash(module), tuple(map(repr, Survey(module).named_meshes)), tuple(names)
+
+
+def _names_executable(output: str | None) -> bool:
+    return output is not None and output.lower().endswith(".hlox")
+
+
+def _emit(data: bytes, output: str | None) -> None:
+    if output is None or output == "-":
+        click.echo(data, nl=False)
+    else:
+        with atomic_write(output) as stream:
+            stream.write(data)

@@ -1,0 +1,62 @@
+"""Runs the command in a child process, so that a native abort is a message and Ctrl-C always works."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+from typing import IO, NoReturn
+
+from hlopass._crashes import describe_crash
+
+INTERRUPTED = 128 + signal.SIGINT
+# Python sees Ctrl-C only between native calls, and a compile is one long call.
+_GRACE_SECONDS = 2
+
+
+def fork_supervisor(*, verbose: bool) -> None:
+    """Returns in the child. What native code writes to stderr is held back unless `verbose`."""
+    with tempfile.TemporaryFile() as native_log:
+        lifeline, held_end = os.pipe()
+        if child := os.fork():
+            _supervise(child, native_log)
+        os.close(held_end)
+        threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
+        signal.signal(signal.SIGINT, _interrupt_once)
+        if not verbose:
+            sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+            os.dup2(native_log.fileno(), 2)
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It comes from both the terminal and the supervisor.
+    raise KeyboardInterrupt
+
+
+def _exit_with_parent(lifeline: int) -> NoReturn:
+    os.read(lifeline, 1)
+    os._exit(INTERRUPTED)
+
+
+def _supervise(child: int, native_log: IO[bytes]) -> NoReturn:
+    interruptions = []
+
+    def interrupt(number: int, _: object) -> None:
+        interruptions.append(number)
+        os.kill(child, signal.SIGINT)
+        signal.alarm(_GRACE_SECONDS)
+
+    signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status == INTERRUPTED or (interruptions and status):
+        print("hlopass: interrupted", file=sys.stderr)
+        os._exit(128 + (interruptions or [signal.SIGINT])[0])
+    if status < 0:
+        native_log.seek(0)
+        cause = describe_crash(status, native_log.read()).replace("\n", "\n  ")
+        print(f"error: hlopass {' '.join(sys.argv[1:])}: native code {cause}", file=sys.stderr)
+    os._exit(status if status >= 0 else 2)

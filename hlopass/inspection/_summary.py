@@ -1,0 +1,134 @@
+"""The facts that `hlopass inspect` shows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from hlopass._errors import abridged
+from hlopass.annotations._survey import Survey
+from hlopass.annotations._transfers import TRANSFER_TARGET, destination, transfers
+from hlopass.hashing._attributes import ElidedConstantError
+from hlopass.hashing._canonical import canonical_graph, hash_of
+from hlopass.ir import MemoryKind, Module, Op, Port
+from hlopass.ir._call_graph import CallGraph
+from hlopass.ir._types import describe_types, is_static, shape_of, types_of
+from hlopass.sharding._attributes import GSPMD_MARKERS
+from hlopass.sharding._gspmd import has_invented_names, to_gspmd
+from hlopass.sharding._inference import infer_mesh
+from hlopass.sharding._mesh import Mesh
+from hlopass.sharding._model import Sharding
+from hlopass.splicing._sites import SITE_OPS, statics_attribute
+
+
+class PortRow(NamedTuple):
+    label: str
+    name: str
+    type: str
+    sharding: str
+    per_device: str
+    memory: str
+
+
+class SiteRow(NamedTuple):
+    name: str
+    uses: int
+    signature: str
+    statics: str
+    kernel: str
+    location: str
+
+
+class Summary(NamedTuple):
+    source: str
+    facts: dict[str, str]
+    ports: list[PortRow]
+    shardings: dict[Sharding, int]
+    """Each distinct sharding, and how often it is written."""
+    sites: list[SiteRow]
+    op_counts: list[tuple[str, int]]
+    calls: dict[str, Counter[str]]
+    """Callees come before their callers."""
+
+
+def sharding_text(sharding: Sharding) -> str:
+    return (
+        abridged(to_gspmd(sharding)) if sharding.mesh.axes and has_invented_names(sharding) else str(sharding)
+    )
+
+
+def summarize(module: Module) -> Summary:
+    survey, graph, entry = Survey(module), CallGraph(module), module._entry()
+    inferred = None if survey.named_meshes else infer_mesh(survey.shardings)
+    meshes = survey.named_meshes or ([inferred] if inferred and inferred.axes else [])
+    placed = {id(each): _on_first(each, meshes) for each in survey.shardings}
+    moves = Counter(destination(op) for op in transfers(module))
+    facts = {
+        "module": f"@{module.name}" if module.name else "unnamed",
+        "entry": f"@{entry.symbol}" if entry else "none",
+        "hash": _hash(survey),
+        "devices": str(survey.device_count),
+        "style": " and ".join([*sorted(survey.styles), *["carried shardy"] * bool(survey.carriers)])
+        or "no shardings",
+        "meshes": "; ".join(map(str, meshes)) + " (inferred)" * bool(inferred) if meshes else "none",
+        "transfers": ", ".join(f"{count} to {kind}" for kind, count in moves.items()) or "none",
+    }
+    ops = module.find()
+    return Summary(
+        module.source,
+        facts,
+        [
+            _port_row(port, [placed[id(each)] for each in survey.reader.of_port(port)])
+            for port in (entry.ports if entry else ())
+        ],
+        dict(
+            Counter(placed[id(each)] for _, shardings in survey.annotated for each in shardings).most_common()
+        ),
+        _site_rows(module, [op for op in ops if op.name in SITE_OPS]),
+        Counter(op.name for op in ops).most_common(),
+        {
+            each.symbol: Counter(callee for _, callee in graph.references[each.symbol])
+            for each in graph.bottom_up()
+        },
+    )
+
+
+def _hash(survey: Survey) -> str:
+    try:
+        return hash_of(canonical_graph(survey))
+    except ElidedConstantError:
+        return "none, because constants were elided"
+
+
+def _on_first(sharding: Sharding, meshes: list[Mesh]) -> Sharding:
+    if not has_invented_names(sharding):
+        return sharding
+    return next(filter(None, map(sharding._on, meshes)), sharding)
+
+
+def _port_row(port: Port, shardings: list[Sharding]) -> PortRow:
+    has_parts = len(shardings) == 1 and is_static(port.type)
+    return PortRow(
+        f"{'arg' if port.is_input else 'result'} {port.index}",
+        port.name or "",
+        str(port.type),
+        ", ".join(map(sharding_text, shardings)) or "unspecified",
+        "x".join(map(str, shardings[0].shard_shape(shape_of(port.type)))) if has_parts else "",
+        (port.memory_kind or MemoryKind.DEVICE).value + ", donated" * port.is_donated,
+    )
+
+
+def _site_rows(module: Module, ops: list[Op]) -> list[SiteRow]:
+    nested = {view.name for view in module.nested_modules}
+    groups: dict[tuple[str, str, str], list[Op]] = {}
+    for op in ops:
+        if op.target not in (*GSPMD_MARKERS, TRANSFER_TARGET):
+            signature = f"{describe_types(types_of(op.operands))} -> {describe_types(types_of(op.results))}"
+            statics = op.attributes.get(statics_attribute(op) or "") or ""
+            groups.setdefault((str(op.target), signature, abridged(str(statics), 80)), []).append(op)
+    rows = []
+    for (name, signature, statics), sites in groups.items():
+        fallback = "its decomposition" if sites[0].name == "stablehlo.composite" else "none"
+        kernel = "nested module" if name in nested else fallback
+        rows.append(SiteRow(name, len(sites), signature, statics, kernel, str(sites[0].location)))
+    return rows

@@ -1,0 +1,55 @@
+"""Summaries and reports as aligned plain text, which pipes and logs keep intact."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from hlopass.backend._report import Report
+from hlopass.inspection._figures import figures, layouts
+from hlopass.inspection._summary import Summary, sharding_text
+
+
+def _table(title: str, rows: Iterable[Sequence[object]]) -> str:
+    """A name from a module must not be able to move the cursor, so what does not print is escaped."""
+    cells = [[text if text.isprintable() else repr(text)[1:-1] for text in map(str, row)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    lines = (
+        "  ".join(["", *(cell.ljust(width) for cell, width in zip(row, widths) if width)]) for row in cells
+    )
+    return "\n".join([title, *map(str.rstrip, lines)]) if cells else ""
+
+
+def summary_text(summary: Summary) -> str:
+    sites = (
+        (site.name, f"{site.uses} x", site.signature, site.statics, f"kernel: {site.kernel}")
+        for site in summary.sites
+    )
+    tables = [
+        _table(summary.source, summary.facts.items()),
+        _table("signature", summary.ports),
+        _table("shardings", ((count, sharding_text(each)) for each, count in summary.shardings.items())),
+        _table("call sites", sites),
+        _table(
+            f"ops in {len(summary.calls)} functions", ((count, name) for name, count in summary.op_counts)
+        ),
+    ]
+    return "\n\n".join(filter(None, tables))
+
+
+def report_text(title: str, reports: Mapping[str, Report | None]) -> str:
+    """One column for each target. None stands for a target that the program does not fit."""
+    columns = [
+        figures(report) if report else {"memory per device": "does not fit"} for report in reports.values()
+    ]
+    labels = list(
+        dict.fromkeys(label for column in sorted(columns, key=len, reverse=True) for label in column)
+    )
+    labels.sort(key=lambda label: label == "compile time")
+    rows = [
+        ["target", *reports],
+        *([label, *(column.get(label, "-") for column in columns)] for label in labels),
+    ]
+    [only, *others] = reports.values()
+    return "\n".join(
+        filter(None, [_table(title, rows), _table("shardings", layouts(only)) if only and not others else ""])
+    )
