@@ -13,9 +13,10 @@ from jaxlib.mlir import ir
 from hlopass.annotations._region_building import Boundary, Markers, build_regions
 from hlopass.annotations._survey import Survey
 from hlopass.ir import Op
+from hlopass.ir._block_order import BlockOrder
 from hlopass.ir._effects import is_constraint
 from hlopass.ir._types import is_static, rank_of
-from hlopass.ir._walk import blocks_of, defining_op, inputs_of, ops_in
+from hlopass.ir._walk import blocks_of, inputs_of
 from hlopass.sharding._attributes import ENTER_MANUAL, LEAVE_MANUAL, ShardingReader
 from hlopass.sharding._gspmd import describe
 from hlopass.sharding._model import Sharding
@@ -33,12 +34,14 @@ def lift_manual_regions(survey: Survey) -> list[Boundary]:
     for op in survey.manual_markers:
         _absorb_constraint(op)
     boundaries: list[Boundary] = []
-    for parent in dict.fromkeys(op.raw.parent.operation for op in survey.manual_markers):
-        for block in list(blocks_of(parent)):
-            levels = dict.fromkeys(markers.levels[op] for op in ops_in(block) if op in markers.levels)
+    for parent in dict.fromkeys(filter(None, (op.parent for op in survey.manual_markers))):
+        for block in list(blocks_of(parent.raw)):
+            ops = BlockOrder(block, survey.module).ops
+            levels = dict.fromkeys(markers.levels[op] for op in ops if op in markers.levels)
             for level in sorted(levels, key=_depth, reverse=True):  # Inner regions first.
-                for members in _Tracer(block, level, markers, survey).components():
-                    build_regions(survey, block, members, level, markers, boundaries)
+                order = BlockOrder(block, survey.module)
+                for members in _Tracer(order, level, markers).components():
+                    build_regions(survey, order, members, level, markers, boundaries)
     for op in survey.manual_markers:
         if not op.is_erased:
             raise op.error(f"@{op.target} has no matching @{ENTER_MANUAL} in its block")
@@ -69,8 +72,8 @@ def _read_entry(op: Op, reader: ShardingReader, markers: Markers) -> None:
             f"cannot tell how the operand of @{ENTER_MANUAL} is sharded",
             "mark it with a sharding where it enters the manual region",
         )
-    markers.levels[op.raw] = manual_part(inner)
-    markers.entries[op.raw] = replace(outer, manual=())
+    markers.levels[op] = manual_part(inner)
+    markers.entries[op] = replace(outer, manual=())
 
 
 def _read_exit(op: Op, reader: ShardingReader, markers: Markers) -> None:
@@ -79,8 +82,8 @@ def _read_exit(op: Op, reader: ShardingReader, markers: Markers) -> None:
         raise op.error(f"@{LEAVE_MANUAL} cannot give a manual value")
     inner = reader.of_value(op.operands[0])
     if inner is not None and manual_part(inner) != Sharding():
-        markers.levels[op.raw] = manual_part(inner)
-    markers.exits[op.raw] = replace(outer, manual=())
+        markers.levels[op] = manual_part(inner)
+    markers.exits[op] = replace(outer, manual=())
 
 
 def _absorb_constraint(marker: Op) -> None:
@@ -100,46 +103,45 @@ def _absorb_constraint(marker: Op) -> None:
 class _Tracer:
     """Finds the connected sets of ops in a block that are per device at one level."""
 
-    block: ir.Block
+    order: BlockOrder
     level: Sharding
     markers: Markers
-    survey: Survey
 
     def __post_init__(self) -> None:
-        self._ops = ops_in(self.block)
-        self._leaders: dict[ir.Operation, ir.Operation] = {}
+        self._ops = self.order.ops
+        self._leaders: dict[Op, Op] = {}
 
-    def components(self) -> list[list[ir.Operation]]:
+    def components(self) -> list[list[Op]]:
         self._trace_forward()
         self._adopt_sources()
-        groups: dict[ir.Operation, list[ir.Operation]] = {}
+        groups: dict[Op, list[Op]] = {}
         for op in filter(self._leaders.__contains__, self._ops):
             groups.setdefault(self._leader(op), []).append(op)
         return list(groups.values())
 
     def _trace_forward(self) -> None:
-        local: dict[ir.Value, ir.Operation] = {}
+        local: dict[ir.Value, Op] = {}
         for op in self._ops:
-            sources = [local[value] for value in inputs_of(op) if value in local]
+            sources = [local[value] for value in inputs_of(op.raw) if value in local]
             if not sources and self.markers.levels.get(op) != self.level:
                 continue
             if op == self._ops[-1]:
-                raise self._error(op, f"a per-device value is returned without @{LEAVE_MANUAL}")
+                raise op.error(f"a per-device value is returned without @{LEAVE_MANUAL}")
             if sources and op in self.markers.entries:
-                raise self._error(op, f"the operand of @{ENTER_MANUAL} is already per device")
+                raise op.error(f"the operand of @{ENTER_MANUAL} is already per device")
             self._join(op, sources)
             if op not in self.markers.exits:
-                local.update(dict.fromkeys(op.results, op))
+                local.update(dict.fromkeys(op.raw.results, op))
 
     def _adopt_sources(self) -> None:
         """Take in what is computed from nothing but constants, scalars and the device's own id."""
-        generated: set[ir.Operation] = set()
-        per_device: set[ir.Operation] = set()
+        generated: set[Op] = set()
+        per_device: set[Op] = set()
         for op in self._ops[:-1]:
             if op in self._leaders or op in self.markers.entries or op in self.markers.exits:
                 continue
-            inputs = inputs_of(op)
-            producers = list(map(defining_op, inputs))
+            inputs = inputs_of(op.raw)
+            producers = [op.module.value(value).producer for value in inputs]
             if (op.name in _PER_DEVICE_SOURCES and not inputs) or not per_device.isdisjoint(producers):
                 per_device.add(op)
             if all(source in generated or _is_scalar(value) for value, source in zip(inputs, producers)) and (
@@ -150,47 +152,39 @@ class _Tracer:
             if op in per_device or (op in generated and op.name != "stablehlo.constant"):
                 self._adopt(op, is_per_device=op in per_device)
 
-    def _adopt(self, op: ir.Operation, *, is_per_device: bool) -> None:
-        users = [self._in_block(use.owner.operation) for result in op.results for use in result.uses]
+    def _adopt(self, op: Op, *, is_per_device: bool) -> None:
+        users = self.order.users_of(op)
         inside = [user for user in users if user in self._leaders and user not in self.markers.entries]
         if not inside:
             return
         if len(inside) == len(users) and (is_per_device or len(set(map(self._leader, inside))) == 1):
             self._join(op, inside)
         elif is_per_device and any(source.name == "stablehlo.partition_id" for source in _ancestors(op)):
-            raise self._error(
-                op, "a value that depends on partition_id is used both in and outside a manual region"
-            )
+            raise op.error("a value that depends on partition_id is used both in and outside a manual region")
 
-    def _in_block(self, op: ir.Operation) -> ir.Operation:
-        owner = self.block.owner.operation
-        while op.parent.operation != owner:
-            op = op.parent.operation
-        return op
-
-    def _join(self, op: ir.Operation, others: list[ir.Operation]) -> None:
+    def _join(self, op: Op, others: list[Op]) -> None:
         self._leaders.setdefault(op, op)
         for other in others:
             self._leaders[self._leader(op)] = self._leader(other)
 
-    def _leader(self, op: ir.Operation) -> ir.Operation:
+    def _leader(self, op: Op) -> Op:
         while (parent := self._leaders[op]) != op:
             self._leaders[op] = self._leaders[parent]
             op = parent
         return op
-
-    def _error(self, op: ir.Operation, message: str) -> Exception:
-        return Op(op, self.survey.module).error(message)
 
 
 def _is_scalar(value: ir.Value) -> bool:
     return is_static(value.type) and not value.type.rank
 
 
-def _ancestors(op: ir.Operation) -> set[ir.Operation]:
+def _ancestors(op: Op) -> set[Op]:
     seen, pending = {op}, [op]
     while pending:
-        fresh = set(filter(None, map(defining_op, inputs_of(pending.pop())))) - seen
+        fresh = (
+            set(filter(None, (op.module.value(each).producer for each in inputs_of(pending.pop().raw))))
+            - seen
+        )
         seen |= fresh
         pending += fresh
     return seen

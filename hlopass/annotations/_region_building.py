@@ -12,9 +12,10 @@ from hlopass.annotations._survey import MANUAL_COMPUTATION, Survey
 from hlopass.dialects import stablehlo
 from hlopass.ir import Op, Value
 from hlopass.ir._attributes import to_attribute
+from hlopass.ir._block_order import BlockOrder
 from hlopass.ir._effects import Effects
 from hlopass.ir._types import dtype_of, is_static, rank_of, shape_of, with_shape
-from hlopass.ir._walk import defining_op, inputs_of, ops_in, remap_inputs, terminator_of
+from hlopass.ir._walk import inputs_of, remap_inputs, terminator_of
 from hlopass.sharding._gspmd import describe
 from hlopass.sharding._model import Sharding
 
@@ -35,9 +36,9 @@ class Boundary(NamedTuple):
 class Markers:
     """The sharding outside each entry and exit, and the manual axes inside, where they are stated."""
 
-    entries: dict[ir.Operation, Sharding] = field(default_factory=dict)
-    exits: dict[ir.Operation, Sharding] = field(default_factory=dict)
-    levels: dict[ir.Operation, Sharding] = field(default_factory=dict)
+    entries: dict[Op, Sharding] = field(default_factory=dict)
+    exits: dict[Op, Sharding] = field(default_factory=dict)
+    levels: dict[Op, Sharding] = field(default_factory=dict)
 
 
 @dataclass
@@ -46,49 +47,53 @@ class _Component:
     markers: Markers
     device_count: int
     boundaries: list[Boundary]
+    order: BlockOrder
     stacks: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
 
 def build_regions(
     survey: Survey,
-    block: ir.Block,
-    members: list[ir.Operation],
+    order: BlockOrder,
+    members: list[Op],
     level: Sharding,
     markers: Markers,
     boundaries: list[Boundary],
 ) -> None:
     """One region, or one per stage where a result leaves, is computed with, and comes back."""
-    component = _Component(level, markers, survey.device_count, boundaries)
-    remaining = members
+    component = _Component(level, markers, survey.device_count, boundaries, order)
+    effects, remaining = Effects(survey.module), members
     while remaining:
-        stage, before = _next_stage(survey, block, remaining, markers)
-        boundaries.append(_Stage(stage, Op(before, survey.module), component).build())
-        built = set(stage)
-        remaining = [op for op in remaining if op not in built]
+        stage, before = _next_stage(order, remaining, markers, effects)
+        anchor = before.insert_before("stablehlo.create_token", (), [stablehlo.TokenType.get()])
+        order.note_inserted(anchor, before)
+        boundaries.append(_Stage(list(stage), anchor, component).build())
+        anchor.erase()
+        remaining = [op for op in remaining if op not in stage]
     for op in filter(markers.entries.__contains__, members):
-        Op(op, survey.module).erase()
+        op.erase()
 
 
 def _next_stage(
-    survey: Survey, block: ir.Block, members: list[ir.Operation], markers: Markers
-) -> tuple[list[ir.Operation], ir.Operation]:
-    """The members that can run together, and the op that their region must precede."""
-    ops = ops_in(block)
-    position = {op: index for index, op in enumerate(ops)}
-    results = {op.results[0] for op in members if op in markers.exits}
-    first, end = position[members[0]], position[members[-1]] + 1
-    cut = next((index for index in range(first, end) if not results.isdisjoint(inputs_of(ops[index]))), end)
-    effects = Effects(survey.module)
-    stage = dict.fromkeys(op for op in members if position[op] < cut)
+    order: BlockOrder, members: list[Op], markers: Markers, effects: Effects
+) -> tuple[dict[Op, None], Op]:
+    """The members that can run together, and the op where their region goes."""
+    exits = {op for op in members if op in markers.exits}
+    reader = min((user for op in exits for user in order.users_of(op)), key=order.position, default=None)
+    if reader is None or order.position(reader) > order.position(members[-1]):
+        return dict.fromkeys(members), members[-1]
+    cut = order.position(reader)
+    stage = dict.fromkeys(op for op in members if order.position(op) < cut)
 
     def is_ready(value: ir.Value) -> bool:
-        producer = defining_op(value)
-        return value not in results and (producer in stage or position.get(producer, -1) < cut)
+        producer = reader.module.value(value).producer
+        return producer is None or (
+            producer not in exits and (producer in stage or order.position(producer) < cut)
+        )
 
     for op in members[len(stage) :]:
-        if all(map(is_ready, inputs_of(op))) and op not in effects:
+        if all(map(is_ready, inputs_of(op.raw))) and op.raw not in effects:
             stage[op] = None
-    return list(stage), next(op for op in ops[cut:] if op not in stage)
+    return stage, reader
 
 
 class _Stage:
@@ -98,7 +103,7 @@ class _Stage:
     the manual axes, and so moves no data.
     """
 
-    def __init__(self, ops: list[ir.Operation], before: Op, component: _Component) -> None:
+    def __init__(self, ops: list[Op], before: Op, component: _Component) -> None:
         self._ops = ops
         self._before = before
         self._component = component
@@ -106,19 +111,19 @@ class _Stage:
 
     def build(self) -> Boundary:
         markers, stacks, chosen = self._component.markers, self._component.stacks, set(self._ops)
-        entering = [Op(op, self._module) for op in self._ops if op in markers.entries]
-        leaving = [Op(op, self._module) for op in self._ops if op in markers.exits]
+        entering = [op for op in self._ops if op in markers.entries]
+        leaving = [op for op in self._ops if op in markers.exits]
         read = dict.fromkeys(
-            value for op in self._ops if op not in markers.entries for value in inputs_of(op)
+            value for op in self._ops if op not in markers.entries for value in inputs_of(op.raw)
         )
-        captured = [self._module.value(value) for value in read if defining_op(value) not in chosen]
+        captured = [value for value in map(self._module.value, read) if value.producer not in chosen]
         passed = [value for value in captured if not value.produced_by("stablehlo.constant")]
         carried = [
             result
             for op in self._ops
             if op not in markers.exits
             for result in op.results
-            if any(not _is_within(use.owner.operation, chosen) for use in result.uses)
+            if not all(_is_within(user, chosen) for user in result.users)
         ]
 
         block = self._create_region(entering, passed, leaving, carried)
@@ -131,23 +136,25 @@ class _Stage:
                 inside[value] = value.producer.clone(end).result
         for op in self._ops:
             if op not in markers.entries:
-                remap_inputs(op, inside)
+                remap_inputs(op.raw, inside)
             if op not in markers.entries and op not in markers.exits:
-                op.move_before(end.raw)
+                op.raw.move_before(end.raw)
         slices = [_reshaped(inside.get(value, value), _with_leading(value.type, 1), end) for value in carried]
         end.insert_before("sdy.return", [*(op.operands[0] for op in leaving), *slices])
         self._module._bury(end.raw)
 
         results = block.owner.results
         for op, result in zip(leaving, results):
-            op.replace_with(_unpadded(result, op.result.type, self._before))
+            whole = self._module.value(_unpadded(result, op.result.type, self._before))
+            self._place(whole)
+            op.replace_with(whole)
         stacks.update(zip(carried, list(results)[len(leaving) :]))
         shardings = [
             None if value in stacks else Sharding().with_rank(rank_of(value.type)) for value in passed
         ]
         return Boundary(
-            (*(markers.entries[op.raw] for op in entering), *shardings),
-            (*(markers.exits[op._raw] for op in leaving), *[None] * len(carried)),
+            (*(markers.entries[op] for op in entering), *shardings),
+            (*(markers.exits[op] for op in leaving), *[None] * len(carried)),
             self._component.level,
         )
 
@@ -156,17 +163,19 @@ class _Stage:
     ) -> ir.Block:
         markers, stacks = self._component.markers, self._component.stacks
         operands = [
-            _padded(op.operands[0], self._whole_type(op, markers.entries[op.raw]), self._before)
+            _padded(op.operands[0], self._whole_type(op, markers.entries[op]), self._before)
             for op in entering
         ]
         operands += [stacks.get(value, value) for value in passed]
-        types = [self._whole_type(op, markers.exits[op.raw]) for op in leaving]
+        types = [self._whole_type(op, markers.exits[op]) for op in leaving]
         types += [self._stack_type(value) for value in carried]
         attributes = {BOUNDARY_INDEX: to_attribute(len(self._component.boundaries), self._module.context)}
-        at, location = ir.InsertionPoint(self._before.raw), self._ops[0].location
+        at, location = ir.InsertionPoint(self._before.raw), self._ops[0].raw.location
         region = ir.Operation.create(
             MANUAL_COMPUTATION, types, operands, attributes, regions=1, loc=location, ip=at
         )
+        self._place(*map(self._module.value, operands))
+        self._component.order.note_inserted(Op(region.operation, self._module), self._before)
         block = region.regions[0].blocks.append(
             *(op.result.type for op in entering),
             *(_with_leading(value.type, 1) if value in stacks else value.type for value in passed),
@@ -174,10 +183,17 @@ class _Stage:
         ir.Operation.create("sdy.return", loc=location, ip=ir.InsertionPoint(block))
         return block
 
+    def _place(self, *values: Value) -> None:
+        """Tell the block's order of any padding or slicing that was made for these."""
+        for value in values:
+            made = value.produced_by("stablehlo.pad") or value.produced_by("stablehlo.slice")
+            if made and made.parent == self._before.parent:
+                self._component.order.note_inserted(made, self._before)
+
     def _whole_type(self, marker: Op, sharding: Sharding) -> ir.Type:
         """The type outside a marker, rounded up to whole tiles: GSPMD pads there, and Shardy does not."""
         whole, local = marker.operands[0].type, marker.result.type
-        if marker.raw in self._component.markers.exits:
+        if marker in self._component.markers.exits:
             whole, local = local, whole
         if not (self._component.level.fully_manual and is_static(whole) and sharding.dims):
             return whole
@@ -196,8 +212,8 @@ class _Stage:
         return _with_leading(value.type, self._component.device_count)
 
 
-def _is_within(op: ir.Operation | None, ops: set[ir.Operation]) -> bool:
-    while op is not None and op.operation not in ops:
+def _is_within(op: Op | None, ops: set[Op]) -> bool:
+    while op is not None and op not in ops:
         op = op.parent
     return op is not None
 

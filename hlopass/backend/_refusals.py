@@ -43,7 +43,7 @@ def check_custom_calls(program: Program, target: Target) -> None:
 
 
 def explain_failure(program: Program, target: Target, message: str) -> HlopassError:
-    said = abridged(message.strip(), _LONGEST_MESSAGE)
+    said = abridged(message.partition("Suspected Python Code Location")[0].strip(), _LONGEST_MESSAGE)
     if "RESOURCE_EXHAUSTED" in message and "vmem" not in message.lower():
         return _does_not_fit(program, target, said.splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: "))
     calls = program.custom_calls
@@ -53,7 +53,9 @@ def explain_failure(program: Program, target: Target, message: str) -> HlopassEr
             "upgrade jax and libtpu together, or export the kernel with this jax",
             said,
         )
-    if re.search(r"custom.?call|no ffi handler|no registered implementation", message, re.IGNORECASE):
+    if re.search(
+        r"custom.?(call|emitter)|no ffi handler|no registered implementation", message, re.IGNORECASE
+    ):
         for name in sorted(calls, key=len, reverse=True):
             if (
                 name in message

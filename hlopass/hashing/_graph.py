@@ -1,7 +1,7 @@
 """The canonical form: a Merkle graph of what a function computes.
 
 A node's digest covers its label and its inputs' digests, so names, the order of independent ops, dead code
-and sharing leave no trace. Effects are threaded through as one more input, which keeps their number and order.
+and sharing leave no trace. Effects are threaded through as an input, which keeps their number and order.
 """
 
 from __future__ import annotations

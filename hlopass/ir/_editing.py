@@ -190,7 +190,7 @@ def erase_if_dead(ops: Iterable[ir.Operation], module: Module, effects: Effects)
     pending = list(ops)
     while pending:
         op = pending.pop()
-        if op not in module._erased and _is_unread(op) and op not in effects:
+        if _is_unread(op) and not Op(op, module).is_erased and op not in effects:
             pending += filter(None, map(defining_op, inputs_of(op)))
             module._bury(op)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from functools import cache
 
@@ -64,6 +65,19 @@ def _attributes_by_items(op: ir.Operation) -> NamedAttributes:
 attributes_of: Callable[[ir.Operation], NamedAttributes] = (
     _attributes_by_items if hasattr(ir.OpAttributeMap, "items") else _attributes_by_index
 )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def address_of(op: ir.Operation) -> int:
+    """An op's identity. In newer jaxlibs `hash(op)` is structural, and so changes when the op is edited."""
+    capsule = op._CAPIPtr
+    address: int = _capsule_pointer(capsule, _capsule_name(capsule))
+    return address
 
 
 def stablehlo_version() -> str:

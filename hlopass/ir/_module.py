@@ -42,7 +42,7 @@ class Module:
         self.context = raw.context
         self._convention: CallingConvention | None = None
         self._emitted: dict[object, Module] = {}  # What `hlopass.jax.emit` has traced for this module.
-        self._erased: set[ir.Operation] = set()
+        self._erased: set[int] = set()  # By address.
         self._retired: list[Any] = []
         self._graveyard: ir.Block | None = None
 
@@ -212,7 +212,7 @@ class Module:
 
     def _become(self, raw: ir.Module) -> None:
         """Take the place of this module's IR with a rewritten copy from the same context."""
-        self._erased.update(walk(self._root))
+        self._erased.update(map(_jaxlib.address_of, walk(self._root)))
         self._retired.append(self._owner)
         self._owner, self._root = raw, raw.operation
 
@@ -231,17 +231,13 @@ class Module:
             operands = nested.operands
             for index in range(len(operands)):
                 operands[index] = nothing
-            self._erased.add(nested)
+            self._erased.add(_jaxlib.address_of(nested))
         grave.append(op)
 
     def _bury_block(self, block: ir.Block) -> None:
         holder = self._grave().owner.operation
-        self._erased.add(holder)
+        self._erased.add(_jaxlib.address_of(holder))
         block.append_to(holder.regions[0])
-
-    def _require_live(self, op: ir.Operation) -> None:
-        if op in self._erased:
-            raise error_at(op.location, self.source, f"this '{op.name}' was erased")
 
     def _require_live_value(self, value: ir.Value) -> None:
         if not isinstance(value, ir.Value):
@@ -252,7 +248,10 @@ class Module:
         ):
             raise self.error("the value belongs to another module")
         owner = value.owner
-        if (owner.owner if isinstance(owner, ir.Block) else owner).operation in self._erased:
+        if (
+            _jaxlib.address_of((owner.owner if isinstance(owner, ir.Block) else owner).operation)
+            in self._erased
+        ):
             raise error_at(value.location, self.source, "this value was erased")
 
 

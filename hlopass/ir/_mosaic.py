@@ -25,7 +25,7 @@ def communicates(call: Op) -> bool:
 
 
 def canonical_payload(backend_config: str, kernel_name: str | None) -> str:
-    """The config with the kernel as text, without locations or its name. What cannot be read stays as it is."""
+    """The config with the kernel as text, without locations or its name. An unreadable one is kept."""
     try:
         config = json.loads(backend_config)
         kernel = config["custom_call_config"]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hlopass._errors import HlopassError, SourceLocation
 from hlopass.ir._attributes import Attributes, to_attribute, to_python
 from hlopass.ir._constants import from_array, to_array
-from hlopass.ir._jaxlib import attributes_of
+from hlopass.ir._jaxlib import address_of, attributes_of
 from hlopass.ir._locations import error_at, source_location
 from hlopass.ir._types import describe_types, dtype_of, is_static, shape_of
 from hlopass.ir._walk import clone_op, defining_op, is_used, walk
@@ -99,29 +99,33 @@ class Value(ir.Value):  # type: ignore[misc]
 class Op:
     """An operation. Once it is erased, every use of it raises."""
 
-    __slots__ = ("_raw", "module")
+    __slots__ = ("_address", "_raw", "module")
 
     def __init__(self, raw: ir.Operation, module: Module) -> None:
         self._raw = raw
+        self._address = 0
         self.module = module
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Op) and self._raw == other._raw
 
     def __hash__(self) -> int:
-        return hash(self._raw)
+        if not self._address:
+            self._address = address_of(self._raw)
+        return self._address
 
     def __repr__(self) -> str:
         return "<erased op>" if self.is_erased else f"<Op {self.name} at {self.location}>"
 
     @property
     def is_erased(self) -> bool:
-        return self._raw in self.module._erased
+        return (self._address or hash(self)) in self.module._erased
 
     @property
     def raw(self) -> ir.Operation:
         """The MLIR operation, for what this class lacks. Edits made through it are not checked."""
-        self.module._require_live(self._raw)
+        if self.module._erased and self.is_erased:
+            raise self.error(f"this '{self._raw.name}' was erased")
         return self._raw
 
     @property

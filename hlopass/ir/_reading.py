@@ -135,7 +135,7 @@ def _read_other_binary(context: ir.Context, data: bytes, source: str) -> Module:
 
 
 def _unwrap_hlo_module(proto: bytes) -> bytes:
-    """XLA dumps an HloProto or an HloSnapshot. Each holds the next in field 1, where a module has its name."""
+    """XLA dumps an HloProto or an HloSnapshot. Each holds the next in field 1, a module's name field."""
     while True:
         size, start = 0, 1
         for shift, byte in enumerate(proto[1:11]):

@@ -10,6 +10,7 @@ import jax
 from jaxlib.mlir import ir
 
 from hlopass._errors import HlopassError
+from hlopass.annotations._survey import NUM_PARTITIONS
 from hlopass.ir import Module
 from hlopass.ir._reading import parse_into
 from hlopass.jax import _compat
@@ -45,7 +46,10 @@ def lower(
         lowered = traced.lower(lowering_platforms=(platform,))
     if _compat.has_host_callbacks(lowered):
         raise HlopassError("calls back into Python, as jax.debug.print does, which a module cannot carry")
-    return parse_into(context, _compat.bytecode_of(lowered), source)
+    module = parse_into(context, _compat.bytecode_of(lowered), source)
+    if module.attributes.get(NUM_PARTITIONS) == 1:  # JAX counts only the devices of the arguments' shardings.
+        del module.attributes[NUM_PARTITIONS]
+    return module
 
 
 def raised_by_user(error: Exception, mesh: Mesh | None) -> HlopassError:

@@ -21,7 +21,7 @@ _pack_float = struct.Struct("d").pack
 
 
 def static_key(value: Any) -> Hashable:
-    """It tells 1 from 1.0 from True and 0.0 from -0.0, sees into mutable values, and keeps no function alive."""
+    """Tells 1, 1.0 and True apart, and 0.0 from -0.0. Sees into mutable values; keeps no function alive."""
     kind = type(value)
     if kind in _EXACT_TYPES:
         return kind, value

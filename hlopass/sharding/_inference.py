@@ -30,7 +30,7 @@ def infer_mesh(shardings: Iterable[Sharding]) -> Mesh | None:
         return None
     tilings = _coordinates(telling, [[dim.axes for dim in sharding.dims] for sharding in telling])
     groupings = _coordinates(telling, [[each.manual, each.replicated, each.unreduced] for each in telling])
-    # A set of axes fixes groups of devices but not their numbering, so its own numbering is only a first guess.
+    # A set of axes fixes groups of devices but not their numbering, so its own is only a first guess.
     attempts = (
         lambda: _plain_axes([*tilings, *map(relabelled, groupings)], len(devices)),
         lambda: _finest_digits([*tilings, *groupings]),
@@ -92,7 +92,7 @@ def _finest_digits(coordinates: Sequence[Integers]) -> list[Integers] | None:
 
 def _shared_boundary(coordinate: Integers, other: Integers) -> int | None:
     """The size of a minor part of `coordinate` that `other` treats differently from the rest."""
-    # For each value, the lowest `other` is the contribution of the shared digits. It is linear within a digit.
+    # For each value, the lowest `other` is what the shared digits add. It is linear within a digit.
     size = _size(coordinate)
     lowest = np.full(size, _size(other))
     np.minimum.at(lowest, coordinate, other)
