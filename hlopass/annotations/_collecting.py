@@ -93,12 +93,14 @@ def collect(survey: Survey) -> Annotations:
     """Lift GSPMD's manual regions, and erase the shardings that cannot mean anything where they stand."""
     lifted = lift_manual_regions(survey) if survey.manual_markers else []
     module = survey.module
-    has_regions = bool(lifted) or any(op.name == MANUAL_COMPUTATION for op in survey.shardy_ops)
+    if lifted:
+        survey = Survey(module)
+    has_regions = any(op.name == MANUAL_COMPUTATION for op in survey.shardy_ops)
     region_ops = module.find(MANUAL_COMPUTATION) if has_regions else []
-    sensitive = [holder for holder, _ in survey.annotated if isinstance(holder, Port) or not holder.is_erased]
+    sensitive = [holder for holder, _ in survey.annotated]
     kinds: dict[Op, Hashable] = {op: _boundary(op, survey.reader, lifted).manual for op in region_ops}
     scopes = ManualScopes(module, [*sensitive, *region_ops], kinds)
-    if has_regions:
+    if scopes.copied_functions:
         survey = Survey(module)
 
     found = Annotations(survey)

@@ -10,13 +10,15 @@ from dataclasses import dataclass, replace
 
 from jaxlib.mlir import ir
 
-from hlopass.annotations._region_building import Boundary, Markers, build_regions
-from hlopass.annotations._survey import Survey
-from hlopass.ir import Op
+from hlopass.annotations._region_building import BOUNDARY_INDEX, Boundary, Markers, build_regions
+from hlopass.annotations._survey import MANUAL_COMPUTATION, Survey
+from hlopass.ir import Module, Op
 from hlopass.ir._block_order import BlockOrder
+from hlopass.ir._call_graph import CallGraph
+from hlopass.ir._editing import attribute_lost_by_inlining, copy_body
 from hlopass.ir._effects import is_constraint
 from hlopass.ir._types import is_static, rank_of
-from hlopass.ir._walk import blocks_of, inputs_of
+from hlopass.ir._walk import blocks_of, inputs_of, ops_in
 from hlopass.sharding._attributes import ENTER_MANUAL, LEAVE_MANUAL, ShardingReader
 from hlopass.sharding._gspmd import describe
 from hlopass.sharding._model import Sharding
@@ -45,7 +47,25 @@ def lift_manual_regions(survey: Survey) -> list[Boundary]:
     for op in survey.manual_markers:
         if not op.is_erased:
             raise op.error(f"@{op.target} has no matching @{ENTER_MANUAL} in its block")
+    _inline_bodies(survey.module)
     return boundaries
+
+
+def _inline_bodies(module: Module) -> None:
+    """A call around a whole body is only GSPMD's spelling of a region. Left in, it can crash the TPU compiler."""
+    graph, inlined = CallGraph(module), set()
+    for function in graph.bottom_up():
+        for region in function.find(MANUAL_COMPUTATION):
+            ops = ops_in(region.raw.regions[0].blocks[0])
+            if BOUNDARY_INDEX in region.attributes and len(ops) == 2 and ops[0].name == "func.call":
+                call = Op(ops[0], module)
+                body = graph.functions[str(call.target)]
+                if body.has_body and not attribute_lost_by_inlining(call, body):
+                    call.replace_with(*copy_body(body.block, call.operands, call))
+                    inlined.add(body.symbol)
+    for symbol in inlined - module.symbol_users().keys() if inlined else ():
+        if not graph.functions[symbol].is_public:
+            graph.functions[symbol].erase()
 
 
 def manual_part(sharding: Sharding) -> Sharding:

@@ -29,6 +29,7 @@ class ManualScopes:
         """`kinds` has every manual region, with a value that is equal for those of equal manual axes."""
         self._callers: dict[str, Op | None] = {}
         self._kinds = dict(kinds)
+        self.copied_functions = False
         if kinds:
             self._specialize(module, set(map(function_of, sensitive)))
 
@@ -71,6 +72,7 @@ class ManualScopes:
                         calls.setdefault(callee, []).append(Op(op, module))
 
     def _copy(self, function: Function, symbol: str, calls: list[Op]) -> Function:
+        self.copied_functions = True
         copy = copy_function(function, function.module, symbol)
         for old, new in zip(function.find(MANUAL_COMPUTATION), copy.find(MANUAL_COMPUTATION)):
             self._kinds[new] = self._kinds[old]

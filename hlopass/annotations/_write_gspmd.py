@@ -11,6 +11,7 @@ from hlopass.annotations._writing import batching_ports, constrain_holder, first
 from hlopass.ir import Op, Port
 from hlopass.ir._editing import insert_call
 from hlopass.ir._effects import is_constraint
+from hlopass.ir._module import SymbolNames
 from hlopass.ir._types import is_tensor
 from hlopass.ir._walk import ops_in
 from hlopass.sharding._attributes import CONSTRAINT_TARGET, ENTER_MANUAL, GSPMD, LEAVE_MANUAL, SHARDY
@@ -27,8 +28,9 @@ def write_gspmd(found: Annotations) -> None:
     with batching_ports(found.survey):
         for annotation in found.values:
             _annotate(annotation, texts)
+    names = module._symbol_names()
     for region in found.regions:
-        _write_region(region)
+        _write_region(region, names)
     for op in found.survey.shardy_ops:
         if not op.is_erased and op.name != "sdy.return":
             _replace_shardy_op(op)
@@ -96,7 +98,7 @@ def _annotate(annotation: Annotation, texts: dict[tuple[Sharding, int], str]) ->
     holder.attributes[GSPMD] = f"{{{text}}}" if is_tuple else text
 
 
-def _write_region(region: Region) -> None:
+def _write_region(region: Region, names: SymbolNames) -> None:
     op, outer, inner = region.op, region.outer_axes, region.manual_axes
     block = op.raw.regions[0].blocks[0]
     adds_axes = Sharding(region.mesh)._count(region.own_axes) > 1
@@ -111,7 +113,7 @@ def _write_region(region: Region) -> None:
         for operand, argument, sharding in zip(op.operands, block.arguments, region.inputs())
     ]
     outputs = region.outputs()
-    call = _call_body(op, block, operands)
+    call = _call_body(op, block, operands, names)
     op.replace_with(
         *(
             cross(LEAVE_MANUAL, local, result.type, _under(sharding, inner), _under(sharding, outer))
@@ -120,15 +122,11 @@ def _write_region(region: Region) -> None:
     )
 
 
-def _call_body(region: Op, block: ir.Block, operands: list[ir.Value]) -> Op:
+def _call_body(region: Op, block: ir.Block, operands: list[ir.Value], names: SymbolNames) -> Op:
     module = region.module
     *body, terminator = ops_in(block)
-    is_call = len(body) == 1 and body[0].name == "func.call"
-    if is_call and [*body[0].operands, *body[0].results] == [*block.arguments, *terminator.operands]:
-        attributes = Op(body[0], module).attributes.raw_items()
-        return region.insert_before("func.call", operands, body[0].results.types, attributes)
-    function = module.add_function(
-        "manual_body", [each.type for each in block.arguments], region.raw.location
+    function = module._add_function(
+        names.claim("manual_body"), [each.type for each in block.arguments], region.raw.location
     )
     for old, new in zip(block.arguments, function.block.arguments):
         old.replace_all_uses_with(new)

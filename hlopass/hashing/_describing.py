@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -71,7 +71,9 @@ def _contrast(a: Any, b: Any) -> tuple[str, str, str]:
     if texts[0] == texts[1]:  # The same axis names, on different meshes.
         texts = [_text(a, named=False), _text(b, named=False)]
     skipped = (
-        max(0, len(os.path.commonprefix(texts)) - _CONTEXT) if max(map(len, texts)) > 3 * _CONTEXT else 0
+        max(0, len([*itertools.takewhile(bool, map(str.__eq__, *texts))]) - _CONTEXT)
+        if max(map(len, texts)) > 3 * _CONTEXT
+        else 0
     )
     left, right = (abridged(" ".join(("..." * bool(skipped) + text[skipped:]).split())) for text in texts)
     return "", left, right

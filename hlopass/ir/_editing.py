@@ -30,14 +30,14 @@ def inline(call: Op) -> None:
     callee = _callee(call)
     if callee is None:
         raise call.error(f"cannot inline '{call.name}': it does not call a function with a body")
-    if name := _attribute_lost_by_inlining(call, callee):
+    if name := attribute_lost_by_inlining(call, callee):
         raise call.error(f"cannot inline @{callee.symbol}: that would drop a {name}")
     call.replace_with(*copy_body(callee.block, call.operands, call))
 
 
 def is_inlinable(call: Op) -> bool:
     callee = _callee(call)
-    return callee is not None and not _attribute_lost_by_inlining(call, callee)
+    return callee is not None and not attribute_lost_by_inlining(call, callee)
 
 
 def _callee(call: Op) -> Function | None:
@@ -45,7 +45,7 @@ def _callee(call: Op) -> Function | None:
     return next((each for each in call.module.functions if each.symbol == symbol and each.has_body), None)
 
 
-def _attribute_lost_by_inlining(call: Op, callee: Function) -> str | None:
+def attribute_lost_by_inlining(call: Op, callee: Function) -> str | None:
     holders: list[Op | Port] = [call, *callee.ports]
     names = ("sdy.sharding", "mhlo.sharding", "mhlo.memory_kind", "mhlo.frontend_attributes")
     return next((name for holder in holders for name in names if name in holder.attributes), None)

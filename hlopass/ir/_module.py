@@ -132,9 +132,12 @@ class Module:
 
     def add_function(self, symbol: str, inputs: Sequence[ir.Type], location: ir.Location) -> Function:
         """Append a private function that returns nothing yet. A taken name gets a numeric suffix."""
+        return self._add_function(self._symbol_names().claim(symbol), inputs, location)
+
+    def _add_function(self, symbol: str, inputs: Sequence[ir.Type], location: ir.Location) -> Function:
         with self.scope():
             attributes = {
-                "sym_name": ir.StringAttr.get(self._symbol_names().claim(symbol)),
+                "sym_name": ir.StringAttr.get(symbol),
                 "sym_visibility": ir.StringAttr.get("private"),
                 "function_type": ir.TypeAttr.get(ir.FunctionType.get(list(inputs), [])),
             }
