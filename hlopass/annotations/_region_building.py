@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 from jaxlib.mlir import ir
 
+from hlopass.annotations._padding import padded, unpadded
 from hlopass.annotations._survey import MANUAL_COMPUTATION, Survey
 from hlopass.dialects import stablehlo
 from hlopass.ir import Op, Value
 from hlopass.ir._attributes import to_attribute
 from hlopass.ir._block_order import BlockOrder
 from hlopass.ir._effects import Effects
-from hlopass.ir._types import dtype_of, is_static, rank_of, shape_of, with_shape
+from hlopass.ir._types import is_static, rank_of, shape_of, with_shape
 from hlopass.ir._walk import inputs_of, remap_inputs, terminator_of
 from hlopass.sharding._gspmd import describe
 from hlopass.sharding._model import Sharding
@@ -145,7 +145,7 @@ class _Stage:
 
         results = block.owner.results
         for op, result in zip(leaving, results):
-            whole = self._module.value(_unpadded(result, op.result.type, self._before))
+            whole = self._module.value(unpadded(result, op.result.type, self._before))
             self._place(whole)
             op.replace_with(whole)
         stacks.update(zip(carried, list(results)[len(leaving) :]))
@@ -163,8 +163,7 @@ class _Stage:
     ) -> ir.Block:
         markers, stacks = self._component.markers, self._component.stacks
         operands = [
-            _padded(op.operands[0], self._whole_type(op, markers.entries[op]), self._before)
-            for op in entering
+            padded(op.operands[0], self._whole_type(op, markers.entries[op]), self._before) for op in entering
         ]
         operands += [stacks.get(value, value) for value in passed]
         types = [self._whole_type(op, markers.exits[op]) for op in leaving]
@@ -224,19 +223,3 @@ def _with_leading(type: ir.Type, size: int) -> ir.Type:
 
 def _reshaped(value: ir.Value, type: ir.Type, before: Op) -> ir.Value:
     return before.insert_before("stablehlo.reshape", [value], [type]).result
-
-
-def _padded(value: ir.Value, type: ir.Type, before: Op) -> ir.Value:
-    if value.type == type:
-        return value
-    zero = before.insert_constant(np.zeros((), dtype_of(type)))
-    extra = [after - size for size, after in zip(value.type.shape, type.shape)]
-    with before.building():
-        return stablehlo.pad(value, zero, [0] * len(extra), extra, [0] * len(extra))
-
-
-def _unpadded(value: ir.Value, type: ir.Type, before: Op) -> ir.Value:
-    if value.type == type:
-        return value
-    with before.building():
-        return stablehlo.slice(value, [0] * type.rank, type.shape, [1] * type.rank)

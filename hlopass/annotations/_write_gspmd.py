@@ -8,13 +8,20 @@ from jaxlib.mlir import ir
 
 from hlopass.annotations._collecting import Annotation, Annotations, Region, is_unconstrained
 from hlopass.annotations._writing import batching_ports, constrain_holder, first_op_after
-from hlopass.ir import Op, Port
+from hlopass.ir import Module, Op, Port
 from hlopass.ir._editing import insert_call
 from hlopass.ir._effects import is_constraint
 from hlopass.ir._module import SymbolNames
 from hlopass.ir._types import is_tensor
 from hlopass.ir._walk import ops_in
-from hlopass.sharding._attributes import CONSTRAINT_TARGET, ENTER_MANUAL, GSPMD, LEAVE_MANUAL, SHARDY
+from hlopass.sharding._attributes import (
+    CONSTRAINT_TARGET,
+    ENTER_MANUAL,
+    GSPMD,
+    LEAVE_MANUAL,
+    SHARDY,
+    ShardingReader,
+)
 from hlopass.sharding._gspmd import open_dims_text, to_gspmd
 from hlopass.sharding._mesh import Axis
 from hlopass.sharding._model import Sharding
@@ -38,6 +45,16 @@ def write_gspmd(found: Annotations) -> None:
         op.attributes.discard("sdy.sharding_rule")
     for op in module.children("sdy.mesh"):
         op.erase()
+
+
+def move_port_shardings_inside(module: Module) -> None:
+    """As constraints. XLA ignores the shardings on the signature of a computation that is only called."""
+    reader, main = ShardingReader(module), module.main
+    with main.batch():
+        for port in main.ports:
+            if shardings := reader.of_port(port):
+                port.attributes.discard(GSPMD)
+                constrain_holder(port, shardings, _constrain)
 
 
 def _text(sharding: Sharding) -> str:

@@ -33,7 +33,7 @@ def storage_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def host_array(value: Any, dtype: np.dtype[Any], label: str) -> Array:
     """As NumPy. A Python number takes `dtype`, and so does an array stored wider if that loses nothing."""
     if type(value).__module__.startswith("torch") or hasattr(value, "is_cuda"):
-        return _from_torch(value)
+        return from_torch(value)
     if not hasattr(value, "__array__") and not isinstance(value, bool | int | float | complex):
         raise HlopassError(f"{label} must be an array, not a {type(value).__name__}")
     array = np.asarray(value)
@@ -47,7 +47,7 @@ def host_array(value: Any, dtype: np.dtype[Any], label: str) -> Array:
     return array
 
 
-def _from_torch(tensor: Any) -> Array:
+def from_torch(tensor: Any) -> Array:
     import torch
 
     tensor = getattr(tensor, "global_tensor", tensor).detach().cpu().resolve_conj()

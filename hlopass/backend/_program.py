@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from hlopass.annotations._normalizing import normalize, set_device_count
+from hlopass.annotations._padding import pad_signature
 from hlopass.annotations._survey import Style, Survey
 from hlopass.annotations._transfers import respell_memory_kinds
 from hlopass.backend._report import Buffer, Report
@@ -85,6 +86,8 @@ class Program:
             normalize(module, self.style)
         set_device_count(module, self.device_count)
         respell_memory_kinds(module, MemoryKind.DEVICE)
+        with module.scope():
+            pad_signature(module)
         for nested in module.children("builtin.module"):
             nested.erase()
         module.main.attributes.update(sym_name="main", sym_visibility="public")

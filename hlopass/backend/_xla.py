@@ -50,7 +50,8 @@ def compile_bytecode(
     compile = client.compile_and_load if load else client.compile
     options = _options(devices, shardy=shardy, overrides=overrides)
     with mlir.make_ir_context():
-        return compile(ir.Module.parse(bytecode), xla_client.DeviceList(tuple(devices)), options)
+        module = bytecode if jax.__version_info__ < (0, 7, 2) else ir.Module.parse(bytecode)
+        return compile(module, xla_client.DeviceList(tuple(devices)), options)
 
 
 def serialize(executable: Any, devices: Sequence[Any], *, is_loaded: bool) -> bytes:
@@ -73,9 +74,10 @@ def gspmd_sharding(devices: Sequence[Any], text: str, memory_kind: str | None) -
 
 
 def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[..., Any]:
-    handler: Callable[..., Any] = xla_client.array_result_handler(
-        jax.core.ShapedArray(tuple(shape), dtype), sharding, committed=True
-    )
+    # Where the checks exist, they fail on arrays that are not yet taken apart.
+    unchecked = {"_skip_checks": True} if "_skip_checks" in xla_client.array_result_handler.__doc__ else {}
+    aval = jax.core.ShapedArray(tuple(shape), dtype)
+    handler: Callable[..., Any] = xla_client.array_result_handler(aval, sharding, committed=True, **unchecked)
     return handler
 
 

@@ -18,7 +18,8 @@ from hlopass.ir._walk import is_used, ops_in, terminator_of
 if TYPE_CHECKING:
     from hlopass.ir._module import Module
 
-NAME_ATTRIBUTES = ("hlopass.name", "jax.arg_info", "jax.result_info")
+NAME = "hlopass.name"
+NAME_ATTRIBUTES = (NAME, "jax.arg_info", "jax.result_info")
 MEMORY_KIND = "mhlo.memory_kind"
 FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 PLACEMENT = "_xla_buffer_placement"
@@ -104,10 +105,15 @@ class Function(Op):
     def add_input(self, type: ir.Type, attributes: Mapping[str, Any] | None = None) -> Value:
         """Append an argument to a function that nothing calls."""
         self._require_uncalled("add an argument to")
-        rows = [*self._rows("arg_attrs"), self._row(attributes)]
-        argument = self.block.add_argument(type, self.raw.location)
+        return self._add_inputs([type], attributes)[0]
+
+    def _add_inputs(
+        self, types: Sequence[ir.Type], attributes: Mapping[str, Any] | None = None
+    ) -> list[Value]:
+        rows = [*self._rows("arg_attrs"), *(self._row(attributes) for _ in types)]
+        arguments = [Value(self.block.add_argument(type, self.raw.location), self.module) for type in types]
         self._retype(rows, self._rows("res_attrs"))
-        return Value(argument, self.module)
+        return arguments
 
     def drop_inputs(self, *indices: int) -> None:
         """Remove unused arguments, here and at every call."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hlopass.ir._function import NAME
 from hlopass.ir._module import Module
 
 BUNDLE_MODULE = "functions/forward.bytecode"
@@ -26,7 +27,7 @@ def apply_bundle_metadata(module: Module, folder: Path, freeze_weights: bool) ->
         with main.batch():
             for port, origin in zip(main.inputs, origins, strict=True):
                 kind, position = origin["type_"], int(origin["position"])
-                port.attributes["hlopass.name"] = origin["name"] or f"{kind}{position}"
+                port.attributes[NAME] = origin["name"] or f"{kind}{position}"
                 if kind == "input_arg":
                     user_inputs[port.index] = position
                 elif freeze_weights:

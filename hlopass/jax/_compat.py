@@ -61,6 +61,15 @@ def tracing_settings(*, x64: bool) -> Iterator[None]:
         yield
 
 
+def tracing_context() -> Any:
+    """The settings that change what a function traces to, beyond those that hlopass sets itself."""
+    return (
+        config.default_matmul_precision.value,
+        config.threefry_partitionable.value,
+        config.default_prng_impl.value,
+    )
+
+
 def x64_enabled(enabled: bool) -> Any:
     return config.enable_x64(enabled)
 

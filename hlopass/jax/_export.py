@@ -12,6 +12,7 @@ from hlopass._errors import HlopassError, unknown_name
 from hlopass.annotations._normalizing import normalize
 from hlopass.annotations._survey import Style
 from hlopass.ir import Module
+from hlopass.ir._function import NAME
 from hlopass.ir._jaxlib import new_context
 from hlopass.sharding._jax import mesh_from_jax
 from hlopass.sharding._mesh import Mesh
@@ -74,7 +75,7 @@ def export(
     main = module.main
     with main.batch():
         for port, path in zip(main.inputs[len(main.inputs) - len(paths) :], paths):
-            port.attributes["hlopass.name"] = path
+            port.attributes[NAME] = path
     return module
 
 

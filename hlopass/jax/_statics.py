@@ -61,6 +61,9 @@ def _array_key(value: Any) -> tuple[Hashable, ...]:
         import jax
 
         return str(value.dtype), *_array_key(jax.random.key_data(value))
+    if hasattr(value, "requires_grad"):
+        hint = "pass it in a tuple, list or dict, or register its container with torch's pytree"
+        raise HlopassError("a tensor cannot be part of a static argument", notes=[hint])
     array = np.asarray(value)
     if array.dtype.hasobject:
         return array.shape, static_key(array.ravel().tolist())

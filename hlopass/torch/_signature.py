@@ -1,0 +1,115 @@
+"""Gives an exported graph the user's signature.
+
+torch_xla's own arguments are whatever data its traversal met: lifted scalars, captured tensors and the seed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hlopass._errors import HlopassError
+from hlopass.backend._arrays import from_torch
+from hlopass.ir import Function, Op, Value
+from hlopass.ir._editing import erase_dead_ops
+from hlopass.ir._effects import is_constraint
+from hlopass.ir._function import DONOR, NAME
+from hlopass.sharding._attributes import CONSTRAINT_TARGET, GSPMD
+from hlopass.torch import _compat
+
+STAND_IN = "hlopass.input"
+
+
+class Input(NamedTuple):
+    name: str
+    tensor: Any
+    is_donated: bool
+    is_frozen: bool
+
+
+class Traced(NamedTuple):
+    bytecode: bytes
+    """It returns the function's results, and then each stand-in as the function left it."""
+    result_names: list[str]
+    data: list[tuple[int, Any]]
+    """The id and tensor behind each of its arguments."""
+
+
+def arrange_signature(main: Function, inputs: Sequence[Input], traced: Traced) -> None:
+    calls = {
+        int(op.attributes["backend_config"]): op for op in main.find("stablehlo.custom_call", target=STAND_IN)
+    }
+    shardings = [_take_sharding(calls.get(index), each) for index, each in enumerate(inputs)]
+    _arrange_results(main, inputs, traced.result_names, calls)
+
+    seeds = [port for port, (id, _) in zip(main.inputs, traced.data) if id == _compat.random_seed_id()]
+    for port, (id, tensor) in zip(main.inputs, traced.data, strict=True):
+        if id != _compat.random_seed_id():
+            _bake_in(port.value, tensor, port.attributes.get(GSPMD), main.first_op)
+    kept = []
+    for index, (each, sharding) in enumerate(zip(inputs, shardings)):
+        if not each.is_frozen:
+            kept.append((index, each, sharding))
+        elif index in calls:
+            _bake_in(calls[index].result, each.tensor, sharding, calls[index])
+
+    first = len(traced.data)
+    arguments = main._add_inputs([_compat.type_of(each.tensor, main.module.context) for _, each, _ in kept])
+    for (index, _, _), argument in zip(kept, arguments):
+        if index in calls:
+            calls[index].result.replace_uses_with(argument)
+    erase_dead_ops(main.module)
+    main._keep_inputs([*range(first, first + len(kept)), *(port.index for port in seeds)])
+    with main.batch():
+        for port, (_, each, sharding) in zip(main.inputs, kept):
+            port.attributes.update({NAME: each.name} | ({GSPMD: sharding} if sharding else {}))
+            port.attributes.update({DONOR: True} if each.is_donated else {})
+        for port in main.inputs[len(kept) :]:
+            port.attributes[NAME] = "rng_seed"
+
+
+def _take_sharding(call: Op | None, input: Input) -> str | None:
+    """How the function marked the input before anything read it, or else how the caller had."""
+    users = call.result.users if call else []
+    if (
+        call
+        and len(users) == 1
+        and is_constraint(users[0].raw)
+        and not users[0].attributes.get("backend_config")
+    ):
+        marked = str(users[0].attributes[GSPMD])
+        users[0].replace_with(call.result)
+        return marked
+    if call and GSPMD in call.attributes:
+        return str(call.attributes[GSPMD])
+    text = _compat.sharding_text(input.tensor) if input.tensor.is_xla else ""
+    return text if text not in ("", "{unknown}") else None
+
+
+def _arrange_results(main: Function, inputs: Sequence[Input], names: list[str], calls: dict[int, Op]) -> None:
+    unchanged, kept = [], list(names)
+    for index, (each, value) in enumerate(zip(inputs, main.terminator.operands[len(names) :], strict=True)):
+        while value.producer and is_constraint(value.producer.raw):
+            [value] = value.producer.operands
+        if value.producer and value.producer == calls.get(index):
+            unchanged.append(len(names) + index)
+        elif each.is_frozen:
+            raise HlopassError(
+                f"cannot freeze '{each.name}': the function changes it", notes=["call eval() first?"]
+            )
+        else:
+            kept.append(each.name)
+    main.drop_outputs(*unchanged)
+    with main.batch():
+        for port, name in zip(main.outputs, kept, strict=True):
+            port.attributes[NAME] = name
+
+
+def _bake_in(value: Value, tensor: Any, sharding: str | None, before: Op) -> None:
+    if tensor.is_meta:
+        raise HlopassError("cannot freeze a weight on the meta device: it has no values")
+    constant = before.insert_constant(from_torch(tensor).astype(value.dtype))
+    if value.shape and sharding not in (None, "{unknown}"):
+        attributes = {"call_target_name": CONSTRAINT_TARGET, GSPMD: sharding}
+        constant = before.insert_before("stablehlo.custom_call", [constant], [value.type], attributes).result
+    value.replace_uses_with(constant)

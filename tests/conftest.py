@@ -1,0 +1,51 @@
+import importlib.util
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before libtpu, torch_xla or jax load.
+os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_DEVICE="CPU", CPU_NUM_DEVICES="8", JAX_NUM_CPU_DEVICES="8")
+if not os.environ.get("HLOPASS_TEST_TPU"):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+_CACHE = tempfile.TemporaryDirectory(prefix="hlopass-tests-")
+os.environ["HLOPASS_CACHE_DIR"] = _CACHE.name
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# CI names here the packages whose absence is a failure and not a skip.
+_REQUIRED = os.environ.get("HLOPASS_TEST_REQUIRE", "").split(",")
+_MISSING = [name for name in ("libtpu", "torch_xla") if importlib.util.find_spec(name) is None]
+collect_ignore = ["torch"] if "torch_xla" in _MISSING else []
+
+
+def pytest_configure():
+    for name in set(_MISSING) & set(_REQUIRED):
+        raise pytest.UsageError(f"{name} is required for this run, and is not installed")
+
+
+def pytest_report_header():
+    return [f"{name} is not installed, so its tests do not run" for name in _MISSING]
+
+
+def pytest_runtest_setup(item):
+    for name in _MISSING:
+        if item.get_closest_marker(name):
+            pytest.skip(f"needs {name}")
+    if item.get_closest_marker("tpu_hardware") and not os.environ.get("HLOPASS_TEST_TPU"):
+        pytest.skip("needs a TPU and HLOPASS_TEST_TPU=1")
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HLOPASS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "executables-v1"

@@ -1,0 +1,77 @@
+"""What many tests need: running things as a user would, and small modules."""
+
+import contextlib
+import io
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+import hlopass
+from hlopass.cli._app import exit_status_of
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+EXAMPLES = ROOT / "examples"
+HLOPASS = [sys.executable, "-m", "hlopass"]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def cli(*arguments, stdin=b""):
+    """The command line, in this process."""
+    streams = [io.TextIOWrapper(io.BytesIO(data), "utf-8") for data in (stdin, b"", b"")]
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(sys, "stdin", streams[0]),
+        contextlib.redirect_stdout(streams[1]),
+        contextlib.redirect_stderr(streams[2]),
+    ):
+        status = exit_status_of([str(each) for each in arguments])
+    for stream in streams:
+        stream.flush()
+    return Outcome(status, *(stream.buffer.getvalue().decode(errors="replace") for stream in streams[1:]))
+
+
+def process(*arguments, env=None, cwd=None):
+    """The command line, in a new process."""
+    done = subprocess.run(
+        [*HLOPASS, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def run_python(code, env=None):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})})
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def execute(module, *arrays):
+    return [np.asarray(each) for each in hlopass.compile(module)(*arrays)]
+
+
+def unary(body="%y = stablehlo.sine %x : T", type="tensor<8xf32>", attributes="", rest=""):
+    """The text of a module that takes %x and returns %y, both of the type T."""
+    argument = f"%x: T {{{attributes}}}" if attributes else "%x: T"
+    text = f"module {{\nfunc.func @main({argument}) -> T {{\n{body}\nreturn %y : T\n}}\n{rest}\n}}\n"
+    return typed(text, type)
+
+
+def typed(text, type):
+    return re.sub(r"(?<![\w\]])T\b", type, text)
