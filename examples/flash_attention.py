@@ -64,10 +64,9 @@ def main(output):
     bridged = hlopass.run(export(model, (x,), mesh=mesh), "bridge")
     executable = hlopass.compile(bridged, target="v5e:2x4")
     executable.save(output)
+    report = executable.report
     kernels = bridged.find("stablehlo.custom_call", target="tpu_custom_call")
-    print(
-        f"{len(kernels)} Pallas kernel, {executable.report.memory.total:,} bytes on each {executable.report.device_kind}"
-    )
+    print(f"{len(kernels)} Pallas kernel, {report.memory.total:,} bytes on each {report.device_kind}")
 
 
 if __name__ == "__main__":

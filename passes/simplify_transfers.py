@@ -38,7 +38,7 @@ class SimplifyTransfers(Pass):
             if kind is destination(transfer) and after in (None, before) and not _does_more(transfer):
                 transfer.replace_with(source)
             elif after is None and before is not None and not before.is_open:
-                reader.copy_to_result(source, transfer)
+                reader.annotate(transfer, before)
 
 
 def _stated_kind(value: Value, arguments: dict[Value, MemoryKind | None]) -> MemoryKind | None:

@@ -52,7 +52,7 @@ def lift_manual_regions(survey: Survey) -> list[Boundary]:
 
 
 def _inline_bodies(module: Module) -> None:
-    """A call around a whole body is only GSPMD's spelling of a region. Left in, it can crash the TPU compiler."""
+    """A call around a whole body only spells a region. Left in, it can crash the TPU compiler."""
     graph, inlined = CallGraph(module), set()
     for function in graph.bottom_up():
         for region in function.find(MANUAL_COMPUTATION):

@@ -55,7 +55,7 @@ class HostValues:
         if op.name in _RETURNS and op.parent:
             op = op.parent
         blocks = list(blocks_of(op.raw))
-        callee = self._functions.get(op.attributes.get("callee") or op.attributes.get("decomposition"))
+        callee = self._functions.get(op.attributes.get("callee") or op.attributes.get("decomposition", ""))
         blocks += blocks_of(callee.raw) if callee else ()
         return [
             *op.results,
@@ -63,7 +63,7 @@ class HostValues:
         ]
 
     def check_results(self) -> None:
-        """Refuse what the TPU compiler refuses: a device result that is computed from host memory untransferred.
+        """Refuse what the TPU compiler refuses: a device result computed from host memory untransferred.
 
         It errs towards accepting, by following only the paths that it is sure of.
         """

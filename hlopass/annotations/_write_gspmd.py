@@ -100,7 +100,7 @@ def _annotate(annotation: Annotation, texts: dict[tuple[Sharding, int], str]) ->
         holder.replace_with(_constrain(holder.operands[0], shardings[0], holder))
         return
     holder.attributes.discard(SHARDY, GSPMD)
-    # Only a constraint can leave a dimension open. An entry's argument has to be laid out somehow, so it closes.
+    # Only a constraint can leave a dimension open. An entry's argument needs a layout, so it closes.
     is_argument = isinstance(holder, Port) and holder.is_input and holder.function.is_public
     if not is_argument and any(each.is_open and not is_unconstrained(each) for each in shardings):
         constrain_holder(holder, [None if is_unconstrained(each) else each for each in shardings], _constrain)

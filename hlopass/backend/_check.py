@@ -79,8 +79,8 @@ def check(
 ) -> Comparison:
     """Run both modules on simulated CPU devices, with `inputs` or with seeded random ones.
 
-    Integers must be equal. Floats must be within `atol + rtol * abs(before)`, where by default `rtol` suits the
-    dtype and `atol` is a tenth of `rtol` times the result's largest magnitude.
+    Integers must be equal. Floats must be within `atol + rtol * abs(before)`, where by default `rtol` suits
+    the dtype and `atol` is a tenth of `rtol` times the result's largest magnitude.
     """
     return compare(compile(before), compile(after), inputs, seed=seed, rtol=rtol, atol=atol)
 
@@ -142,6 +142,7 @@ def _random_array(random: np.random.Generator, buffer: Buffer, *, positive: bool
         low, high = (0, 2) if dtype == np.bool_ else (1, 2) if positive else (0, 8)
         return np.asarray(random.integers(low, high, shape)).astype(dtype)
     fan_in = max(shape[-2:]) if len(shape) > 1 and 0 not in shape else 1
+    values: Array
     if positive or not shape:
         values = random.uniform(0.25, 1.0, shape) / fan_in
     else:

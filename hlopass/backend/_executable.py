@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Executable:
-    """Get one from `hlopass.compile` or `hlopass.load_executable`. It is loaded onto devices at its first call."""
+    """Get one from `hlopass.compile` or `hlopass.load_executable`. Its first call loads it."""
 
     def __init__(self, artifact: Artifact, module: Module) -> None:
         self._artifact = artifact

@@ -8,7 +8,7 @@ from typing import Any
 
 from hlopass.backend._report import Collective
 
-_KINDS = "all-gather|all-reduce|all-to-all|collective-broadcast|collective-permute|ragged-all-to-all|reduce-scatter"
+_KINDS = "all-(?:gather|reduce|to-all)|collective-(?:broadcast|permute)|ragged-all-to-all|reduce-scatter"
 _OPCODE = re.compile(rf" ({_KINDS})(-done)?\(")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+([0-9]+)[a-z0-9]*)\[([0-9,]*)\]")
 _CHANNEL = re.compile(r"channel_id=[0-9]+")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from hlopass.annotations._padding import pad_signature
 from hlopass.backend import _xla
 from hlopass.backend._artifact import Artifact
 from hlopass.backend._devices import assign, capacity_of, devices_of
@@ -14,23 +15,31 @@ from hlopass.backend._hlo_collectives import count_collectives
 from hlopass.backend._job import CompilerRefusal, Job
 from hlopass.backend._report import Buffer, Memory, Report
 from hlopass.backend._targets import Target
+from hlopass.ir import parse
+from hlopass.sharding._attributes import GSPMD
 from hlopass.sharding._gspmd import parse_gspmd, to_gspmd
+from hlopass.sharding._parsing import parse as parse_sharding
 
 
 def run_job(job: Job, bytecode: bytes) -> Artifact:
     target = Target(job.target, job.slices)
     devices = assign(devices_of(target, job.device_count), job.device_count, job.mesh_shape)
-    started, load = time.perf_counter(), not target.is_topology
-    try:
-        executable = _xla.compile_bytecode(
+    started, load, is_sharded = time.perf_counter(), not target.is_topology, len(devices) > 1
+
+    def build(bytecode: bytes) -> tuple[Any, tuple[Buffer, ...]]:
+        made = _xla.compile_bytecode(
             bytecode, devices, shardy=job.partitioner == "shardy", overrides=job.options, load=load
         )
+        return made, _with_shardings(job.results, made.get_output_shardings() if is_sharded else None)
+
+    try:
+        executable, results = build(bytecode)
+        if job.partitioner == "gspmd" and (padded := _with_padded_results(bytecode, results)):
+            executable, results = build(padded)
         seconds = time.perf_counter() - started
         serialized = _xla.serialize(executable, devices, is_loaded=load)
     except (RuntimeError, ValueError) as error:
         raise CompilerRefusal(str(error)) from None
-    is_sharded = len(devices) > 1
-    results = _with_shardings(job.results, executable.get_output_shardings() if is_sharded else None)
     report = Report(
         target=target.name,
         slices=target.slices,
@@ -54,6 +63,29 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         results=results,
     )
     return Artifact(report, serialized)
+
+
+def _with_padded_results(bytecode: bytes, results: Sequence[Buffer]) -> bytes | None:
+    """The module again, if GSPMD chose by itself to shard a result unevenly."""
+    uneven = {
+        index: each.sharding
+        for index, each in enumerate(results)
+        if any(size % tiles for size, tiles in zip(each.shape, parse_sharding(each.sharding).tiles))
+    }
+    if not uneven:
+        return None
+    module = parse(bytecode)
+    if not (
+        ports := [
+            port for port in module.main.outputs if port.index in uneven and GSPMD not in port.attributes
+        ]
+    ):
+        return None
+    for port in ports:
+        port.attributes[GSPMD] = uneven[port.index]
+    with module.scope():
+        pad_signature(module)
+    return module._native_bytecode()
 
 
 def _with_shardings(buffers: tuple[Buffer, ...], protos: Sequence[Any] | None) -> tuple[Buffer, ...]:

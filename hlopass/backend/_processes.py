@@ -53,7 +53,8 @@ class Cluster(NamedTuple):
             joined.result(self.timeout)
         except TimeoutError:
             raise HlopassError(
-                f"timed out after {self.timeout} s: not all {self.num_processes} processes joined {self.coordinator}",
+                f"timed out after {self.timeout} s: not all {self.num_processes} processes "
+                f"joined {self.coordinator}",
                 notes=["start one for each --process-id, with the same --coordinator, or raise --timeout"],
             ) from None
 

@@ -37,8 +37,8 @@ def check_custom_calls(program: Program, target: Target) -> None:
         for platform, pattern in _PLATFORM_CALLS.items():
             if platform != target.platform and pattern.fullmatch(name):
                 raise op.error(
-                    f"@{name} runs only on {'a GPU' if platform == 'cuda' else f'a {platform.upper()}'}, and the target is {target}",
-                    f"export it again with platforms=['{target.platform}'], or splice it with --target {target.name}",
+                    f"@{name} is {platform.upper()}-only, and the target is {target}",
+                    f"export it again for {target.platform}, or splice its kernel with --target {target.name}",
                 )
 
 
@@ -64,7 +64,7 @@ def explain_failure(program: Program, target: Target, message: str) -> HlopassEr
             ):
                 return calls[name].error(
                     f"the compiler for {target} does not know the custom call @{name}",
-                    f"if it is a call site, splice its kernel in: hlopass run --pipeline bridge --bind {name}=FILE.py:FN",
+                    f"if it is a call site, bind it: hlopass run --pipeline bridge --bind {name}=FILE.py:FN",
                 )
     hints = filter(None, [default_kind_hint(program.module)])
     return program.module.error(f"the compiler for {target} refused the module: {said}", *hints)

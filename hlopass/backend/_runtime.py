@@ -92,7 +92,7 @@ def _assigned_devices(report: Report, place: SourceLocation) -> list[Any]:
     if devices[0].device_kind != report.device_kind or not by_id.keys() >= set(report.device_assignment):
         raise HlopassError(
             f"the executable is for {report.num_devices} x {report.device_kind} ({compiled_for}), "
-            f"and this machine has {len(devices)} x {devices[0].device_kind} with other ids or of another kind",
+            f"and this machine has {len(devices)} x {devices[0].device_kind}, which do not match",
             place,
             ["compile the module again for this machine"],
         )

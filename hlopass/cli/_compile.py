@@ -55,7 +55,8 @@ def command(
 ) -> int:
     """Compile for a target, and report memory, FLOPs and collectives.
 
-    A TPU topology needs no TPU. Exits 1 if the program does not fit. JSON is one line for each input and target.
+    A TPU topology needs no TPU. Exits 1 if the program does not fit.
+    JSON is one line for each input and target.
     """
     from hlopass.backend._targets import Target
 

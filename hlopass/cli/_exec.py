@@ -37,7 +37,8 @@ def command(
 ) -> None:
     """Run a module or an .hlox on the arrays in an .npz file.
 
-    bf16 and fp8 are stored as float32, and int4 as int8. An .hlox holds machine code: run only those you trust.
+    bf16 and fp8 are stored as float32, and int4 as int8.
+    An .hlox holds machine code: run only those you trust.
     """
     from hlopass.annotations._survey import Survey
     from hlopass.backend._arrays import read_inputs, write_outputs

@@ -39,7 +39,7 @@ class Difference(NamedTuple):
 
 
 def diff(a: Module, b: Module) -> list[Difference]:
-    """The causes of a difference in canonical hash, earliest first. Empty exactly when the hashes are equal."""
+    """The causes of a difference in canonical hash, earliest first. Empty only for equal hashes."""
     return list(
         dict.fromkeys(_Comparison(a, b).run((canonical_graph(Survey(a)), canonical_graph(Survey(b)))))
     )
@@ -131,9 +131,10 @@ class _Comparison:
                 return [Difference(subject_of(extra), "", *sides, *places)], [
                     (same, b) if extra is a else (a, same)
                 ]
-        places = (self._location(a, 0), self._location(b, 1))
         lined_up = [pair for pair in zip(a.inputs, b.inputs) if pair[0].label.name == pair[1].label.name]
-        return [Difference("op", "", subject_of(a), subject_of(b), *places)], lined_up
+        return [
+            Difference("op", "", subject_of(a), subject_of(b), self._location(a, 0), self._location(b, 1))
+        ], lined_up
 
     def _difference(self, pair: Pair, aspect: str, a: str, b: str) -> Difference:
         return Difference(

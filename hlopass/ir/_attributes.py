@@ -86,7 +86,7 @@ def to_attribute(value: Any, context: ir.Context, like: ir.Attribute | None = No
 def _text_attribute(text: str, context: ir.Context, like: ir.Attribute | None) -> ir.Attribute:
     if isinstance(like, ir.FlatSymbolRefAttr):
         return ir.FlatSymbolRefAttr.get(text, context)
-    if type(like) is ir.Attribute and str(like).startswith("#stablehlo<"):
+    if not isinstance(like, ir.StringAttr) and str(like).startswith("#stablehlo<"):
         return ir.Attribute.parse(f"{str(like).rpartition(' ')[0]} {text}>", context)
     return ir.StringAttr.get(text.encode(errors="surrogateescape"), context)
 

@@ -52,7 +52,7 @@ def fold_branches(module: Module) -> None:
 
 
 def _fold_once(module: Module) -> bool:
-    graph, branching = CallGraph(module), set()
+    graph, branching = CallGraph(module), set[str]()
     for function in graph.bottom_up():
         if function.find(*_BRANCHES) or not branching.isdisjoint(graph.callees(function.symbol)):
             branching.add(function.symbol)

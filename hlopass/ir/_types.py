@@ -61,6 +61,10 @@ def dtype_of(type: ir.Type) -> np.dtype[Any]:
     return dtype_named(name)
 
 
+def has_dtype(type: ir.Type) -> bool:
+    return str(type.element_type) in _DTYPE_NAMES
+
+
 def tensor_type(shape: Sequence[int], dtype: Any, context: ir.Context | None = None) -> ir.Type:
     """The tensor type with this shape and NumPy dtype."""
     element = _ELEMENT_TYPES.get(np.dtype(dtype).name)

@@ -37,7 +37,6 @@ def as_function(module: Module) -> Any:
     expected = [(shape_of(type), dtype_of(type)) for type in main.type.inputs]
     names = [f"{port} ({port.name})" if port.name else str(port) for port in main.inputs]
 
-    @jax.jit
     def call(*arrays: Any) -> Any:
         if len(arrays) != len(expected):
             raise HlopassError(f"the module takes {len(expected)} arguments, not {len(arrays)}")
@@ -52,7 +51,7 @@ def as_function(module: Module) -> Any:
         results = _CALL.bind(*_on_devices(plain, program.device_count), program=program)
         return results[0] if len(results) == 1 else tuple(results)
 
-    return call
+    return jax.jit(call)
 
 
 def _on_devices(arrays: Sequence[Any], count: int) -> Sequence[Any]:

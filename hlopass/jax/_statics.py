@@ -9,7 +9,7 @@ import hashlib
 import struct
 import types
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ _pack_float = struct.Struct("d").pack
 
 def static_key(value: Any) -> Hashable:
     """Tells 1, 1.0 and True apart, and 0.0 from -0.0. Sees into mutable values; keeps no function alive."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _EXACT_TYPES:
         return kind, value
     if kind is float:
@@ -92,7 +92,7 @@ class _Identity:
     def __init__(self, referent: Any) -> None:
         self._id = id(referent)
         try:
-            self._get = weakref.ref(referent)
+            self._get: Callable[[], Any] = weakref.ref(referent)
         except TypeError:
             self._get = lambda: referent
 

@@ -80,7 +80,8 @@ def _choices(type: Any) -> dict[str, Any]:
         return _BOOLEANS
     if typing.get_origin(type) is typing.Literal:
         return {str(choice): choice for choice in typing.get_args(type)}
-    return {str(member.value): member for member in type} if isinstance(type, enum.EnumMeta) else {}
+    members: list[enum.Enum] = list(type) if isinstance(type, enum.EnumMeta) else []
+    return {str(member.value): member for member in members}
 
 
 def describe_type(type: Any) -> str:

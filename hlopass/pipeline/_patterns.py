@@ -17,7 +17,7 @@ from hlopass.annotations._inheriting import with_sharding_of
 from hlopass.ir import Module, Op
 from hlopass.ir._editing import erase_if_dead, pack
 from hlopass.ir._effects import Effects
-from hlopass.ir._types import leaf_types
+from hlopass.ir._types import leaf_types, types_of
 from hlopass.ir._walk import defining_op, inputs_of
 from hlopass.pipeline._pass import Pass
 from hlopass.pipeline._user_code import summary, user_frames
@@ -149,10 +149,6 @@ def _values(returned: Any, op: Op, name: str) -> list[ir.Value]:
     if not all(isinstance(value, ir.Value) for value in values):
         raise op.error(f"the pattern '{name}' returned {returned!r}; it must return values, an op or None")
     types = op.raw.results.types
-    if (
-        len(types) == 1
-        and isinstance(types[0], ir.TupleType)
-        and [each.type for each in values] == leaf_types(types)
-    ):
+    if len(types) == 1 and isinstance(types[0], ir.TupleType) and types_of(values) == leaf_types(types):
         return [pack(iter(values), types[0], op)]
     return values

@@ -8,14 +8,15 @@ from dataclasses import replace
 from jaxlib.mlir import ir
 
 from hlopass._errors import HlopassError
+from hlopass.dialects import sdy
 from hlopass.ir import Function, MemoryKind, Module, Op, Port, Value
 from hlopass.ir._attributes import to_python
 from hlopass.ir._types import leaf_types, rank_of
-from hlopass.sharding._gspmd import has_invented_names, to_gspmd, with_open_dims
+from hlopass.sharding._gspmd import has_invented_names, open_dims_text, to_gspmd, with_open_dims
 from hlopass.sharding._mesh import Mesh, check_no_device_missing
 from hlopass.sharding._model import Sharding
 from hlopass.sharding._parsing import blaming, parse_any
-from hlopass.sharding._shardy import parse_mesh, sharding_body
+from hlopass.sharding._shardy import parse_mesh, to_shardy
 
 GSPMD = "mhlo.sharding"
 SHARDY = "sdy.sharding"
@@ -109,16 +110,33 @@ class ShardingReader:
             self._functions[owner] = Function(owner, value._module).inputs
         return next(iter(self.of_port(self._functions[owner][argument.arg_number])), None)
 
-    def copy_to_result(self, value: Value, op: Op) -> None:
-        """Write the sharding of `value` on the one result of `op`, in the style that the module uses."""
-        sharding = self.of_value(value)
-        assert sharding is not None
+    def spelled(self, sharding: Sharding, context: ir.Context) -> tuple[str, ir.Attribute]:
+        """An attribute's name and value, in the style that the sharding was read in."""
         symbol = next((symbol for symbol, mesh in self.meshes.items() if mesh == sharding.mesh), None)
         if symbol is None and has_invented_names(sharding):
-            op.attributes[GSPMD] = to_gspmd(sharding)
-        else:
-            text = f"#sdy.sharding_per_value<[{sharding_body(sharding, symbol)}]>"
-            op.attributes[SHARDY] = ir.Attribute.parse(text, op.module.context)
+            return GSPMD, ir.StringAttr.get(to_gspmd(sharding), context)
+        return SHARDY, ir.Attribute.parse(to_shardy(sharding, symbol), context)
+
+    def annotate(self, op: Op, sharding: Sharding) -> None:
+        """Write a sharding on the one result of `op`."""
+        name, attribute = self.spelled(sharding, op.module.context)
+        is_list = name == SHARDY
+        op.attributes[name] = (
+            sdy.TensorShardingPerValueAttr.get([attribute], op.module.context) if is_list else attribute
+        )
+
+    def constrain(self, value: ir.Value, sharding: Sharding, before: Op) -> ir.Value:
+        name, attribute = self.spelled(sharding, before.module.context)
+        if name == SHARDY:
+            return before.insert_before(
+                "sdy.sharding_constraint", [value], [value.type], {"sharding": attribute}
+            ).result
+        attributes = {
+            "call_target_name": CONSTRAINT_TARGET,
+            "backend_config": open_dims_text(sharding),
+            GSPMD: attribute,
+        }
+        return before.insert_before("stablehlo.custom_call", [value], [value.type], attributes).result
 
 
 def sharding_of(item: Port | Value) -> Sharding | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def infer_mesh(shardings: Iterable[Sharding]) -> Mesh | None:
     tilings = _coordinates(telling, [[dim.axes for dim in sharding.dims] for sharding in telling])
     groupings = _coordinates(telling, [[each.manual, each.replicated, each.unreduced] for each in telling])
     # A set of axes fixes groups of devices but not their numbering, so its own is only a first guess.
-    attempts = (
+    attempts: Sequence[Callable[[], list[Integers] | None]] = (
         lambda: _plain_axes([*tilings, *map(relabelled, groupings)], len(devices)),
         lambda: _finest_digits([*tilings, *groupings]),
         lambda: _with_groupings(_finest_digits(tilings), groupings),

@@ -18,7 +18,9 @@ _LONGEST_INTEGER = 18
 
 class Scanner:
     def __init__(self, text: str) -> None:
-        self._tokens = [token for token in _TOKEN.findall(text) if not token.startswith("/*")][::-1]
+        self._tokens: list[str] = [token for token in _TOKEN.findall(text) if not token.startswith("/*")][
+            ::-1
+        ]
 
     def peek(self) -> str:
         """The next token, or "" at the end."""

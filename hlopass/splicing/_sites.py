@@ -56,7 +56,7 @@ def _exact(value: Any) -> Hashable:
         return (list, *map(_exact, value))
     if isinstance(value, dict):
         return (dict, *((key, _exact(each)) for key, each in value.items()))
-    return type(value), struct.pack("d", value) if isinstance(value, float) else value
+    return type(value).__name__, struct.pack("d", value) if isinstance(value, float) else value
 
 
 def has_wide_elements(types: Sequence[ir.Type]) -> bool:

@@ -18,7 +18,7 @@ UPDATE_VARIABLE = "HLOPASS_UPDATE_GOLDENS"
 
 
 def assert_golden(actual: Module | str, path: StrPath, *, update: bool | None = None) -> None:
-    """Compare a module, or its text, with a golden file. `HLOPASS_UPDATE_GOLDENS=1` rewrites the file instead.
+    """Compare a module, or its text, with a golden file. `HLOPASS_UPDATE_GOLDENS=1` rewrites it instead.
 
     jaxlibs space their text differently, so the golden is read and printed again by the installed one.
     """

@@ -18,7 +18,7 @@ from hlopass.torch._tensors import xla_tensor
 
 def split(value: Any, tensors: list[Any]) -> Hashable:
     """Append the tensors in `value`, and return a key for all else. The usual cases come first, for speed."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is torch.Tensor and value.is_xla:
         tensors.append(value)
         return value.shape, value.dtype

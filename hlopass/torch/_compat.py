@@ -47,7 +47,7 @@ def custom_call(
     *,
     is_tagged: bool = True,
 ) -> list[Any]:
-    """torch_xla caches shapes by a hash that leaves a custom call's own out, so a tag on the target adds them."""
+    """torch_xla caches shapes by a hash that omits a custom call's own, so a tag on the target adds them."""
     shapes, dtypes = [list(shape) for shape, _ in results], [dtype for _, dtype in results]
     tag = _TAG + sha256(repr((shapes, dtypes)).encode()).hexdigest()[:16] if is_tagged else ""
     return list(_XLAC._xla_custom_call(list(operands), target + tag, shapes, dtypes, False, config, 1, {}))

@@ -34,7 +34,7 @@ def export(
     freeze_weights: bool = False,
     platform: str = "tpu",
 ) -> Module:
-    """Trace a function or an `nn.Module`. Each `call_jax` becomes a site, with a nested kernel for `platform`.
+    """Trace a function or an `nn.Module`. Each `call_jax` becomes a site and a kernel for `platform`.
 
     The module takes the tensors in the arguments, in order and under their names; then an `nn.Module`'s
     parameters and buffers, unless `freeze_weights` makes them constants; then `rng_seed`, if the graph draws
