@@ -56,12 +56,6 @@ def _topology_devices(target: Target, needed: int) -> list[Any]:
         raise HlopassError(f"the installed libtpu does not know the topology {target}: {error}") from None
 
 
-def _keep_off_metadata_server() -> None:
-    """JAX opens all its backends at once."""
-    if not backends_are_open() and not _xla.has_tpu():
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-
-
 def _cpu_devices(count: int) -> list[Any]:
     if count > MAX_CPU_DEVICES:
         raise HlopassError(
@@ -72,8 +66,7 @@ def _cpu_devices(count: int) -> list[Any]:
     )
     if count > 1 and not backends_are_open() and not is_chosen:
         jax.config.update("jax_num_cpu_devices", count)
-    _keep_off_metadata_server()
-    own = list(jax.devices("cpu"))
+    own = _xla.open_devices("cpu")
     return own if len(own) >= count or jax.process_count("cpu") > 1 else _xla.private_cpu_devices(count)
 
 
@@ -81,9 +74,8 @@ def _attached_devices(platform: str) -> list[Any]:
     if platform == "tpu" and not _xla.has_tpu():
         hint = "a topology such as v5e:2x4 compiles without one, and the target cpu runs anywhere"
         raise HlopassError("no TPU is attached to this machine", notes=[hint])
-    _keep_off_metadata_server()
     try:
-        return list(jax.devices(platform))
+        return _xla.open_devices(platform)
     except RuntimeError as error:
         raise HlopassError(f"JAX finds no {platform.upper()}: {error}") from None
 

@@ -13,6 +13,7 @@ from hlopass.annotations._transfers import respell_memory_kinds
 from hlopass.backend._report import Buffer, Report
 from hlopass.hashing._canonical import canonical_graph, hash_of
 from hlopass.ir import MemoryKind, Module, Op, Port
+from hlopass.ir._call_graph import erase_unused_functions
 from hlopass.ir._function import STACKED_FROM
 from hlopass.ir._types import dtype_of, is_static, is_tensor, leaf_types, shape_of
 from hlopass.sharding._inference import infer_mesh
@@ -53,8 +54,11 @@ class Program:
     @cached_property
     def mesh_shape(self) -> list[int]:
         """The axes to lay onto a torus. There are none where the module has chosen a device order itself."""
-        mesh = infer_mesh(self.survey.shardings)
-        return list(mesh.shape.values()) if mesh is not None and mesh.device_ids is None else []
+        return list(self._inferred_mesh.shape.values()) if self._inferred_mesh.device_ids is None else []
+
+    @cached_property
+    def _inferred_mesh(self) -> Mesh:
+        return infer_mesh(self.survey.shardings) or Mesh()
 
     @cached_property
     def arguments(self) -> tuple[Buffer, ...]:
@@ -70,7 +74,7 @@ class Program:
         def renamed(buffers: tuple[Buffer, ...], own: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
             return tuple(replace(buffer, name=each.name) for buffer, each in zip(buffers, own))
 
-        mesh = next(iter(self.survey.named_meshes), Mesh())
+        mesh = next(iter(self.survey.named_meshes), self._inferred_mesh)
         return replace(
             report,
             mesh=mesh.shape,
@@ -90,7 +94,14 @@ class Program:
             pad_signature(module)
         for nested in module.children("builtin.module"):
             nested.erase()
-        module.main.attributes.update(sym_name="main", sym_visibility="public")
+        main = module.main
+        for function in module.functions:
+            function.attributes["sym_visibility"] = "private"
+        main.attributes.update(sym_name="main", sym_visibility="public")
+        erase_unused_functions(module)
+        for function in module.functions:
+            if not function.has_body:  # XLA would crash.
+                raise function.error(f"@{function.symbol} is called, and has no body")
         return module._native_bytecode()
 
 

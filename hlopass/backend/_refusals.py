@@ -38,7 +38,7 @@ def check_custom_calls(program: Program, target: Target) -> None:
             if platform != target.platform and pattern.fullmatch(name):
                 raise op.error(
                     f"@{name} is {platform.upper()}-only, and the target is {target}",
-                    f"export it again for {target.platform}, or splice its kernel with --target {target.name}",
+                    f"export it again for {target.platform}, or splice it with --target {target.name}",
                 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlopass._errors import HlopassError, SourceLocation
@@ -36,36 +36,40 @@ class Runtime:
             Slot(f"arg {index}", buffer, buffer.memory_kind, report, devices)
             for index, buffer in enumerate(report.arguments)
         ]
+        is_regular = not any(slot.is_irregular for slot in self._arguments)
+        self._placing = Slot.place if is_regular else Slot.for_executable
         kinds = self._loaded.get_output_memory_kinds()[0]
         results = [
             Slot(f"result {index}", buffer, kind, report, devices)
             for index, (buffer, kind) in enumerate(zip(report.results, kinds, strict=True))
         ]
         self._handlers = [
-            _xla.result_handler(slot.padded_shape, slot.dtype, slot.sharding) for slot in results
+            _xla.result_handler(slot.padded_shape, slot.dtype, slot.executable_sharding) for slot in results
         ]
         self._irregular = [(index, slot) for index, slot in enumerate(results) if slot.is_irregular]
         self._stacking = Stacking(report.arguments, report.results)
 
-    def place(self, arrays: Sequence[Any]) -> list[Any]:
+    def place(self, arrays: Sequence[Any], how: Callable[[Slot, Any], Any] = Slot.place) -> list[Any]:
         if len(arrays) != len(self._arguments):
             arrays = self._stacked(arrays)
         try:
-            return [slot.place(array) for slot, array in zip(self._arguments, arrays)]
+            return list(map(how, self._arguments, arrays))
         except HlopassError as error:
             error.location = self._place
             raise
 
     def call(self, arrays: Sequence[Any]) -> list[Any]:
         try:
-            results: list[Any] = self._loaded.execute_sharded(self.place(arrays)).consume_with_handlers(
-                self._handlers
-            )
+            results: list[Any] = self._loaded.execute_sharded(
+                self.place(arrays, self._placing)
+            ).consume_with_handlers(self._handlers)
         except _xla.XlaError as error:
+            for slot, array in zip(self._arguments, arrays):
+                slot.require_live(array)
             raise HlopassError(f"the program failed: {error}", self._place) from None
         for index, slot in self._irregular:
             results[index] = slot.regular(results[index])
-        if len(arrays) == len(self._arguments):
+        if not self._stacking.has_stacked_results or len(arrays) != self._stacking.argument_count:
             return results
         with x64_enabled(True):
             return self._stacking.unstack_results(results)

@@ -18,6 +18,7 @@ from hlopass.ir._types import dtype_named
 from hlopass.jax._compat import x64_enabled
 from hlopass.sharding._gspmd import to_gspmd
 from hlopass.sharding._jax import to_jax
+from hlopass.sharding._mesh import Mesh
 from hlopass.sharding._model import Sharding
 
 _NOTHING = object()
@@ -34,11 +35,18 @@ class Slot:
         self._sole_holder = devices[sharding.mesh.devices[0]] if sharding.mesh.is_maximal else None
         if self._sole_holder is not None:  # Every device has a buffer for it all the same.
             sharding = Sharding().with_rank(len(buffer.shape))
-        self.sharding = _jax_sharding(sharding, kind, devices)
+        self._sharding = _named_sharding(sharding, kind, devices)
+        # An executable wants the shards in its own device order, and JAX's operations in the mesh's.
+        self._is_permuted = sharding.mesh.device_ids is not None
+        self.executable_sharding = (
+            _xla.gspmd_sharding(devices, to_gspmd(sharding), kind) if self._is_permuted else self._sharding
+        )
         self.padded_shape = tuple(
             size * tiles for size, tiles in zip(sharding.shard_shape(buffer.shape), sharding.tiles)
         )
-        self.is_irregular = self.padded_shape != buffer.shape or self._sole_holder is not None
+        self.is_irregular = (
+            self.padded_shape != buffer.shape or self._sole_holder is not None or self._is_permuted
+        )
         self._client = devices[0].client
         self._fitting_aval: Any = _NOTHING
         self._fitting_sharding: Any = _NOTHING
@@ -52,24 +60,35 @@ class Slot:
             raise HlopassError(f"{self._label} is traced; inside jax.jit, use hlopass.jax.as_function")
         if not isinstance(data, jax.Array):
             return self._from_host(host_array(data, self.dtype, self._label))
-        if data.is_deleted():
-            raise HlopassError(f"{self._label} has been deleted, or donated to an earlier call")
+        self.require_live(data)
         is_whole = (data.shape, data.dtype) == (self.padded_shape, self.dtype)
-        if is_whole and data.sharding.is_equivalent_to(self.sharding, data.ndim):
+        if is_whole and data.sharding.is_equivalent_to(self._sharding, data.ndim):
             self._fitting_aval, self._fitting_sharding = data.aval, data.sharding
             return data
         self._check(data)
         if not is_whole or next(iter(data.devices())).client is not self._client:
             return self._from_host(np.asarray(data))
         with x64_enabled(True):
-            return jax.device_put(data, self.sharding)
+            return jax.device_put(data, self._sharding)
+
+    def for_executable(self, array: Any) -> Any:
+        placed = self.place(array)
+        return _xla.with_shards_reordered(placed, self.executable_sharding) if self._is_permuted else placed
+
+    def require_live(self, array: Any) -> None:
+        if isinstance(array, jax.Array) and array.is_deleted():
+            raise HlopassError(f"{self._label} has been deleted, or donated to an earlier call")
 
     def regular(self, result: Any) -> Any:
-        """The result without its padding, and without the buffers that hold nothing."""
+        """The result as JAX's operations take it: in mesh order, and without padding or empty buffers."""
         if self._sole_holder is not None:
             return next(
                 shard.data for shard in result.addressable_shards if shard.device == self._sole_holder
             )
+        if self._is_permuted:
+            result = _xla.with_shards_reordered(result, self._sharding)
+        if self.padded_shape == self._shape:
+            return result
         with x64_enabled(True):
             return jax.lax.slice(result, [0] * result.ndim, self._shape)
 
@@ -86,14 +105,12 @@ class Slot:
             )
         with x64_enabled(True):  # The callback is asked only for this process's shards.
             return jax.make_array_from_callback(
-                self.padded_shape, self.sharding, lambda index: array[*index, ...]
+                self.padded_shape, self._sharding, lambda index: array[*index, ...]
             )
 
 
-def _jax_sharding(sharding: Sharding, kind: str, devices: Sequence[Any]) -> Any:
-    """A `NamedSharding` where that lists the devices in the executable's order, as its arrays must."""
+def _named_sharding(sharding: Sharding, kind: str, devices: Sequence[Any]) -> Any:
     if len(devices) == 1:
         return jax.sharding.SingleDeviceSharding(devices[0], memory_kind=kind)
-    if sharding.mesh.axes and sharding.mesh.device_ids is None:
-        return to_jax(replace(sharding, memory_kind=MemoryKind.parse(kind)), devices)
-    return _xla.gspmd_sharding(devices, to_gspmd(sharding), kind)
+    on_mesh = sharding if sharding.mesh.axes else sharding.on(Mesh({"devices": len(devices)}))
+    return to_jax(replace(on_mesh, memory_kind=MemoryKind.parse(kind)), devices)

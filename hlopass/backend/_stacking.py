@@ -29,6 +29,7 @@ class Stacking:
     def __init__(self, arguments: Sequence[Buffer], results: Sequence[Buffer]) -> None:
         self._arguments = arguments
         self._results = results
+        self.has_stacked_results = any(buffer.stacked_from for buffer in results)
         self.argument_count = len(unstacked(arguments))
 
     def stack_arguments(self, arrays: Sequence[Any]) -> list[Any]:

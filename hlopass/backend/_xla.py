@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import hardware_utils, sharding_impls
+from jax._src import hardware_utils, sharding_impls, xla_bridge
 from jax._src.interpreters import mlir
 from jax.extend.backend import get_compile_options
 from jaxlib import xla_client
@@ -20,6 +20,17 @@ XlaError = jax.errors.JaxRuntimeError
 def has_tpu() -> bool:
     """Looks at the PCI bus. Opening the TPU backend without a TPU would ask a cloud metadata server."""
     return bool(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+
+
+def open_devices(platform: str) -> list[Any]:
+    """JAX opens all its backends at once, so the TPU's is set aside meanwhile if there is no TPU."""
+    factories = xla_bridge._backend_factories
+    is_in_vain = "tpu" in factories and not xla_bridge.backends_are_initialized() and not has_tpu()
+    set_aside = {"tpu": factories.pop("tpu")} if is_in_vain else {}
+    try:
+        return list(jax.devices(platform))
+    finally:
+        factories.update(set_aside)
 
 
 @cache
@@ -71,6 +82,11 @@ def sharding_texts(protos: Sequence[Any] | None) -> list[str]:
 def gspmd_sharding(devices: Sequence[Any], text: str, memory_kind: str | None) -> Any:
     sharding = xla_client.HloSharding.from_string(text)
     return sharding_impls.GSPMDSharding(tuple(devices), sharding, memory_kind=memory_kind)
+
+
+def with_shards_reordered(array: Any, sharding: Any) -> Any:
+    """The same buffers on the same devices, listed in another order."""
+    return xla_client.reorder_shards(array, sharding, xla_client.ArrayCopySemantics.REUSE_INPUT)
 
 
 def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[..., Any]:

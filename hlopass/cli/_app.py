@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import click
 
@@ -15,7 +16,18 @@ from hlopass.cli._failures import failure_of
 from hlopass.cli._supervisor import INTERRUPTED
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Ahead of click's own handling, which would make both a failure."""
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            return 0
+        except KeyboardInterrupt:
+            return INTERRUPTED
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(hlopass.__version__)
 def app() -> None:
     """Compiler passes for StableHLO: bridge torch_xla and JAX, hash, and compile for TPU.
@@ -54,5 +66,5 @@ def _invoke(arguments: Sequence[str]) -> int:
     except click.ClickException as error:
         error.show()
         return 2
-    except SystemExit as exit:  # How click ends shell completion, and reports a closed pipe.
-        return 0 if isinstance(exit.__context__, BrokenPipeError) else int(bool(exit.code)) * 2
+    except SystemExit as exit:  # Shell completion ends so, and a plugin may.
+        return 2 if exit.code else 0

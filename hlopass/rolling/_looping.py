@@ -58,6 +58,7 @@ class Loop:
                 stablehlo.return_([stablehlo.compare(condition.arguments[0], _index(run.length), less)])
             with ir.InsertionPoint(body):
                 stablehlo.return_(self._step(list(body.arguments), spans))
+            self._stacks.glue.update(loop.results)
             self._hand_over(list(loop.results)[1:])
         for node in sorted(run.dependents - run.members - {graph.terminator}):
             graph.ops[node].move_before(end.raw)

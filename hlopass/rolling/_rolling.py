@@ -25,8 +25,9 @@ def roll_layers(module: Module, fewest: int, *, stack_arguments: bool) -> None:
     labels, on_host = Labels(module, exact_shardings=True), HostValues(module).possible()
     for function in filter(lambda function: function.has_body, module.functions):
         stacks = Stacks(module)
-        while _roll_one(Dataflow(function, labels, on_host, stacks.taken_out), stacks, fewest):
+        while _roll_one(Dataflow(function, labels, on_host, stacks.glue), stacks, fewest):
             erase_dead_ops(module)
+            stacks.forget_erased()
         if stack_arguments and stacks.layers and function == module.main:
             stack_signature(function, stacks)
 

@@ -48,6 +48,8 @@ class Stacks:
         self.layers: dict[ir.Value, dict[int, ir.Value]] = {}
         """For each stack, those of its layers that exist as values."""
         self.taken_out: set[ir.Value] = set()
+        self.glue: set[ir.Value] = set()
+        """The values that were made here, which must stay as they are."""
         self._module = module
         self.reader = ShardingReader(module)
 
@@ -55,6 +57,7 @@ class Stacks:
         type = with_shape(stack.type, stack.type.shape[1:])
         layer = stablehlo.reshape(type, cut(Span(stack, index, index + 1)))
         self.taken_out.add(layer)
+        self.glue.add(layer)
         self._note(layer, stack, index)
         return layer
 
@@ -83,10 +86,18 @@ class Stacks:
         stated, *others = {self.reader.of_value(self._module.value(value)) for value in values}
         if not others and (sharding := stacked_sharding(stated)):
             stack = self.reader.constrain(stack, sharding, before)
-        for index, value in enumerate(values):
-            if value not in self.spans:
+        self.glue.add(stack)
+        # Only a stack that depends on nothing can be reused wherever one of its layers could.
+        producers = (self._module.value(value).producer for value in values)
+        if all(op is None or not op.operands for op in producers) and not any(map(self.spans.get, values)):
+            for index, value in enumerate(values):
                 self._note(value, stack, index)
         return Span(stack, 0, len(values))
+
+    def forget_erased(self) -> None:
+        for stack in [each for each in self.layers if Op(each.owner.operation, self._module).is_erased]:
+            for layer in self.layers.pop(stack).values():
+                self.spans.pop(layer, None)
 
     def _note(self, layer: ir.Value, stack: ir.Value, index: int) -> None:
         self.spans[layer] = Span(stack, index, index + 1)

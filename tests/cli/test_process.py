@@ -1,0 +1,89 @@
+"""What only a whole process shows."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from support import HLOPASS, process, run_python, unary
+
+
+def plugin(body):
+    return f"""
+import ctypes, os, sys, time
+import hlopass
+
+class Misbehave(hlopass.Pass):
+    def run(self, module):
+        {body}
+"""
+
+
+def test_help_imports_nothing_heavy():
+    run_python(
+        """
+        import sys
+        from hlopass.cli._app import app, exit_status_of
+        assert all(exit_status_of([*command, "--help"]) == 0 for command in [[], *zip(app.commands)])
+        assert not {"jax", "jaxlib", "numpy", "torch"} & sys.modules.keys()
+        """
+    )
+
+
+def test_passes_and_hashing_import_neither_jax_nor_networkx(write):
+    run_python(
+        f"""
+        import sys
+        from hlopass.cli._app import exit_status_of
+        assert exit_status_of(["run", "--pipeline", "bridge-rolled", {write("in.mlir", unary())!r}]) == 0
+        assert exit_status_of(["hash", "in.mlir"]) == 0
+        assert not {{"jax", "networkx", "torch"}} & sys.modules.keys()
+        """
+    )
+
+
+def test_a_native_abort_is_a_message(write, folder):
+    write("p.py", plugin("os.write(2, b'F0101 file.cc:1] Check failed: x\\n'); os.abort()"))
+    status, _, err = process(
+        "run", write("in.mlir", unary()), "--plugin", "p.py", "--passes", "misbehave", "-o", "out"
+    )
+    assert (status, sorted(os.listdir(folder))) == (2, ["in.mlir", "p.py"])
+    assert err.endswith("native code crashed with SIGABRT\n  Check failed: x\n")
+
+
+def test_native_logs_show_only_when_verbose(write):
+    write("p.py", plugin("os.write(2, b'noise')"))
+    arguments = ["run", write("in.mlir", unary()), "--plugin", "p.py", "--passes", "misbehave"]
+    assert [process(*arguments, *flags).err for flags in ([], ["--verbose"])] == ["", "noise"]
+
+
+@pytest.mark.parametrize(
+    "wait", ["time.sleep(60)", "[ctypes.CDLL(None).system(b'exec sleep 4')] * 0"], ids=["python", "native"]
+)
+def test_ctrl_c_is_clear_and_leaves_no_file(write, folder, wait):
+    write("p.py", plugin(f"print('ready', file=sys.stderr); {wait}; time.sleep(60)"))
+    command = [
+        *HLOPASS,
+        "run",
+        write("in.mlir", unary()),
+        "--plugin",
+        "p.py",
+        "--passes",
+        "misbehave",
+        "-o",
+        "out",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as running:
+        assert running.stderr.readline() == "ready\n"
+        running.send_signal(signal.SIGINT)
+        assert (running.wait(30), running.stderr.readline()) == (130, "hlopass: interrupted\n")
+    assert sorted(os.listdir(folder)) == ["in.mlir", "p.py"]
+
+
+def test_a_closed_pipe_is_quiet(write):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*HLOPASS, "run", write("in.mlir", unary())], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
