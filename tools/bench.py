@@ -1,0 +1,58 @@
+"""Prints the tables of docs/performance.md. Every figure is a ratio of two things measured in this run.
+
+    python tools/bench.py --corpus FOLDER [SECTION...]
+
+FOLDER holds big/llama_train_8, big/llama_train_80, pairs, jax and torch.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import calls, compiling, corpus, passes
+
+SECTIONS = {
+    "passes": passes.against_the_floor,
+    "scaling": passes.scaling,
+    "constants": passes.large_constants,
+    "cache": compiling.cache_hits,
+    "rolling": compiling.rolling,
+    "steps": calls.step_time,
+    "dispatch": calls.dispatch,
+    "call_jax": calls.call_jax,
+    "pairs": corpus.pairs,
+    "collectives": corpus.collectives,
+    "fit": compiling.fit,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default, all")
+    parser.add_argument("--corpus", type=Path, required=True)
+    options = parser.parse_args()
+    os.environ.update(
+        JAX_PLATFORMS="cpu",
+        JAX_NUM_CPU_DEVICES="8",
+        PJRT_DEVICE="CPU",
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE="v5litepod-8",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TF_CPP_MIN_LOG_LEVEL="3",
+    )
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
+    for name in options.sections or SECTIONS:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["HLOPASS_CACHE_DIR"] = scratch
+            print(f"\n## {name}\n")
+            for index, row in enumerate(SECTIONS[name](options.corpus.resolve(), Path(scratch))):
+                print("| " + " | ".join(map(str, row)) + " |", flush=True)
+                if index == 0:
+                    print("|---" * len(row) + "|")
+
+
+if __name__ == "__main__":
+    main()

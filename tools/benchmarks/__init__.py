@@ -1,0 +1,1 @@
+"""The sections of tools/bench.py. Each yields the rows of a table, headings first."""

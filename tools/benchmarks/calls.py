@@ -1,0 +1,92 @@
+"""The cost of one call, in this process."""
+
+import functools
+import importlib.util
+import timeit
+
+
+def _fastest(*calls, number):
+    """Microseconds for each call: the best of several rounds, taken in turns."""
+    rounds = [[timeit.timeit(call, number=number) for call in calls] for _ in range(15)]
+    return [min(times) / number * 1e6 for times in zip(*rounds)]
+
+
+def _finished(function, arguments):
+    return function(*arguments)[0].block_until_ready()
+
+
+def dispatch(corpus, scratch):
+    import jax
+    import numpy as np
+
+    import hlopass
+
+    def sharded(order):
+        mesh = jax.sharding.Mesh(np.array(jax.devices())[order], ("x",))
+        return jax.device_put(np.ones(64, np.float32), jax.NamedSharding(mesh, jax.P("x")))
+
+    def total(*arrays):
+        return [sum(arrays[1:], arrays[0] * 2)]
+
+    def noise(key, x):
+        return [x + jax.random.uniform(key, x.shape)]
+
+    yield "Arguments", "`Executable`, µs", "`jax.jit`, µs", "Ratio"
+    for name, function, arguments in (
+        ("1 array, 1 device", total, [jax.numpy.ones(64)]),
+        ("100 arrays, 1 device", total, [jax.numpy.ones(64) for _ in range(100)]),
+        ("a typed key and an array", noise, [jax.random.key(0), jax.numpy.ones(64)]),
+        ("1 array, 8 devices", total, [sharded(list(range(8)))]),
+        ("100 arrays, 8 devices", total, [sharded(list(range(8))) for _ in range(100)]),
+        ("1 array, 8 permuted devices", total, [sharded([3, 6, 1, 4, 7, 0, 5, 2])]),
+    ):
+        executable = hlopass.compile(hlopass.jax.export(function, arguments, platform="cpu"))
+        ours, theirs = _fastest(
+            *(functools.partial(_finished, each, arguments) for each in (executable, jax.jit(function))),
+            number=200,
+        )
+        yield name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"
+
+
+def step_time(corpus, scratch):
+    import llama
+
+    import hlopass
+    from hlopass.backend._check import _seeded_inputs
+
+    yield "Small Llama step on one CPU device", "Milliseconds", "Ratio"
+    module = hlopass.run(
+        llama.export_step(llama.SIZES["small"], hlopass.sharding.Mesh({"data": 1, "model": 1}))
+    )
+    for port in module.main.inputs:
+        port.attributes.discard("tf.aliasing_output", "jax.buffer_donor")
+    variants = ("", "roll-layers", "roll-layers{stack-arguments}")
+    executables = [hlopass.compile(hlopass.run(module, passes)) for passes in variants]
+    inputs = next(_seeded_inputs(executables[0].report.arguments, 0))
+    times = _fastest(
+        *(functools.partial(_finished, each, each.place(*inputs)) for each in executables), number=1
+    )
+    for passes, time in zip(variants, times):
+        yield f"`{passes}`" if passes else "unrolled", f"{time / 1000:.0f}", f"{time / times[0]:.2f}"
+
+
+def call_jax(corpus, scratch):
+    import torch
+    from torch_xla.core import xla_builder
+
+    import hlopass.torch
+
+    if importlib.util.find_spec("torchax") is None:
+        raise SystemExit("torch_xla's own call_jax needs torchax: pip install --no-deps torchax==0.0.7")
+
+    def scaled(x, y, *, factor):
+        return x * y * factor
+
+    x = torch.ones(8, 8).to("xla")
+    calls = (
+        functools.partial(each.call_jax, scaled, (x, x), {"factor": 2.0})
+        for each in (hlopass.torch, xla_builder)
+    )
+    ours, theirs = _fastest(*calls, number=500)
+    yield "Cached call", "hlopass, µs", "torch_xla, µs", "Ratio"
+    yield "two tensors and a static", f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"

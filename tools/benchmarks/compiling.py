@@ -1,0 +1,62 @@
+"""The TPU compile: what the cache and roll-layers save, and what fits."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.measuring import HLOPASS, bridge_command, medians, once, peer
+
+
+def _compile(path, target="v5e:2x4"):
+    return [HLOPASS, "compile", path, "--target", target, "--json"]
+
+
+def cache_hits(corpus, scratch):
+    yield "Module", "Plain libtpu", "`compile`", "Hit on a renamed copy", "Ratio", "JAX's cache on that copy"
+    for name in ("llama_train_8", "llama_train_80"):
+        original, renamed, jax_cache = scratch / "original.mlir", scratch / "renamed.mlir", scratch / name
+        once([*bridge_command(corpus / "big" / name), "-o", original])
+        renamed.write_text(
+            original.read_text().replace("@IrToHlo", "@other").replace("@kernel_", "@renamed_")
+        )
+        plain, cold = once(peer("libtpu", original)), once(_compile(original))
+        [hit] = medians(_compile(renamed), rounds=5)
+        assert [json.loads(each.output)["cache"] for each in (cold, hit)] == ["miss", "hit"]
+        first, second = (once(peer("libtpu", path, jax_cache)) for path in (original, renamed))
+        verdict = "hit" if int(second.output) == int(first.output) > 0 else "miss"
+        times = (f"{each.seconds:.2f} s" for each in (plain, cold, hit))
+        yield name, *times, f"{cold.seconds / hit.seconds:.0f}", f"{verdict}, {second.seconds:.1f} s"
+
+
+def rolling(corpus, scratch):
+    yield "llama_train_80", "Pass", "Compile", "Speed-up", "Code", "Temporaries", "Total", "`check`"
+    unrolled = scratch / "unrolled.mlir"
+    once([*bridge_command(corpus / "big/llama_train_80"), "-o", unrolled])
+    baseline = None
+    for passes in ("", "roll-layers", "roll-layers{stack-arguments}"):
+        path = scratch / "rolled.mlir" if passes else unrolled
+        rolled = once([HLOPASS, "run", unrolled, "--passes", passes, "-o", path]).seconds if passes else 0
+        cost = once(_compile(path))
+        baseline, memory = baseline or cost.seconds, json.loads(cost.output)["memory"]
+        if passes:
+            once([HLOPASS, "check", unrolled, path])
+        sizes = (f"{memory[part] / 2**20:.1f} MiB" for part in ("code", "temporaries", "total"))
+        times = (f"{rolled:.1f} s", f"{cost.seconds:.1f} s", f"{baseline / (rolled + cost.seconds):.1f}")
+        yield f"`{passes}`" if passes else "unrolled", *times, *sizes, "agrees" if passes else ""
+
+
+def fit(corpus, scratch):
+    yield "8B step", "Mesh", "Passes", "Seconds", "Memory per device"
+    path = scratch / "step.mlir"
+    for target, mesh, passes in (
+        ("v5e:2x2", "data=2,model=2", ""),
+        ("v5e:4x4", "data=4,model=4", ""),
+        ("v5e:4x4", "data=4,model=4", "roll-layers"),
+        ("v5e:4x4", "data=4,model=4", "roll-layers{stack-arguments}"),
+    ):
+        once([sys.executable, Path(__file__).parent.with_name("llama.py"), "8b", path, "--mesh", mesh])
+        once([HLOPASS, "run", path, "--pipeline", "bridge", "--passes", passes, "-o", path])
+        cost = once(_compile(path, target), expected_status=None)
+        report = json.loads(cost.output)
+        memory = f"{report['memory']['total'] / 2**30:.1f} GiB" if report["fits"] else "does not fit"
+        yield target, mesh, f"`{passes}`" if passes else "", f"{cost.seconds:.0f}", memory

@@ -1,0 +1,65 @@
+"""Times whole processes."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+HLOPASS = Path(sysconfig.get_path("scripts"), "hlopass")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+    output: bytes
+
+
+def peer(name, *arguments):
+    return [sys.executable, Path(__file__).with_name(f"peer_{name}.py"), *arguments]
+
+
+def once(command, expected_status=0):
+    """The memory is the peak of the largest process in the command's tree."""
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=out, stderr=err)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        process.returncode = os.waitstatus_to_exitcode(status)
+        out.seek(0)
+        err.seek(0)
+        if expected_status is not None and process.returncode != expected_status:
+            sys.exit(f"{command} failed:\n{err.read().decode()}")
+        return Cost(seconds, usage.ru_maxrss / 1024, out.read(1 << 22))
+
+
+def medians(*commands, rounds=7):
+    """The commands take turns, so that a change in the machine's load reaches them all."""
+    samples = [[once(command) for command in commands] for _ in range(rounds + 1)][1:]
+    return [
+        Cost(
+            statistics.median(each.seconds for each in costs),
+            max(each.megabytes for each in costs),
+            costs[0].output,
+        )
+        for costs in zip(*samples)
+    ]
+
+
+def bridge_command(case, pipeline="bridge"):
+    settings = json.loads((case / "case.json").read_text())
+    flags = [
+        *settings.get("flags", []),
+        *(f"--bind={name}={case / kernel}" for name, kernel in settings["bind"].items()),
+    ]
+    if settings["mesh"]:
+        flags.append(f"--mesh={settings['mesh']}")
+    if settings["device_ids"]:
+        flags.append(f"--device-ids={','.join(map(str, settings['device_ids']))}")
+    return [HLOPASS, "run", next(case.glob("in.*")), "--pipeline", pipeline, *flags]
