@@ -70,10 +70,15 @@ def from_dtensor_spec(spec: Any) -> Sharding:
 def to_dtensor(
     sharding: Sharding, shape: Sequence[int], device_type: str = "xla"
 ) -> tuple[Any, tuple[Any, ...]]:
-    """The `DeviceMesh` and placements for a tensor of this shape. No process group is created."""
+    """The `DeviceMesh` and placements for a tensor of this shape. No process group is created.
+
+    Any `device_type` but `xla` needs the default process group, from which PyTorch reads this rank.
+    """
     import torch
     from torch.distributed.tensor import DeviceMesh, Partial, Replicate, Shard
 
+    if device_type != "xla" and not torch.distributed.is_initialized():
+        raise HlopassError(f"a DeviceMesh on {device_type} needs torch.distributed.init_process_group first")
     *_, strided_shard = _private_classes()
     sharding = on_whole_axes(sharding.with_rank(len(shape)), "DTensor")
     require_closed(sharding, "DTensor")

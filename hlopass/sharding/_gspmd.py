@@ -143,7 +143,7 @@ def to_gspmd(sharding: Sharding | Sequence[Sharding]) -> str:
         raise HlopassError(f"GSPMD cannot express partial results that combine by {sharding.reduction}")
     if sharding.mesh.is_maximal:
         body = f"maximal device={sharding.mesh.devices[0]}"
-    elif sharding.fully_manual or 1 < sharding._count(sharding.manual) == sharding.mesh.size:
+    elif sharding._is_all_manual:
         body = "manual"
     elif sharding.unknown:
         body = "unknown"

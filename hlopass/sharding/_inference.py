@@ -16,6 +16,9 @@ from hlopass.sharding._digits import digits_of, linear_run, relabelled
 from hlopass.sharding._mesh import Axis, Integers, Mesh
 from hlopass.sharding._model import NO_MESH, Sharding
 
+# Every subset of eight axes. Without a limit, a few groupings could have exponentially many overlaps.
+_MAX_OVERLAPS = 256
+
 
 def infer_mesh(shardings: Iterable[Sharding]) -> Mesh | None:
     """The coarsest mesh that expresses every sharding, or None if no single mesh does.
@@ -29,7 +32,7 @@ def infer_mesh(shardings: Iterable[Sharding]) -> Mesh | None:
     if any(sorted(sharding.mesh.devices) != devices for sharding in telling):
         return None
     tilings = _coordinates(telling, [[dim.axes for dim in sharding.dims] for sharding in telling])
-    groupings = _coordinates(telling, [[each.manual, each.replicated, each.unreduced] for each in telling])
+    groupings = _coordinates(telling, [[each.manual, each._forbidden, each.unreduced] for each in telling])
     # A set of axes fixes groups of devices but not their numbering, so its own is only a first guess.
     attempts: Sequence[Callable[[], list[Integers] | None]] = (
         lambda: _plain_axes([*tilings, *map(relabelled, groupings)], len(devices)),
@@ -94,17 +97,22 @@ def _shared_boundary(coordinate: Integers, other: Integers) -> int | None:
     """The size of a minor part of `coordinate` that `other` treats differently from the rest."""
     # For each value, the lowest `other` is what the shared digits add. It is linear within a digit.
     size = _size(coordinate)
-    lowest = np.full(size, _size(other))
-    np.minimum.at(lowest, coordinate, other)
-    minor = linear_run(lowest)
+    minor = linear_run(_lowest(other, coordinate))
     return minor if 1 < minor < size and size % minor == 0 else None
+
+
+def _lowest(values: Integers, labels: Integers) -> Integers:
+    """For each label, the lowest of the values that have it."""
+    lowest = np.full(_size(labels), _size(values))
+    np.minimum.at(lowest, labels, values)
+    return lowest
 
 
 def _with_groupings(digits: list[Integers] | None, groupings: Sequence[Integers]) -> list[Integers] | None:
     """Add, for each grouping, a digit for what it distinguishes beyond the digits that it already fixes."""
     if digits is None:
         return None
-    for grouping in sorted(groupings, key=_size):
+    for grouping in sorted(_with_overlaps(groupings), key=_size):
         digits = _distinct(part for digit in digits for part in _split_by(digit, grouping))
         fixed = [digit for digit in digits if _determines(grouping, digit)]
         _, first, inverse = np.unique(grouping, return_index=True, return_inverse=True)
@@ -112,12 +120,24 @@ def _with_groupings(digits: list[Integers] | None, groupings: Sequence[Integers]
     return digits
 
 
+def _with_overlaps(groupings: Sequence[Integers]) -> list[Integers]:
+    """The groupings, and one for the axes that any of them have in common."""
+    found: list[Integers] = []
+    for grouping in groupings:
+        overlaps = [relabelled(_lowest(other, grouping)[grouping]) for other in found[:_MAX_OVERLAPS]]
+        found = _distinct([*found, relabelled(grouping), *overlaps])
+    return found
+
+
 def _split_by(digit: Integers, grouping: Integers) -> list[Integers]:
-    """Manual axes come first in a dimension, so a grouping can only fix a major part of a digit."""
-    size = _size(digit)
-    minors = (minor for minor in range(1, size) if size % minor == 0)
-    minor = next((minor for minor in minors if _determines(grouping, digit // minor)), 1)
-    return [digit // minor, digit % minor]
+    """The parts of a digit, major first, each of which is constant or varies freely within a group."""
+    free = np.unique(digit[grouping == grouping[digit.argmin()]])
+    cuts = {1, _size(digit)}
+    while len(free) > 1:
+        run = linear_run(free)
+        cuts |= {int(free[1]), int(free[1]) * run}
+        free = free[::run]
+    return [digit % high // low for high, low in itertools.pairwise(sorted(cuts, reverse=True))]
 
 
 def _determines(labels: Integers, coordinate: Integers) -> bool:

@@ -50,6 +50,8 @@ class Sharding:
     group: int | None = None
     """GSPMD's `shard_as`: values of one group are sharded alike."""
     memory_kind: MemoryKind = MemoryKind.DEVICE
+    _any_rank: bool = False
+    """It has been put on a mesh without being given a rank."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "memory_kind", MemoryKind.parse(self.memory_kind))
@@ -119,11 +121,11 @@ class Sharding:
 
     def with_rank(self, rank: int) -> Sharding:
         """This sharding for a tensor of that rank. Raises if it was written for another."""
-        if self.mesh.is_maximal or self.fully_manual or (len(self.dims) == rank and not self.unknown):
+        if self.mesh.is_maximal or self.fully_manual or len(self.dims) == rank:
             return self
-        if self.dims or self.mesh.axes:
+        if not self._fits_any_rank:
             raise HlopassError(f"the sharding is for rank {len(self.dims)}, but the tensor has rank {rank}")
-        return replace(self, dims=(Dim(is_open=self.unknown),) * rank, unknown=self.unknown and not rank)
+        return replace(self, dims=(Dim(is_open=self.unknown),) * rank, unknown=False)
 
     def shard_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of each device's buffer. Where a dimension does not divide, the last ones are padded."""
@@ -155,11 +157,17 @@ class Sharding:
         if self.mesh.is_maximal:
             return self
         if not self._names_devices:
-            dims = tuple(Dim((), dim.is_open, dim.priority if dim.is_open else None) for dim in self.dims)
-            manual = tuple(
-                axis for axis in mesh._whole_axes() if mesh.shape[axis.name] == 1 and axis in self.manual
+            return replace(
+                self,
+                mesh=mesh,
+                dims=tuple(Dim((), dim.is_open, dim.priority if dim.is_open else None) for dim in self.dims),
+                replicated=self._replicated_on(mesh),
+                unreduced=(),
+                manual=tuple(
+                    Axis(name) for name, size in mesh.axes if size == 1 and Axis(name) in self.manual
+                ),
+                _any_rank=self._fits_any_rank,
             )
-            return replace(self, mesh=mesh, dims=dims, replicated=(), unreduced=(), manual=manual)
         if sorted(mesh.devices) != sorted(self.mesh.devices):
             return None
         try:
@@ -167,7 +175,7 @@ class Sharding:
                 self,
                 mesh=mesh,
                 dims=tuple(self._dim_on(dim, mesh) for dim in self.dims),
-                replicated=self._axis_set_on(self.replicated, mesh),
+                replicated=self._replicated_on(mesh),
                 unreduced=self._axis_set_on(self.unreduced, mesh),
                 manual=self._manual_on(mesh),
             )
@@ -183,6 +191,12 @@ class Sharding:
         groups = relabelled(self.mesh._coordinates(axes)[mesh._positions.argsort()])
         return _axes_for(groups[mesh._positions], mesh)
 
+    def _replicated_on(self, mesh: Mesh) -> tuple[Axis, ...]:
+        """Without an open dimension these axes forbid nothing, so they do not outlive their own mesh."""
+        if self._count(self._forbidden) > 1:
+            return self._axis_set_on(self.replicated, mesh)
+        return self.replicated if mesh == self.mesh else ()
+
     def _manual_on(self, mesh: Mesh) -> tuple[Axis, ...]:
         found = self._axis_set_on(self.manual, mesh)
         if any(axis.size for axis in found):
@@ -195,14 +209,29 @@ class Sharding:
     def _count(self, axes: Iterable[Axis]) -> int:
         return math.prod(map(self.mesh.axis_size, axes))
 
+    @property
+    def _fits_any_rank(self) -> bool:
+        return not self.dims and (self._any_rank or not self.mesh.axes)
+
+    @property
+    def _is_all_manual(self) -> bool:
+        return self.fully_manual or 1 < self._count(self.manual) == self.mesh.size
+
+    @property
+    def _forbidden(self) -> tuple[Axis, ...]:
+        """The replicated axes, where there is an open dimension to keep them from."""
+        return self.replicated if self.is_open else ()
+
     @cached_property
     def _names_devices(self) -> bool:
         """Whether it tells one device from another."""
-        return math.prod(self.tiles) * self._count(self.replicated + self.unreduced + self.manual) > 1
+        return math.prod(self.tiles) * self._count(self._forbidden + self.unreduced + self.manual) > 1
 
     @cached_property
     def _identity(self) -> tuple[Any, ...]:
         """Everything that equality respects. It holds only tuples, strings, bytes and numbers."""
+        if self._is_all_manual and not self.fully_manual:
+            return Sharding(fully_manual=True, group=self.group, memory_kind=self.memory_kind)._identity
         mesh = self.mesh
 
         def spelled(coordinates: Integers) -> bytes:
@@ -213,7 +242,7 @@ class Sharding:
             for dim in self.dims
             for tiling in [spelled(mesh._coordinates(dim.axes))]
         )
-        sets = (self.replicated if self.is_open else (), self.unreduced, self.manual)
+        sets = (self._forbidden, self.unreduced, self.manual)
         elsewhere = mesh.is_maximal or (mesh.device_ids is not None and max(mesh.device_ids) >= mesh.size)
         return (
             dims if any(map(any, dims)) else (),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +50,6 @@ def from_xla_tensor(tensor: Any, mesh: Any = None) -> Sharding:
 
     The compiler chooses the sharding of an op's result, so a pending result is computed first.
     """
-    import torch_xla
     from torch_xla.distributed import spmd
 
     mesh = mesh if mesh is not None else spmd.get_global_mesh()
@@ -58,14 +58,19 @@ def from_xla_tensor(tensor: Any, mesh: Any = None) -> Sharding:
     tensor = getattr(tensor, "global_tensor", tensor)
     if tensor.device.type != "xla":
         raise HlopassError(f"the tensor is on {tensor.device}, so it has no XLA sharding")
-    text = torch_xla._XLAC._get_xla_sharding_spec(tensor)
-    if not text or parse(text).unknown:
-        torch_xla._XLAC._xla_sync_multi([tensor], [], wait=True)
-        text = torch_xla._XLAC._get_xla_sharding_spec(tensor)
-    if not text:
+    return _current_sharding(tensor).with_rank(tensor.dim()).on(mesh_from_torch_xla(mesh))
+
+
+def _current_sharding(tensor: Any) -> Sharding:
+    from torch_xla import _XLAC
+
+    marked = _XLAC._get_xla_sharding_spec(tensor)
+    if marked and not (sharding := parse(marked)).unknown:
+        return sharding
+    _XLAC._xla_sync_multi([tensor], [], wait=True)
+    # Data that was never marked, or whose mark was cleared, tells its layout nowhere else.
+    stored = re.search(r"OpSharding: (\{.*\})", _XLAC._get_xla_tensor_debug_info(tensor))
+    if stored is None:
         raise HlopassError("the tensor has no sharding; is SPMD mode on (torch_xla.runtime.use_spmd)?")
-    sharding = parse(text)
-    # Data that was never marked is stored replicated, and reported as unknown.
-    return (
-        (Sharding() if sharding.unknown else sharding).with_rank(tensor.dim()).on(mesh_from_torch_xla(mesh))
-    )
+    sharding = parse(stored[1])
+    return Sharding() if sharding.unknown else sharding  # Every device has a copy of such data.
