@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from hlopass._errors import abridged
+from hlopass.annotations._collectives import make_groups_dense
 from hlopass.annotations._survey import CARRIED_PREFIX, MANUAL_COMPUTATION, Survey
+from hlopass.annotations._writing import with_flat_results
 from hlopass.dialects import sdy
-from hlopass.ir import Function, Module, Op, Port
+from hlopass.ir import Function, Module, Op, Port, Value
 from hlopass.ir._attributes import entries_of
 from hlopass.ir._call_graph import CallGraph, erase_unused_functions
 from hlopass.ir._editing import copy_body, pack, unpack
@@ -28,7 +30,10 @@ Carried = dict[str, str]
 def restore_carried_shardy(survey: Survey) -> None:
     module = survey.module
     carried = {holder: _take_carried(holder) for holder in survey.carriers}
-    _restore_module(module, carried.pop(module.op, {}))
+    _discard_stand_ins(module, carried)
+    of_module = carried.pop(module.op, {})
+    _restore_meshes(survey, of_module.get("meshes", "{}"))
+    _restore_signature(module, of_module)
     for holder, entries in carried.items():
         if isinstance(holder, Port):
             _restore_port(holder, entries.get("sharding"))
@@ -59,27 +64,67 @@ def _parse(holder: Op | Port, text: str) -> ir.Attribute:
     raise holder.error(f"invalid Shardy attribute '{abridged(text)}'")
 
 
+def _only_element(holder: Op | Port, text: str) -> ir.Attribute:
+    elements = _elements(holder, text)
+    if len(elements) != 1:
+        raise holder.error(f"{len(elements)} Shardy shardings are carried for one value")
+    return elements[0]
+
+
 def _elements(holder: Op | Port, text: str) -> list[ir.Attribute]:
     attribute = _parse(holder, text)
     is_list = str(attribute).startswith(_PER_VALUE)
     return list(sdy.TensorShardingPerValueAttr(attribute).shardings) if is_list else [attribute]
 
 
-def _restore_module(module: Module, entries: Carried) -> None:
-    first = module.functions[0]
-    for symbol, mesh in entries_of(_parse(module.op, entries.get("meshes", "{}"))).items():
-        first.insert_before("sdy.mesh", attributes={"sym_name": symbol, "mesh": mesh})
+def _discard_stand_ins(module: Module, carried: dict[Op | Port, Carried]) -> None:
+    """HLO shards a result as the op that it returns, with open dimensions closed, or else as replicated."""
+    for function in module.functions:
+        with function.batch():
+            for port in function.outputs if function.has_body else ():
+                producer = port.value.producer
+                copied = producer.attributes.get(GSPMD) if producer and producer in carried else None
+                if port.attributes.get(GSPMD) in ("{replicated}", copied):
+                    port.attributes.discard(GSPMD)
+
+
+def _ports_returning(value: Value) -> list[Port]:
+    uses = [(use.owner.operation, use.operand_number) for use in value.uses]
+    return [
+        Function(user.parent.operation, value._module).outputs[index]
+        for user, index in uses
+        if user.name == "func.return"
+    ]
+
+
+def _restore_meshes(survey: Survey, text: str) -> None:
+    """HLO declares meshes of its own for replica groups, and may give them the same names."""
+    module = survey.module
+    meshes = _parse(module.op, text)
+    if not isinstance(meshes, ir.DictAttr):
+        raise module.op.error(f"{CARRIED_PREFIX}meshes must be a dictionary of meshes")
+    make_groups_dense(survey.collectives, survey.reader.meshes)
+    declared = {op.attributes["sym_name"]: op for op in module.children("sdy.mesh")}
+    for symbol, mesh in entries_of(meshes).items():
+        if old := declared.get(symbol):
+            is_used = any(each.mesh is survey.reader.meshes[symbol] for each in survey.shardings)
+            if is_used and old.attributes.raw("mesh") != mesh:
+                raise old.error(f"{CARRIED_PREFIX}meshes has another mesh called @{symbol}")
+            old.erase()
+        module.main.insert_before("sdy.mesh", attributes={"sym_name": symbol, "mesh": mesh})
+
+
+def _restore_signature(module: Module, entries: Carried) -> None:
     if "tuple_args_shardings" in entries:
-        _restore_ports(module.main.inputs, _elements(module.op, entries["tuple_args_shardings"]))
+        _restore_ports(module, module.main.inputs, entries["tuple_args_shardings"])
     if "tuple_results_shardings" in entries:
-        _restore_ports(module.main.outputs, _elements(module.op, entries["tuple_results_shardings"]))
+        _restore_ports(module, module.main.outputs, entries["tuple_results_shardings"])
 
 
-def _restore_ports(ports: Sequence[Port], shardings: Sequence[ir.Attribute]) -> None:
+def _restore_ports(module: Module, ports: Sequence[Port], text: str) -> None:
+    shardings = _elements(module.op, text)
     if len(ports) != len(shardings):
-        raise ports[0].function.error(
-            f"{len(shardings)} Shardy shardings are carried for {len(ports)} values"
-        )
+        raise module.main.error(f"{len(shardings)} Shardy shardings are carried for {len(ports)} values")
     for port, sharding in zip(ports, shardings):
         _restore_port(port, str(sharding))
 
@@ -87,7 +132,7 @@ def _restore_ports(ports: Sequence[Port], shardings: Sequence[ir.Attribute]) -> 
 def _restore_port(port: Port, text: str | None) -> None:
     if text is not None:
         port.attributes.discard(GSPMD)
-        port.attributes[SHARDY] = _elements(port, text)[0]
+        port.attributes[SHARDY] = _only_element(port, text)
 
 
 def _restore_op(op: Op, entries: Carried) -> None:
@@ -112,23 +157,25 @@ def _restore_op(op: Op, entries: Carried) -> None:
         _constrain(op, entries["sharding"])
     else:
         op.attributes.discard(GSPMD)
-        op.attributes[SHARDY] = _parse(op, entries["sharding"])
+        if op.name != "stablehlo.get_tuple_element":  # Those repeat the shardings of the whole tuple.
+            holder = with_flat_results(op) if target else op
+            holder.attributes[SHARDY] = _parse(holder, entries["sharding"])
 
 
 def _constrain(op: Op, text: str) -> None:
-    sharding = {"sharding": _elements(op, text)[0]}
+    sharding = {"sharding": _only_element(op, text)}
     op.replace_with(
         op.insert_before("sdy.sharding_constraint", op.operands, [op.result.type], sharding).result
     )
 
 
 def _restore_result(op: Op, text: str) -> None:
-    returns = [(use.owner.operation, use.operand_number) for use in op.result.uses]
-    if not returns or any(user.name != "func.return" for user, _ in returns):
+    ports = _ports_returning(op.result)
+    if not ports:
         _constrain(op, text)
         return
-    for user, index in returns:
-        _restore_port(Function(user.parent.operation, op.module).outputs[index], text)
+    for port in ports:
+        _restore_port(port, text)
     op.replace_with(*op.operands)
 
 

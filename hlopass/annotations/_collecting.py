@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from hlopass.annotations._gspmd_regions import lift_manual_regions, manual_part
+from hlopass.annotations._gspmd_regions import lift_manual_regions
 from hlopass.annotations._region_building import BOUNDARY_INDEX, Boundary
 from hlopass.annotations._scopes import ManualScopes
 from hlopass.annotations._survey import MANUAL_COMPUTATION, Survey
@@ -62,7 +62,7 @@ class Region:
         placed = [
             each.on(self.mesh)
             if each
-            else Sharding(self.mesh, (Dim(self.own_axes), *[Dim()] * (rank_of(type) - 1)))
+            else Sharding(self.mesh, (Dim(self.own_axes), *[Dim(is_open=True)] * (rank_of(type) - 1)))
             for each, type in zip(shardings, types)
         ]
         if self.boundary.manual.fully_manual:  # No axis is left that could be added.
@@ -87,6 +87,8 @@ class Annotations:
     survey: Survey
     values: list[Annotation] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
+    per_device_effects: list[Op] = field(default_factory=list)
+    """The ops with side effects in fully manual regions."""
 
 
 def collect(survey: Survey) -> Annotations:
@@ -97,7 +99,7 @@ def collect(survey: Survey) -> Annotations:
         survey = Survey(module)
     has_regions = any(op.name == MANUAL_COMPUTATION for op in survey.shardy_ops)
     region_ops = module.find(MANUAL_COMPUTATION) if has_regions else []
-    sensitive = [holder for holder, _ in survey.annotated]
+    sensitive = [*(holder for holder, _ in survey.annotated), *survey.effects] if has_regions else []
     kinds: dict[Op, Hashable] = {op: _boundary(op, survey.reader, lifted).manual for op in region_ops}
     scopes = ManualScopes(module, [*sensitive, *region_ops], kinds)
     if scopes.copied_functions:
@@ -118,6 +120,9 @@ def collect(survey: Survey) -> Annotations:
     for holder, shardings in survey.annotated:
         if not (isinstance(holder, Op) and holder.name == MANUAL_COMPUTATION):
             _add(found, holder, shardings, region_at(scopes.enclosing(holder)))
+    for op in survey.effects:
+        if (region := region_at(scopes.enclosing(op))) and region.boundary.manual.fully_manual:
+            found.per_device_effects.append(op)
     return found
 
 
@@ -163,10 +168,10 @@ def _add(
         raise holder.error(f"a manual sharding outside any @{ENTER_MANUAL} region")
     is_void = (
         (manual and region is None)
-        or any(manual_part(each).fully_manual for each in shardings if manual)
+        or any(each._is_all_manual for each in shardings)
         or (region is not None and region.boundary.manual.fully_manual)
         or (constrains and isinstance(holder, Op) and _is_in_scalar_region(holder))
-        or all(map(_says_nothing, shardings))
+        or all(map(says_nothing, shardings))
     )
     if not is_void or any(each.unreduced for each in shardings):
         stripped = tuple(replace(each, manual=()) for each in shardings) if manual else shardings
@@ -185,7 +190,7 @@ def is_unconstrained(sharding: Sharding) -> bool:
     return sharding.is_open and not sharding._names_devices and all(dim.is_open for dim in sharding.dims)
 
 
-def _says_nothing(sharding: Sharding) -> bool:
+def says_nothing(sharding: Sharding) -> bool:
     return sharding.group is None and is_unconstrained(
         replace(sharding, manual=()) if sharding.manual else sharding
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from jaxlib.mlir import ir
 
-from hlopass.annotations._region_building import BOUNDARY_INDEX, Boundary, Markers, build_regions
+from hlopass.annotations._region_building import BOUNDARY_INDEX, Boundary, Markers, build_regions, is_token
 from hlopass.annotations._survey import MANUAL_COMPUTATION, Survey
 from hlopass.ir import Module, Op
 from hlopass.ir._block_order import BlockOrder
@@ -70,7 +70,7 @@ def _inline_bodies(module: Module) -> None:
 
 def manual_part(sharding: Sharding) -> Sharding:
     """Only which devices compute apart from one another."""
-    if sharding.fully_manual or 1 < sharding._count(sharding.manual) == sharding.mesh.size:
+    if sharding._is_all_manual:
         return Sharding(fully_manual=True)
     return Sharding(sharding.mesh, manual=sharding.manual) if sharding.manual else Sharding()
 
@@ -151,7 +151,7 @@ class _Tracer:
                 raise op.error(f"the operand of @{ENTER_MANUAL} is already per device")
             self._join(op, sources)
             if op not in self.markers.exits:
-                local.update(dict.fromkeys(op.raw.results, op))
+                local.update((value, op) for value in op.raw.results if not is_token(value))
 
     def _adopt_sources(self) -> None:
         """Take in what is computed from nothing but constants, scalars and the device's own id."""
@@ -160,7 +160,7 @@ class _Tracer:
         for op in self._ops[:-1]:
             if op in self._leaders or op in self.markers.entries or op in self.markers.exits:
                 continue
-            inputs = inputs_of(op.raw)
+            inputs = [value for value in inputs_of(op.raw) if not is_token(value)]
             producers = [op.module.value(value).producer for value in inputs]
             if (op.name in _PER_DEVICE_SOURCES and not inputs) or not per_device.isdisjoint(producers):
                 per_device.add(op)
@@ -173,7 +173,8 @@ class _Tracer:
                 self._adopt(op, is_per_device=op in per_device)
 
     def _adopt(self, op: Op, *, is_per_device: bool) -> None:
-        users = self.order.users_of(op)
+        data = {value for value in op.raw.results if not is_token(value)}
+        users = [user for user in self.order.users_of(op) if not data.isdisjoint(inputs_of(user.raw))]
         inside = [user for user in users if user in self._leaders and user not in self.markers.entries]
         if not inside:
             return

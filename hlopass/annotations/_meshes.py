@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
-from hlopass.annotations._collecting import Annotation, Annotations, Region
+from hlopass.annotations._collecting import Annotations, Region
 from hlopass.ir import Op, Port
 from hlopass.sharding._gspmd import describe
 from hlopass.sharding._inference import infer_mesh
@@ -26,10 +26,10 @@ def place_on_meshes(found: Annotations, requested: Mesh | None, device_count: in
     else:
         meshes, chosen = _choose(bundles, named, device_count)
     for region in found.regions:
-        region.mesh = chosen[region.outermost]
+        region.mesh = chosen[_family(region)]
     placed: dict[tuple[int, int], tuple[Sharding, Sharding]] = {}
     for annotation in found.values:
-        mesh = chosen[annotation.region.outermost if annotation.region else annotation]
+        mesh = chosen[_family(annotation.region) if annotation.region else annotation]
         for each in annotation.shardings:
             if (id(each), id(mesh)) not in placed:
                 placed[id(each), id(mesh)] = (each, each.on(mesh))
@@ -37,14 +37,20 @@ def place_on_meshes(found: Annotations, requested: Mesh | None, device_count: in
     return meshes or named[:1]
 
 
-def _bundles(found: Annotations) -> dict[Region | Annotation, Bundle]:
-    bundles: dict[Region | Annotation, Bundle] = {}
+def _family(region: Region) -> Hashable:
+    """The same for regions that must share a mesh."""
+    outermost = region.outermost
+    return outermost if outermost.boundary.first_stage is None else outermost.boundary.first_stage
+
+
+def _bundles(found: Annotations) -> dict[Hashable, Bundle]:
+    bundles: dict[Hashable, Bundle] = {}
     for annotation in found.values:
-        bundle = bundles.setdefault(annotation.region.outermost if annotation.region else annotation, [])
+        bundle = bundles.setdefault(_family(annotation.region) if annotation.region else annotation, [])
         bundle += [(sharding, annotation.holder) for sharding in annotation.shardings]
     for region in found.regions:
-        inputs, outputs, manual = region.boundary
-        bundle = bundles.setdefault(region.outermost, [])
+        inputs, outputs, manual, _ = region.boundary
+        bundle = bundles.setdefault(_family(region), [])
         bundle += [(sharding, region.op) for sharding in (*inputs, *outputs, manual) if sharding]
     return bundles
 
@@ -63,8 +69,8 @@ def _require_expressible(bundles: Iterable[Bundle], mesh: Mesh) -> None:
 
 
 def _choose(
-    bundles: dict[Region | Annotation, Bundle], named: Sequence[Mesh], device_count: int
-) -> tuple[list[Mesh], dict[Region | Annotation, Mesh]]:
+    bundles: dict[Hashable, Bundle], named: Sequence[Mesh], device_count: int
+) -> tuple[list[Mesh], dict[Hashable, Mesh]]:
     def mesh_for(shardings: Sequence[Sharding]) -> Mesh | None:
         distinct = list(dict.fromkeys(shardings))
         declared = next((mesh for mesh in named if all(each._on(mesh) for each in distinct)), None)

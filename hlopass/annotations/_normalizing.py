@@ -103,7 +103,7 @@ def _move_shardings(found: Annotations, destination: Integers) -> None:
     for annotation in found.values:
         annotation.shardings = tuple(map(moved, annotation.shardings))
     for region in found.regions:
-        inputs, outputs, manual = region.boundary
+        inputs, outputs, manual, _ = region.boundary
         region.boundary = region.boundary._replace(
             inputs=tuple(each and moved(each) for each in inputs),
             outputs=tuple(each and moved(each) for each in outputs),

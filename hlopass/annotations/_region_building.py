@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from hlopass.ir import Op, Value
 from hlopass.ir._attributes import to_attribute
 from hlopass.ir._block_order import BlockOrder
 from hlopass.ir._effects import Effects
-from hlopass.ir._types import is_static, rank_of, shape_of, with_shape
+from hlopass.ir._types import is_static, is_tensor, rank_of, shape_of, with_shape
 from hlopass.ir._walk import inputs_of, remap_inputs, terminator_of
 from hlopass.sharding._gspmd import describe
 from hlopass.sharding._model import Sharding
@@ -30,6 +31,8 @@ class Boundary(NamedTuple):
     outputs: tuple[Sharding | None, ...]
     manual: Sharding
     """Its manual axes and those of the regions around it."""
+    first_stage: int | None = None
+    """The same for the stages of one GSPMD region. They need one mesh, to agree on what `None` is."""
 
 
 @dataclass
@@ -48,6 +51,7 @@ class _Component:
     device_count: int
     boundaries: list[Boundary]
     order: BlockOrder
+    first_stage: int
     stacks: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
 
@@ -60,7 +64,7 @@ def build_regions(
     boundaries: list[Boundary],
 ) -> None:
     """One region, or one per stage where a result leaves, is computed with, and comes back."""
-    component = _Component(level, markers, survey.device_count, boundaries, order)
+    component = _Component(level, markers, survey.device_count, boundaries, order, len(boundaries))
     effects, remaining = Effects(survey.module), members
     while remaining:
         stage, before = _next_stage(order, remaining, markers, effects)
@@ -78,7 +82,16 @@ def _next_stage(
 ) -> tuple[dict[Op, None], Op]:
     """The members that can run together, and the op where their region goes."""
     exits = {op for op in members if op in markers.exits}
-    reader = min((user for op in exits for user in order.users_of(op)), key=order.position, default=None)
+    inside = set(members)
+    readers = [user for op in exits for user in order.users_of(op)]
+    readers += [
+        user
+        for op in members
+        if any(map(is_token, op.raw.results))
+        for user in order.users_of(op)
+        if user not in inside
+    ]
+    reader = min(readers, key=order.position, default=None)
     if reader is None or order.position(reader) > order.position(members[-1]):
         return dict.fromkeys(members), members[-1]
     cut = order.position(reader)
@@ -118,15 +131,17 @@ class _Stage:
         )
         captured = [value for value in map(self._module.value, read) if value.producer not in chosen]
         passed = [value for value in captured if not value.produced_by("stablehlo.constant")]
-        carried = [
+        escaping = [
             result
             for op in self._ops
             if op not in markers.exits
             for result in op.results
-            if not all(_is_within(user, chosen) for user in result.users)
+            if not all(_is_within(user, chosen) for user in result.users) or is_token(result)
         ]
+        tokens = list(filter(is_token, escaping))
+        carried = [value for value in escaping if not is_token(value)]
 
-        block = self._create_region(entering, passed, leaving, carried)
+        block = self._create_region(entering, passed, leaving, carried, tokens)
         end = Op(terminator_of(block), self._module)
         inside = dict(zip([*(op.result for op in entering), *passed], block.arguments))
         for value in captured:
@@ -140,26 +155,36 @@ class _Stage:
             if op not in markers.entries and op not in markers.exits:
                 op.raw.move_before(end.raw)
         slices = [_reshaped(inside.get(value, value), _with_leading(value.type, 1), end) for value in carried]
-        end.insert_before("sdy.return", [*(op.operands[0] for op in leaving), *slices])
+        results = list(block.owner.results)
+        for token, result in zip(tokens, results[len(leaving) + len(carried) :]):
+            for use in list(token.uses):
+                if not _is_within(Op(use.owner.operation, self._module), chosen):
+                    use.owner.operands[use.operand_number] = result
+        end.insert_before("sdy.return", [*(op.operands[0] for op in leaving), *slices, *tokens])
         self._module._bury(end.raw)
 
-        results = block.owner.results
         for op, result in zip(leaving, results):
             whole = self._module.value(unpadded(result, op.result.type, self._before))
             self._place(whole)
             op.replace_with(whole)
-        stacks.update(zip(carried, list(results)[len(leaving) :]))
+        stacks.update(zip(carried, results[len(leaving) :]))
         shardings = [
             None if value in stacks else Sharding().with_rank(rank_of(value.type)) for value in passed
         ]
         return Boundary(
             (*(markers.entries[op] for op in entering), *shardings),
-            (*(markers.exits[op] for op in leaving), *[None] * len(carried)),
+            (*(markers.exits[op] for op in leaving), *[None] * len(carried), *[Sharding()] * len(tokens)),
             self._component.level,
+            self._component.first_stage,
         )
 
     def _create_region(
-        self, entering: list[Op], passed: list[Value], leaving: list[Op], carried: list[ir.Value]
+        self,
+        entering: list[Op],
+        passed: list[Value],
+        leaving: list[Op],
+        carried: list[Value],
+        tokens: list[Value],
     ) -> ir.Block:
         markers, stacks = self._component.markers, self._component.stacks
         operands = [
@@ -168,6 +193,7 @@ class _Stage:
         operands += [stacks.get(value, value) for value in passed]
         types = [self._whole_type(op, markers.exits[op]) for op in leaving]
         types += [self._stack_type(value) for value in carried]
+        types += [token.type for token in tokens]
         attributes = {BOUNDARY_INDEX: to_attribute(len(self._component.boundaries), self._module.context)}
         at, location = ir.InsertionPoint(self._before.raw), self._ops[0].raw.location
         region = ir.Operation.create(
@@ -194,21 +220,44 @@ class _Stage:
         whole, local = marker.operands[0].type, marker.result.type
         if marker in self._component.markers.exits:
             whole, local = local, whole
-        if not (self._component.level.fully_manual and is_static(whole) and sharding.dims):
+        if not (is_static(whole) and is_static(local) and sharding.dims):
             return whole
-        if local != with_shape(whole, sharding.shard_shape(shape_of(whole))):
+        pieces = _manual_tiles(sharding, self._component.level)
+        parts = [
+            size // count if size % count == 0 else shard * tiles // count
+            for size, count, shard, tiles in zip(
+                shape_of(whole), pieces, sharding.shard_shape(shape_of(whole)), sharding.tiles
+            )
+        ]
+        if local != with_shape(whole, parts):
             raise marker.error(
                 f"{local} is not one device's part of a {whole} sharded as {describe(sharding)}"
             )
-        return with_shape(whole, [size * tiles for size, tiles in zip(shape_of(local), sharding.tiles)])
+        return with_shape(whole, [size * count for size, count in zip(parts, pieces)])
 
     def _stack_type(self, value: ir.Value) -> ir.Type:
-        if not (self._component.level.fully_manual and is_static(value.type)):
+        if not is_static(value.type):
             raise self._before.error(
                 f"a per-device {value.type} stays live while this op uses a result of its manual region",
-                "that is supported only for tensors in a fully manual region",
+                "that is supported only for tensors of static shape",
             )
-        return _with_leading(value.type, self._component.device_count)
+        level = self._component.level
+        count = self._component.device_count if level.fully_manual else level._count(level.manual)
+        return _with_leading(value.type, count)
+
+
+def _manual_tiles(sharding: Sharding, level: Sharding) -> Sequence[int]:
+    """Into how many pieces the manual axes alone cut each dimension."""
+    if level.fully_manual or not sharding._names_devices:
+        return sharding.tiles
+    one_group = level.mesh._coordinates(level.manual) == 0
+    held = (set(sharding.mesh._coordinates(dim.axes)[one_group]) for dim in sharding.dims)
+    return [tiles // len(each) for tiles, each in zip(sharding.tiles, held)]
+
+
+def is_token(value: ir.Value) -> bool:
+    """A token crosses the edge of a region without a marker."""
+    return not is_tensor(value.type) and str(value.type) == "!stablehlo.token"
 
 
 def _is_within(op: Op | None, ops: set[Op]) -> bool:

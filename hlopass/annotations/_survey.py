@@ -8,7 +8,9 @@ from enum import StrEnum
 from jaxlib.mlir import ir
 
 from hlopass._errors import HlopassError
+from hlopass.annotations._transfers import is_transfer
 from hlopass.ir import Function, Module, Op, Port
+from hlopass.ir._effects import has_own_effect
 from hlopass.ir._function import FRONTEND_ATTRIBUTES
 from hlopass.ir._types import types_of
 from hlopass.ir._walk import walk
@@ -28,6 +30,8 @@ NUM_PARTITIONS = "mhlo.num_partitions"
 CARRIED_PREFIX = "xla.sdy."
 MANUAL_COMPUTATION = "sdy.manual_computation"
 
+_HOST_EXCHANGES = frozenset(f"stablehlo.{name}" for name in ("infeed", "outfeed", "recv", "send"))
+
 
 class Style(StrEnum):
     """The notation of a module's shardings, which also decides XLA's partitioner."""
@@ -44,6 +48,7 @@ def _may_be_annotated(op: ir.Operation) -> bool:
     return (
         name == "stablehlo.custom_call"
         or name.startswith("sdy.")
+        or name in _HOST_EXCHANGES
         or GSPMD in attributes
         or SHARDY in attributes
         or FRONTEND_ATTRIBUTES in attributes
@@ -62,6 +67,8 @@ class Survey:
         self.shardy_ops: list[Op] = []
         self.manual_markers: list[Op] = []
         self.collectives: list[Op] = []
+        self.effects: list[Op] = []
+        """The ops that GSPMD's propagation passes over, because they have side effects."""
         self.carriers: list[Op | Port] = [module.op] if _carries_shardy(module.op) else []
         self.functions = module.functions
         self._first_holders: dict[int, tuple[Sharding, Op | Port]] = {}
@@ -105,6 +112,8 @@ class Survey:
                 self._check_marker(op, shardings)
             elif "replica_groups" in raw.attributes:
                 self.collectives.append(op)
+            elif op.name in _HOST_EXCHANGES or (_is_call_with_effect(op) and not is_transfer(op)):
+                self.effects.append(op)
 
     def _check_marker(self, op: Op, shardings: Sequence[Sharding]) -> None:
         if len(op.raw.operands) != 1 or len(op.raw.results) != 1:
@@ -165,6 +174,10 @@ class Survey:
             if device >= count:
                 raise holder.error(f"device {device} is out of range for {count} devices")
         return int(count)
+
+
+def _is_call_with_effect(op: Op) -> bool:
+    return op.name == "stablehlo.custom_call" and has_own_effect(op.raw)
 
 
 def _carries_shardy(holder: Op | Port) -> bool:

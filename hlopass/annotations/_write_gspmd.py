@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxlib.mlir import ir
 
-from hlopass.annotations._collecting import Annotation, Annotations, Region, is_unconstrained
+from hlopass.annotations._collecting import Annotation, Annotations, Region, is_unconstrained, says_nothing
+from hlopass.annotations._region_building import is_token
 from hlopass.annotations._writing import batching_ports, constrain_holder, first_op_after
-from hlopass.ir import Module, Op, Port
+from hlopass.ir import Module, Op, Port, Value
 from hlopass.ir._editing import insert_call
 from hlopass.ir._effects import is_constraint
 from hlopass.ir._module import SymbolNames
-from hlopass.ir._types import is_tensor
+from hlopass.ir._types import is_static, is_tensor, leaf_types, shape_of
 from hlopass.ir._walk import ops_in
 from hlopass.sharding._attributes import (
     CONSTRAINT_TARGET,
@@ -24,7 +26,7 @@ from hlopass.sharding._attributes import (
 )
 from hlopass.sharding._gspmd import open_dims_text, to_gspmd
 from hlopass.sharding._mesh import Axis
-from hlopass.sharding._model import Sharding
+from hlopass.sharding._model import Dim, Sharding
 
 _FULLY_MANUAL = Sharding(fully_manual=True)
 
@@ -35,6 +37,8 @@ def write_gspmd(found: Annotations) -> None:
     with batching_ports(found.survey):
         for annotation in found.values:
             _annotate(annotation, texts)
+    for op in found.per_device_effects if found.survey.device_count > 1 else ():
+        _store(op, [to_gspmd(_FULLY_MANUAL)] * max(len(leaf_types(op.raw.results.types)), 1))
     names = module._symbol_names()
     for region in found.regions:
         _write_region(region, names)
@@ -100,19 +104,33 @@ def _annotate(annotation: Annotation, texts: dict[tuple[Sharding, int], str]) ->
         holder.replace_with(_constrain(holder.operands[0], shardings[0], holder))
         return
     holder.attributes.discard(SHARDY, GSPMD)
-    # Only a constraint can leave a dimension open. An entry's argument needs a layout, so it closes.
+    # Only a constraint can leave a dimension open, and XLA aborts on `{unknown}` in a tuple.
+    is_bare_unknown = len(shardings) == 1 and is_unconstrained(shardings[0])
+    # An entry's argument needs a layout, so it closes.
     is_argument = isinstance(holder, Port) and holder.is_input and holder.function.is_public
-    if not is_argument and any(each.is_open and not is_unconstrained(each) for each in shardings):
-        constrain_holder(holder, [None if is_unconstrained(each) else each for each in shardings], _constrain)
+    if any(each.is_open for each in shardings) and not (is_bare_unknown or is_argument):
+        constrain_holder(holder, [None if says_nothing(each) else each for each in shardings], _constrain)
         return
     keys = [(each, len(each.dims)) for each in shardings]
     texts.update({key: _text(key[0]) for key in keys if key not in texts})
+    _store(holder, [texts[key] for key in keys])
+
+
+def _store(holder: Op | Port, texts: Sequence[str]) -> None:
     types = [holder.type] if isinstance(holder, Port) else holder.raw.results.types
-    is_tuple = len(keys) > 1 or (
-        len(types) == 1 and isinstance(types[0], ir.TupleType) and types[0].num_types
-    )
-    text = ", ".join(map(texts.__getitem__, keys))
-    holder.attributes[GSPMD] = f"{{{text}}}" if is_tuple else text
+    is_tuple = len(texts) > 1 or any(isinstance(type, ir.TupleType) and type.num_types for type in types)
+    holder.attributes[GSPMD] = f"{{{', '.join(texts)}}}" if is_tuple else texts[0]
+
+
+def _evenly_tiled(sharding: Sharding, type: ir.Type, manual: tuple[Axis, ...]) -> Sharding:
+    """Without the free axes that would pad a manually split dimension, and so shift its manual parts."""
+    if not is_static(type):
+        return sharding
+    dims = list(sharding.dims)
+    for index, (dim, tiles, size) in enumerate(zip(dims, sharding.tiles, shape_of(type))):
+        if size % tiles and (axes := tuple(axis for axis in dim.axes if axis in manual)):
+            dims[index] = Dim(axes)
+    return replace(sharding, dims=tuple(dims))
 
 
 def _write_region(region: Region, names: SymbolNames) -> None:
@@ -120,38 +138,50 @@ def _write_region(region: Region, names: SymbolNames) -> None:
     block = op.raw.regions[0].blocks[0]
     adds_axes = Sharding(region.mesh)._count(region.own_axes) > 1
 
-    def cross(target: str, value: ir.Value, type: ir.Type, before: Sharding, after: Sharding) -> ir.Value:
+    def cross(target: str, value: ir.Value, type: ir.Type, sharding: Sharding) -> ir.Value:
         if not adds_axes or not is_tensor(type):
             return value
-        return _marker(target, _constrain(value, before, op), type, after, op)
+        enters = target == ENTER_MANUAL
+        sharding = _evenly_tiled(sharding, value.type if enters else type, inner)
+        before, after = (outer, inner) if enters else (inner, outer)
+        return _marker(
+            target, _constrain(value, _under(sharding, before), op), type, _under(sharding, after), op
+        )
 
     operands = [
-        cross(ENTER_MANUAL, operand, argument.type, _under(sharding, outer), _under(sharding, inner))
+        cross(ENTER_MANUAL, operand, argument.type, sharding)
         for operand, argument, sharding in zip(op.operands, block.arguments, region.inputs())
     ]
     outputs = region.outputs()
-    call = _call_body(op, block, operands, names)
+    results = _call_body(op, block, operands, names)
     op.replace_with(
         *(
-            cross(LEAVE_MANUAL, local, result.type, _under(sharding, inner), _under(sharding, outer))
-            for local, result, sharding in zip(call.results, op.results, outputs)
+            cross(LEAVE_MANUAL, local, result.type, sharding)
+            for local, result, sharding in zip(results, op.results, outputs)
         )
     )
 
 
-def _call_body(region: Op, block: ir.Block, operands: list[ir.Value], names: SymbolNames) -> Op:
-    module = region.module
+def _call_body(region: Op, block: ir.Block, operands: list[ir.Value], names: SymbolNames) -> list[Value]:
+    """Move the block into a function, and return what a call gives for each of the block's results."""
     *body, terminator = ops_in(block)
-    function = module._add_function(
-        names.claim("manual_body"), [each.type for each in block.arguments], region.raw.location
+    arguments, returned = _tokens_last(operands), _tokens_last(terminator.operands)
+    function = region.module._add_function(
+        names.claim("manual_body"), [operands[index].type for index in arguments], region.raw.location
     )
-    for old, new in zip(block.arguments, function.block.arguments):
-        old.replace_all_uses_with(new)
+    for index, new in zip(arguments, function.block.arguments):
+        block.arguments[index].replace_all_uses_with(new)
     end = function.terminator.raw
     for op in body:
         op.move_before(end)
-    function._return(list(terminator.operands), [{} for _ in terminator.operands])
-    return insert_call(region, function, operands)
+    function._return([terminator.operands[index] for index in returned], [{} for _ in returned])
+    results = dict(zip(returned, insert_call(region, function, [operands[at] for at in arguments]).results))
+    return [results[index] for index in range(len(results))]
+
+
+def _tokens_last(values: Sequence[ir.Value]) -> list[int]:
+    """The order in which the region is read back, since only tensors have markers."""
+    return sorted(range(len(values)), key=lambda index: is_token(values[index]))
 
 
 def _replace_shardy_op(op: Op) -> None:

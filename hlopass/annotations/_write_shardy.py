@@ -9,11 +9,9 @@ from jaxlib.mlir import ir
 
 from hlopass.annotations._collecting import Annotation, Annotations, Region, is_unconstrained
 from hlopass.annotations._region_building import BOUNDARY_INDEX
-from hlopass.annotations._writing import batching_ports, constrain_holder
+from hlopass.annotations._writing import batching_ports, constrain_holder, with_flat_results
 from hlopass.ir import Module, Op, Port
-from hlopass.ir._editing import pack
 from hlopass.ir._effects import is_constraint
-from hlopass.ir._types import leaf_types
 from hlopass.sharding._attributes import GSPMD, SHARDY, result_sharding_attribute
 from hlopass.sharding._mesh import Mesh
 from hlopass.sharding._model import Sharding
@@ -53,7 +51,7 @@ class _Writer:
         elif isinstance(holder, Op) and is_constraint(holder.raw):
             holder.replace_with(self._constrain(holder.operands[0], shardings[0], holder))
         elif isinstance(holder, Op) and has_tuple and holder.name == "stablehlo.custom_call":
-            _with_flat_results(holder).attributes[SHARDY] = self._per_value(shardings)
+            with_flat_results(holder).attributes[SHARDY] = self._per_value(shardings)
         elif has_tuple or any(each.group is not None for each in shardings):
             if isinstance(holder, Port) and holder.is_input and holder.function.is_public and has_tuple:
                 raise holder.error(f"{holder} is a sharded tuple, which Shardy cannot express; flatten it")
@@ -111,16 +109,3 @@ class _Writer:
             self._first.insert_before("sdy.mesh", attributes=declaration)
             self._symbols[mesh] = symbol
         return self._symbols[mesh]
-
-
-def _with_flat_results(call: Op) -> Op:
-    """Shardy cannot shard a tuple. To XLA, a custom call with several results returns one anyway."""
-    types = leaf_types(call.raw.results.types)
-    if len(types) == 1:
-        return call
-    if len(call.raw.results) != 1 or len(types) != call.result.type.num_types:
-        raise call.error("Shardy cannot express the sharding of a nested tuple")
-    flat = call.insert_before(call.name, call.operands, types, call.attributes.raw_items())
-    flat.attributes.discard("xla_shape")
-    call.replace_with(pack(iter(flat.results), call.result.type, call))
-    return flat

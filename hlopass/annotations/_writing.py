@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 from hlopass.annotations._survey import Survey
 from hlopass.ir import Op, Port, Value
 from hlopass.ir._editing import pack, unpack
+from hlopass.ir._types import leaf_types
 from hlopass.ir._walk import ops_in
 from hlopass.sharding._model import Sharding
 
@@ -53,3 +54,16 @@ def constrain_holder(holder: Op | Port, shardings: Sequence[Sharding | None], co
         replacement = constrained(value, first_op_after(value))
         for user, index in uses:
             user.operands[index] = replacement
+
+
+def with_flat_results(call: Op) -> Op:
+    """Shardy cannot shard a tuple. To XLA, a custom call with several results returns one anyway."""
+    types = leaf_types(call.raw.results.types)
+    if len(types) == 1 or types == list(call.raw.results.types):
+        return call
+    if len(call.raw.results) != 1 or len(types) != call.result.type.num_types:
+        raise call.error("Shardy cannot express the sharding of a nested tuple")
+    flat = call.insert_before(call.name, call.operands, types, call.attributes.raw_items())
+    flat.attributes.discard("xla_shape")
+    call.replace_with(pack(iter(flat.results), call.result.type, call))
+    return flat
