@@ -41,7 +41,9 @@ def layer(x, weights, size):
     return jax.lax.with_sharding_constraint(x, P("data"))
 
 
-def train_step(weights, tokens, size):
+def train_step(weights, moments, tokens, size):
+    """Adam, without its bias correction."""
+
     def loss(weights):
         x = weights["embedding"][tokens]
         for each in weights["layers"]:
@@ -50,7 +52,10 @@ def train_step(weights, tokens, size):
         return -jnp.take_along_axis(logits, jnp.roll(tokens, -1, 1)[..., None], -1).mean()
 
     value, gradients = jax.value_and_grad(loss)(weights)
-    return value, jax.tree.map(lambda weight, gradient: weight - 1e-3 * gradient, weights, gradients)
+    means = jax.tree.map(lambda mean, new: 0.9 * mean + 0.1 * new, moments[0], gradients)
+    squares = jax.tree.map(lambda square, new: 0.99 * square + 0.01 * new * new, moments[1], gradients)
+    steps = jax.tree.map(lambda mean, square: 1e-3 * mean * jax.lax.rsqrt(square + 1e-8), means, squares)
+    return value, jax.tree.map(jnp.subtract, weights, steps), (means, squares)
 
 
 def export_step(size, mesh):
@@ -75,7 +80,13 @@ def export_step(size, mesh):
         "head": array((width, size.vocabulary), "data", "model"),
     }
     tokens = array((mesh.shape["data"], size.length), "data", dtype=jnp.int32)
-    return hlopass.jax.export(train_step, (weights, tokens, size), static="size", donate="weights", mesh=mesh)
+    return hlopass.jax.export(
+        train_step,
+        (weights, (weights, weights), tokens, size),
+        static="size",
+        donate=["weights", "moments"],
+        mesh=mesh,
+    )
 
 
 if __name__ == "__main__":

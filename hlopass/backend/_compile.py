@@ -43,6 +43,7 @@ def compile(
         slices=slices,
         device_count=program.device_count,
         mesh_shape=tuple(program.mesh_shape),
+        least_argument_bytes=program.least_argument_bytes,
         hash=program.hash,
         partitioner=program.style.value,
         compiler=compiler,

@@ -13,6 +13,7 @@ class Job:
     slices: int
     device_count: int
     mesh_shape: tuple[int, ...]
+    least_argument_bytes: int
     hash: str
     partitioner: str
     compiler: dict[str, str]

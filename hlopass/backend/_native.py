@@ -13,7 +13,7 @@ from hlopass.backend._artifact import Artifact
 from hlopass.backend._devices import assign, capacity_of, devices_of
 from hlopass.backend._hlo_collectives import count_collectives
 from hlopass.backend._job import CompilerRefusal, Job
-from hlopass.backend._report import Buffer, Memory, Report
+from hlopass.backend._report import Buffer, Memory, Report, format_bytes
 from hlopass.backend._targets import Target
 from hlopass.ir import parse
 from hlopass.sharding._attributes import GSPMD
@@ -24,6 +24,12 @@ from hlopass.sharding._parsing import parse as parse_sharding
 def run_job(job: Job, bytecode: bytes) -> Artifact:
     target = Target(job.target, job.slices)
     devices = assign(devices_of(target, job.device_count), job.device_count, job.mesh_shape)
+    capacity = capacity_of(devices[0], target)
+    if capacity is not None and job.least_argument_bytes > capacity:  # XLA takes minutes to find that out.
+        need, have = format_bytes(job.least_argument_bytes), format_bytes(capacity)
+        raise CompilerRefusal(
+            f"RESOURCE_EXHAUSTED: its arguments alone need {need} on each device, which has {have}"
+        )
     started, load, is_sharded = time.perf_counter(), not target.is_topology, len(devices) > 1
 
     def build(bytecode: bytes) -> tuple[Any, tuple[Buffer, ...]]:
@@ -55,7 +61,7 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         options=job.options,
         compile_seconds=seconds,
         flops=_flops(executable),
-        memory=_memory(executable.get_compiled_memory_stats(), capacity_of(devices[0], target)),
+        memory=_memory(executable.get_compiled_memory_stats(), capacity),
         collectives=count_collectives(executable.hlo_modules()[0]) if is_sharded else (),
         arguments=_with_shardings(
             job.arguments, executable.get_parameter_shardings() if is_sharded else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from hlopass.hashing._canonical import canonical_graph, hash_of
 from hlopass.ir import MemoryKind, Module, Op, Port
 from hlopass.ir._call_graph import erase_unused_functions
 from hlopass.ir._function import STACKED_FROM
-from hlopass.ir._types import dtype_of, is_static, is_tensor, leaf_types, shape_of
+from hlopass.ir._types import dtype_named, dtype_of, is_static, is_tensor, leaf_types, shape_of
 from hlopass.sharding._inference import infer_mesh
 from hlopass.sharding._mesh import Mesh
 
@@ -67,6 +68,19 @@ class Program:
     @cached_property
     def results(self) -> tuple[Buffer, ...]:
         return tuple(buffer for port in self.main.outputs for buffer in _buffers(port))
+
+    @property
+    def least_argument_bytes(self) -> int:
+        """On each device. An open sharding may yet be split over all of them, and narrow types may be packed."""
+        total = 0
+        for port, buffer in zip(self.main.inputs, self.arguments):
+            if buffer.memory_kind == MemoryKind.DEVICE and buffer.dtype != TOKEN:
+                sharding = next(iter(self.survey.reader.of_port(port)), None)
+                is_known = sharding is not None and not sharding.is_open
+                parts = math.prod(sharding.tiles) if sharding and is_known else self.device_count
+                size = dtype_named(buffer.dtype).itemsize
+                total += math.prod(buffer.shape) * size // parts // (8 if size == 1 else 1)
+        return total
 
     def with_own_names(self, report: Report) -> Report:
         """The report, which may be that of an equal module, with this one's argument and mesh names."""

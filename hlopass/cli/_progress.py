@@ -19,7 +19,7 @@ def progress(describe: Callable[[], str]) -> Iterator[None]:
 
     def show() -> None:
         for tick in itertools.count():
-            if done.wait(_TERMINAL_SECONDS if is_terminal else _LOG_SECONDS):
+            if done.wait(_TERMINAL_SECONDS if is_terminal else _LOG_SECONDS * min(tick + 1, 6)):
                 sys.stderr.write("\r\x1b[K" if is_terminal and tick else "")
                 return
             line = f"{describe()} ({time.monotonic() - started:.0f} s)"

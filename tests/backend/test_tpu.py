@@ -64,15 +64,16 @@ def test_several_targets_are_compared(tmp_path):
     assert cells["all-reduce"] == ["1, 512 B"] * 2
 
 
-def test_too_big_exits_1_and_lists_buffers(tmp_path):
+@pytest.mark.parametrize(("rows", "size"), [(65536, "10.00 GiB"), (131072, "arguments alone need 20.00 GiB")])
+def test_too_big_exits_1_and_lists_buffers(tmp_path, rows, size):
     (tmp_path / "in.mlir").write_text(
-        unary(type="tensor<65536x40960xf32>", attributes='hlopass.name = "table"')
+        unary(type=f"tensor<{rows}x40960xf32>", attributes='hlopass.name = "table"')
     )
     status, out, err = cli(
         "compile", tmp_path / "in.mlir", "--target", "v5e:1x1", "--json", "-o", tmp_path / "out.hlox"
     )
     assert (status, json.loads(out)["fits"]) == (1, False)
-    assert all(part in err for part in ("does not fit on v5e:1x1", "10.00 GiB", "arg 0 (table)"))
+    assert all(part in err for part in ("does not fit on v5e:1x1", size, "arg 0 (table)"))
     assert not (tmp_path / "out.hlox").exists()
 
 

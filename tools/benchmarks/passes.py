@@ -44,11 +44,13 @@ def against_the_floor(corpus, scratch):
 
 def _chain(count, step, rest="", attributes=""):
     ops = "\n".join(f"%v{index + 1} = {step(index)}" for index in range(count))
-    return f"func.func @main(%v0: {_TYPE} {{{attributes}}}) -> {_TYPE} {{\n{ops}\nreturn %v{count} : {_TYPE}\n}}\n{rest}"
+    header = f"func.func @main(%v0: {_TYPE} {{{attributes}}}) -> {_TYPE}"
+    return f"{header} {{\n{ops}\nreturn %v{count} : {_TYPE}\n}}\n{rest}"
 
 
 def _function(name):
-    return f"func.func {name}(%x: {_TYPE}) -> {_TYPE} {{\n%y = stablehlo.sine %x : {_TYPE}\nreturn %y : {_TYPE}\n}}\n"
+    body = f"%y = stablehlo.sine %x : {_TYPE}\nreturn %y : {_TYPE}"
+    return f"func.func {name}(%x: {_TYPE}) -> {_TYPE} {{\n{body}\n}}\n"
 
 
 def _ops(count):
@@ -66,11 +68,14 @@ def _functions(count):
 
 
 def _devices(count):
+    order = ",".join(map(str, reversed(range(count))))
+
     def sharding(rows):
-        return f'mhlo.sharding = "{{devices=[{rows},{count // rows}]{",".join(map(str, reversed(range(count))))}}}"'
+        return f'mhlo.sharding = "{{devices=[{rows},{count // rows}]{order}}}"'
 
     def constraint(index):
-        return f"stablehlo.custom_call @Sharding(%v{index}) {{{sharding(2 << index % 4)}}} : ({_TYPE}) -> {_TYPE}"
+        attributes = sharding(2 << index % 4)
+        return f"stablehlo.custom_call @Sharding(%v{index}) {{{attributes}}} : ({_TYPE}) -> {_TYPE}"
 
     return _chain(40, constraint, attributes=sharding(4))
 

@@ -1,4 +1,4 @@
-"""Compiles a Shardy module for v5e:2x4 without hlopass: plainly, or through JAX's persistent cache in a folder."""
+"""Compiles a Shardy module for v5e:2x4 without hlopass: plainly, or through JAX's persistent cache."""
 
 import sys
 from pathlib import Path
