@@ -92,11 +92,11 @@ def _build(program: Program, job: Job, *, verbose: bool) -> Artifact:
         if target.is_topology:
             from hlopass.backend._worker import run_job_in_worker
 
-            artifact = run_job_in_worker(job, program.bytecode_for_xla(), verbose=verbose)
+            artifact = run_job_in_worker(job, program.bytecode_for_xla(target), verbose=verbose)
         else:
             from hlopass.backend._native import run_job
 
-            artifact = run_job(job, program.bytecode_for_xla())
+            artifact = run_job(job, program.bytecode_for_xla(target))
     except CompilerRefusal as refusal:
         raise explain_failure(program, target, str(refusal)) from None
     check_fit(program, target, artifact.report.memory)

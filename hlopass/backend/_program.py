@@ -7,11 +7,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
+import jaxlib.version
+
+from hlopass.annotations._inheriting import with_sharding_of
 from hlopass.annotations._normalizing import normalize, set_device_count
 from hlopass.annotations._padding import pad_signature
 from hlopass.annotations._survey import Style, Survey
-from hlopass.annotations._transfers import respell_memory_kinds
+from hlopass.annotations._transfers import respell_memory_kinds, transfers
 from hlopass.backend._report import Buffer, Report
+from hlopass.backend._targets import Target
 from hlopass.hashing._canonical import canonical_graph, hash_of
 from hlopass.ir import MemoryKind, Module, Op, Port
 from hlopass.ir._call_graph import erase_unused_functions
@@ -21,6 +25,7 @@ from hlopass.sharding._inference import infer_mesh
 from hlopass.sharding._mesh import Mesh
 
 TOKEN = "token"
+_CPU_KNOWS_TRANSFERS = jaxlib.version.__version_info__ >= (0, 10)
 
 
 class Program:
@@ -71,7 +76,7 @@ class Program:
 
     @property
     def least_argument_bytes(self) -> int:
-        """On each device. An open sharding may yet be split over all of them, and narrow types may be packed."""
+        """On each device. An open sharding may yet use all of them, and narrow types may be packed."""
         total = 0
         for port, buffer in zip(self.main.inputs, self.arguments):
             if buffer.memory_kind == MemoryKind.DEVICE and buffer.dtype != TOKEN:
@@ -97,7 +102,7 @@ class Program:
             results=renamed(report.results, self.results),
         )
 
-    def bytecode_for_xla(self) -> bytes:
+    def bytecode_for_xla(self, target: Target) -> bytes:
         """In one style and one spelling of memory kinds, with the entry called `main`."""
         module = self.module.copy()
         if self.survey.is_mixed:
@@ -106,6 +111,9 @@ class Program:
         respell_memory_kinds(module, MemoryKind.DEVICE)
         with module.scope():
             pad_signature(module)
+            if target.name == "cpu" and not _CPU_KNOWS_TRANSFERS:  # All its memory is the host's anyway.
+                for op in transfers(module):
+                    op.replace_with(*with_sharding_of(op, op.operands))
         for nested in module.children("builtin.module"):
             nested.erase()
         main = module.main

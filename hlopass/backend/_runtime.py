@@ -38,7 +38,7 @@ class Runtime:
         ]
         is_regular = not any(slot.is_irregular for slot in self._arguments)
         self._placing = Slot.place if is_regular else Slot.for_executable
-        kinds = self._loaded.get_output_memory_kinds()[0]
+        kinds = _xla.result_memory_kinds(self._loaded, len(report.results))
         results = [
             Slot(f"result {index}", buffer, kind, report, devices)
             for index, (buffer, kind) in enumerate(zip(report.results, kinds, strict=True))

@@ -75,6 +75,13 @@ def deserialize(data: bytes, devices: Sequence[Any], *, shardy: bool, overrides:
     return devices[0].client.deserialize_executable(data, xla_client.DeviceList(tuple(devices)), options)
 
 
+def result_memory_kinds(loaded: Any, count: int) -> list[str]:
+    try:
+        return list(loaded.get_output_memory_kinds()[0])
+    except XlaError:  # On a CPU, older jaxlibs leave every result in the default memory.
+        return [loaded.local_devices()[0].default_memory().kind] * count
+
+
 def sharding_texts(protos: Sequence[Any] | None) -> list[str]:
     return [str(xla_client.HloSharding.from_proto(proto)) for proto in protos or ()]
 

@@ -133,7 +133,13 @@ def test_side_effects_keep_their_order():
 
 def test_offloaded_weights_are_not_stacked():
     def model(x, weights):
-        return forward(x, [jax.device_put(w, jax.memory.Space.Device) for w in weights])
+        return forward(
+            x,
+            [
+                jax.device_put(w, NamedSharding(mesh.abstract_mesh, P(), memory_kind="device"))
+                for w in weights
+            ],
+        )
 
     mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
     on_host = W.update(sharding=NamedSharding(mesh, P(), memory_kind="pinned_host"))
