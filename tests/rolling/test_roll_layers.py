@@ -132,18 +132,19 @@ def test_side_effects_keep_their_order():
 
 
 def test_offloaded_weights_are_not_stacked():
-    def model(x, weights):
-        return forward(
-            x,
-            [
-                jax.device_put(w, NamedSharding(mesh.abstract_mesh, P(), memory_kind="device"))
-                for w in weights
-            ],
+    module = exported(forward, X, [W] * 4)
+    fetch = {
+        "call_target_name": "annotate_device_placement",
+        "has_side_effect": True,
+        "mhlo.frontend_attributes": {"_xla_buffer_placement": "device"},
+    }
+    for port in module.main.inputs[1:]:
+        port.memory_kind = "pinned_host"
+        port.value.replace_uses_with(
+            module.main.first_op.insert_before(
+                "stablehlo.custom_call", [port.value], [port.type], fetch
+            ).result
         )
-
-    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
-    on_host = W.update(sharding=NamedSharding(mesh, P(), memory_kind="pinned_host"))
-    module = hlopass.run(hlopass.jax.export(model, (X, [on_host] * 4)))
     assert hlopass.run(module, "roll-layers").text() == module.text()
 
 
