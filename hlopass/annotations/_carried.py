@@ -10,7 +10,6 @@ from hlopass._errors import abridged
 from hlopass.annotations._collectives import make_groups_dense
 from hlopass.annotations._survey import CARRIED_PREFIX, MANUAL_COMPUTATION, Survey
 from hlopass.annotations._writing import with_flat_results
-from hlopass.dialects import sdy
 from hlopass.ir import Function, Module, Op, Port, Value
 from hlopass.ir._attributes import entries_of
 from hlopass.ir._call_graph import CallGraph, erase_unused_functions
@@ -19,10 +18,10 @@ from hlopass.ir._function import FRONTEND_ATTRIBUTES, pop_frontend_attribute
 from hlopass.ir._nesting import check_text_nesting
 from hlopass.ir._types import leaf_types
 from hlopass.sharding._attributes import CONSTRAINT_TARGET, GSPMD, SHARDY
+from hlopass.sharding._shardy import per_value_text, split_per_value
 
 _ENTER, _LEAVE = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"
-_PER_VALUE = "#sdy.sharding_per_value"
-_NO_SHARDINGS = f"{_PER_VALUE}<[]>"
+_NO_SHARDINGS = per_value_text([])
 
 Carried = dict[str, str]
 
@@ -72,9 +71,7 @@ def _only_element(holder: Op | Port, text: str) -> ir.Attribute:
 
 
 def _elements(holder: Op | Port, text: str) -> list[ir.Attribute]:
-    attribute = _parse(holder, text)
-    is_list = str(attribute).startswith(_PER_VALUE)
-    return list(sdy.TensorShardingPerValueAttr(attribute).shardings) if is_list else [attribute]
+    return [_parse(holder, each) for each in split_per_value(str(_parse(holder, text)))]
 
 
 def _discard_stand_ins(module: Module, carried: dict[Op | Port, Carried]) -> None:
@@ -100,18 +97,19 @@ def _ports_returning(value: Value) -> list[Port]:
 def _restore_meshes(survey: Survey, text: str) -> None:
     """HLO declares meshes of its own for replica groups, and may give them the same names."""
     module = survey.module
-    meshes = _parse(module.op, text)
-    if not isinstance(meshes, ir.DictAttr):
+    attribute = _parse(module.op, text)
+    meshes = entries_of(attribute) if isinstance(attribute, ir.DictAttr) else None
+    if meshes is None or not all(str(mesh).startswith("#sdy.mesh<") for mesh in meshes.values()):
         raise module.op.error(f"{CARRIED_PREFIX}meshes must be a dictionary of meshes")
     make_groups_dense(survey.collectives, survey.reader.meshes)
     declared = {op.attributes["sym_name"]: op for op in module.children("sdy.mesh")}
-    for symbol, mesh in entries_of(meshes).items():
+    for symbol, mesh in meshes.items() if survey.functions else ():
         if old := declared.get(symbol):
             is_used = any(each.mesh is survey.reader.meshes[symbol] for each in survey.shardings)
             if is_used and old.attributes.raw("mesh") != mesh:
                 raise old.error(f"{CARRIED_PREFIX}meshes has another mesh called @{symbol}")
             old.erase()
-        module.main.insert_before("sdy.mesh", attributes={"sym_name": symbol, "mesh": mesh})
+        survey.functions[0].insert_before("sdy.mesh", attributes={"sym_name": symbol, "mesh": mesh})
 
 
 def _restore_signature(module: Module, entries: Carried) -> None:

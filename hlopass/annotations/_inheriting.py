@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from jaxlib.mlir import ir
 
-from hlopass.dialects import sdy
 from hlopass.ir import Op
 from hlopass.ir._editing import pack, unpack
 from hlopass.ir._effects import is_constraint
 from hlopass.ir._types import types_of
 from hlopass.sharding._attributes import CONSTRAINT_TARGET, GSPMD, SHARDY, ShardingReader
 from hlopass.sharding._gspmd import to_gspmd
+from hlopass.sharding._shardy import split_per_value
 
 
 def with_sharding_of(op: Op, values: Sequence[ir.Value]) -> Sequence[ir.Value]:
@@ -22,10 +22,11 @@ def with_sharding_of(op: Op, values: Sequence[ir.Value]) -> Sequence[ir.Value]:
     if not is_sharded or types_of(values) != op.raw.results.types:
         return values
     if SHARDY in attributes:
-        shardings = sdy.TensorShardingPerValueAttr(attributes.raw(SHARDY)).shardings
+        texts = split_per_value(str(attributes.raw(SHARDY)))
+        shardings = [ir.Attribute.parse(text, op.module.context) for text in texts]
         constraints = [("sdy.sharding_constraint", {"sharding": each}) for each in shardings]
     else:
-        texts = map(to_gspmd, ShardingReader(op.module).of_results(op))
+        texts = [to_gspmd(each) for each in ShardingReader(op.module).of_results(op)]
         constraints = [
             ("stablehlo.custom_call", {"call_target_name": CONSTRAINT_TARGET, GSPMD: each}) for each in texts
         ]

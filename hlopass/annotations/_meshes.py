@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
-from hlopass.annotations._collecting import Annotations, Region
+from hlopass.annotations._collecting import Annotation, Annotations, Region
 from hlopass.ir import Op, Port
 from hlopass.sharding._gspmd import describe
 from hlopass.sharding._inference import infer_mesh
@@ -29,11 +29,11 @@ def place_on_meshes(found: Annotations, requested: Mesh | None, device_count: in
         region.mesh = chosen[_family(region)]
     placed: dict[tuple[int, int], tuple[Sharding, Sharding]] = {}
     for annotation in found.values:
-        mesh = chosen[_family(annotation.region) if annotation.region else annotation]
-        for each in annotation.shardings:
+        pairs = [(each, chosen[_owner(annotation, at)]) for at, each in enumerate(annotation.shardings)]
+        for each, mesh in pairs:  # By identity, because equal shardings may differ in their hints.
             if (id(each), id(mesh)) not in placed:
                 placed[id(each), id(mesh)] = (each, each.on(mesh))
-        annotation.shardings = tuple(placed[id(each), id(mesh)][1] for each in annotation.shardings)
+        annotation.shardings = tuple(placed[id(each), id(mesh)][1] for each, mesh in pairs)
     return meshes or named[:1]
 
 
@@ -43,11 +43,16 @@ def _family(region: Region) -> Hashable:
     return outermost if outermost.boundary.first_stage is None else outermost.boundary.first_stage
 
 
+def _owner(annotation: Annotation, index: int) -> Hashable:
+    """What one of an annotation's shardings takes its mesh from."""
+    return _family(annotation.region) if annotation.region else (annotation, index)
+
+
 def _bundles(found: Annotations) -> dict[Hashable, Bundle]:
     bundles: dict[Hashable, Bundle] = {}
     for annotation in found.values:
-        bundle = bundles.setdefault(_family(annotation.region) if annotation.region else annotation, [])
-        bundle += [(sharding, annotation.holder) for sharding in annotation.shardings]
+        for index, sharding in enumerate(annotation.shardings):
+            bundles.setdefault(_owner(annotation, index), []).append((sharding, annotation.holder))
     for region in found.regions:
         inputs, outputs, manual, _ = region.boundary
         bundle = bundles.setdefault(_family(region), [])
@@ -85,16 +90,16 @@ def _choose(
 
     groups: list[tuple[list[Sharding], Mesh]] = []
     group_of: dict[tuple[Sharding, ...], int] = {}
-    for key, need in needs.items():
-        if need in group_of:
-            continue
+    owners = {need: key for key, need in reversed(needs.items())}
+    # Not in the module's order, which conversion changes, so that a second run chooses the same.
+    for need in sorted(owners, key=lambda need: sorted(repr(each._identity) for each in need)):
         for index, members in enumerate([*(members for members, _ in groups), []]):
             if mesh := mesh_for([*members, *need]):
                 groups[index : index + 1] = [([*members, *need], mesh)]
                 group_of[need] = index
                 break
         else:
-            raise bundles[key][-1][1].error(
+            raise bundles[owners[need]][-1][1].error(
                 "these shardings must share a mesh, and no mesh expresses them all",
                 *(describe(sharding) for sharding in need if sharding._names_devices),
             )

@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 
 from hlopass.annotations._padding import padded, unpadded
 from hlopass.annotations._survey import MANUAL_COMPUTATION, Survey
-from hlopass.dialects import stablehlo
+from hlopass.annotations._writing import insert_anchor
 from hlopass.ir import Op, Value
 from hlopass.ir._attributes import to_attribute
 from hlopass.ir._block_order import BlockOrder
@@ -68,7 +68,7 @@ def build_regions(
     effects, remaining = Effects(survey.module), members
     while remaining:
         stage, before = _next_stage(order, remaining, markers, effects)
-        anchor = before.insert_before("stablehlo.create_token", (), [stablehlo.TokenType.get()])
+        anchor = insert_anchor(before)
         order.note_inserted(anchor, before)
         boundaries.append(_Stage(list(stage), anchor, component).build())
         anchor.erase()

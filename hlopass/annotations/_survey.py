@@ -129,7 +129,7 @@ class Survey:
         attributes = holder.attributes
         if _carries_shardy(holder):
             self.carriers.append(holder)
-        if not shardings:
+        if not shardings and GSPMD not in attributes:  # An empty tuple has the attribute, and no leaves.
             return
         self.annotated.append((holder, shardings))
         self._note(holder, shardings)
@@ -182,7 +182,9 @@ def _is_call_with_effect(op: Op) -> bool:
 
 def _carries_shardy(holder: Op | Port) -> bool:
     frontend = holder.attributes.raw(FRONTEND_ATTRIBUTES)
-    if isinstance(frontend, ir.DictAttr):
+    if frontend is not None:
+        if not isinstance(frontend, ir.DictAttr):
+            raise holder.error(f"{FRONTEND_ATTRIBUTES} must be a dictionary")
         names = (frontend[index].name for index in range(len(frontend)))
         if any(name.startswith(CARRIED_PREFIX) for name in names):
             return True

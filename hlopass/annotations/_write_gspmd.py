@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 
 from hlopass.annotations._collecting import Annotation, Annotations, Region, is_unconstrained, says_nothing
 from hlopass.annotations._region_building import is_token
-from hlopass.annotations._writing import batching_ports, constrain_holder, first_op_after
+from hlopass.annotations._writing import batching_ports, constrain_holder, constrained, just_after
 from hlopass.ir import Module, Op, Port, Value
 from hlopass.ir._editing import insert_call
 from hlopass.ir._effects import is_constraint
@@ -33,10 +33,9 @@ _FULLY_MANUAL = Sharding(fully_manual=True)
 
 def write_gspmd(found: Annotations) -> None:
     module = found.survey.module
-    texts: dict[tuple[Sharding, int], str] = {}
     with batching_ports(found.survey):
         for annotation in found.values:
-            _annotate(annotation, texts)
+            _annotate(annotation)
     for op in found.per_device_effects if found.survey.device_count > 1 else ():
         _store(op, [to_gspmd(_FULLY_MANUAL)] * max(len(leaf_types(op.raw.results.types)), 1))
     names = module._symbol_names()
@@ -94,14 +93,14 @@ def _under(sharding: Sharding, manual: tuple[Axis, ...]) -> Sharding:
     return replace(sharding, dims=tuple(dims), replicated=(), manual=manual)
 
 
-def _annotate(annotation: Annotation, texts: dict[tuple[Sharding, int], str]) -> None:
+def _annotate(annotation: Annotation) -> None:
     holder = annotation.holder
     manual = annotation.region.manual_axes if annotation.region else ()
     shardings = [_under(each, manual) for each in annotation.shardings]
     if unreduced := next((each for each in shardings if each.unreduced), None):
         raise holder.error(f"GSPMD cannot express the unreduced axes of {unreduced}")
     if isinstance(holder, Op) and (is_constraint(holder.raw) or holder.name == "sdy.reshard"):
-        holder.replace_with(_constrain(holder.operands[0], shardings[0], holder))
+        holder.replace_with(constrained(holder.operands[0], shardings, _constrain, holder))
         return
     holder.attributes.discard(SHARDY, GSPMD)
     # Only a constraint can leave a dimension open, and XLA aborts on `{unknown}` in a tuple.
@@ -111,9 +110,7 @@ def _annotate(annotation: Annotation, texts: dict[tuple[Sharding, int], str]) ->
     if any(each.is_open for each in shardings) and not (is_bare_unknown or is_argument):
         constrain_holder(holder, [None if says_nothing(each) else each for each in shardings], _constrain)
         return
-    keys = [(each, len(each.dims)) for each in shardings]
-    texts.update({key: _text(key[0]) for key in keys if key not in texts})
-    _store(holder, [texts[key] for key in keys])
+    _store(holder, [_text(each) for each in shardings])
 
 
 def _store(holder: Op | Port, texts: Sequence[str]) -> None:
@@ -194,6 +191,7 @@ def _replace_shardy_op(op: Op) -> None:
     elif op.name == "sdy.sharding_group":
         [value], alike = op.operands, Sharding(unknown=True, group=op.attributes["group_id"])
         op.erase()
-        value.replace_uses_with(_constrain(value, alike, first_op_after(value)))
+        with just_after(value) as place:
+            value.replace_uses_with(_constrain(value, alike, place))
     else:
         raise op.error(f"GSPMD cannot express '{op.name}'")

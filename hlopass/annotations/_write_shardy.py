@@ -9,13 +9,13 @@ from jaxlib.mlir import ir
 
 from hlopass.annotations._collecting import Annotation, Annotations, Region, is_unconstrained
 from hlopass.annotations._region_building import BOUNDARY_INDEX
-from hlopass.annotations._writing import batching_ports, constrain_holder, with_flat_results
+from hlopass.annotations._writing import batching_ports, constrain_holder, constrained, with_flat_results
 from hlopass.ir import Module, Op, Port
 from hlopass.ir._effects import is_constraint
 from hlopass.sharding._attributes import GSPMD, SHARDY, result_sharding_attribute
 from hlopass.sharding._mesh import Mesh
 from hlopass.sharding._model import Sharding
-from hlopass.sharding._shardy import manual_axes_text, mesh_body, sharding_body
+from hlopass.sharding._shardy import manual_axes_text, mesh_body, per_value_text, sharding_body
 
 
 def write_shardy(found: Annotations, meshes: Sequence[Mesh] | None) -> None:
@@ -23,6 +23,8 @@ def write_shardy(found: Annotations, meshes: Sequence[Mesh] | None) -> None:
     module = found.survey.module
     for op in module.children("sdy.mesh"):
         op.erase()
+    if not found.survey.functions:
+        return
     writer = _Writer(module, meshes)
     with batching_ports(found.survey):
         for annotation in found.values:
@@ -43,24 +45,38 @@ class _Writer:
 
     def annotate(self, annotation: Annotation) -> None:
         holder, shardings = annotation.holder, annotation.shardings
-        types = [holder.type] if isinstance(holder, Port) else holder.raw.results.types
-        has_tuple = any(isinstance(type, ir.TupleType) for type in types)
         holder.attributes.discard(GSPMD)
-        if isinstance(holder, Op) and holder.name.startswith("sdy."):
+        if isinstance(holder, Port):
+            self._annotate_port(holder, shardings)
+        elif holder.name.startswith("sdy."):
             self._rewrite_shardy_op(holder, shardings)
-        elif isinstance(holder, Op) and is_constraint(holder.raw):
-            holder.replace_with(self._constrain(holder.operands[0], shardings[0], holder))
-        elif isinstance(holder, Op) and has_tuple and holder.name == "stablehlo.custom_call":
-            with_flat_results(holder).attributes[SHARDY] = self._per_value(shardings)
-        elif has_tuple or any(each.group is not None for each in shardings):
-            if isinstance(holder, Port) and holder.is_input and holder.function.is_public and has_tuple:
-                raise holder.error(f"{holder} is a sharded tuple, which Shardy cannot express; flatten it")
-            holder.attributes.discard(SHARDY)
-            constrain_holder(holder, shardings, self._constrain)
-        elif isinstance(holder, Port):
-            holder.attributes[SHARDY] = self._attribute(shardings[0])
+        elif is_constraint(holder.raw):
+            holder.replace_with(constrained(holder.operands[0], shardings, self._constrain, holder))
         else:
-            holder.attributes[SHARDY] = self._per_value(shardings)
+            self._annotate_op(holder, shardings)
+
+    def _annotate_op(self, op: Op, shardings: Sequence[Sharding]) -> None:
+        has_tuple = any(isinstance(type, ir.TupleType) for type in op.raw.results.types)
+        has_group = any(each.group is not None for each in shardings)
+        spans_meshes = len({each.mesh for each in shardings if not each.mesh.is_maximal}) > 1
+        if has_group or spans_meshes or (has_tuple and op.name != "stablehlo.custom_call"):
+            op.attributes.discard(SHARDY)
+            constrain_holder(op, shardings, self._constrain)
+        else:
+            (with_flat_results(op) if has_tuple else op).attributes[SHARDY] = self._per_value(shardings)
+
+    def _annotate_port(self, port: Port, shardings: Sequence[Sharding]) -> None:
+        port.attributes.discard(SHARDY)
+        if isinstance(port.type, ir.TupleType):
+            if port.is_input and port.function.is_public:
+                raise port.error(f"{port} is a sharded tuple, which Shardy cannot express; flatten it")
+            constrain_holder(port, shardings, self._constrain)
+            return
+        [sharding] = shardings
+        if not is_unconstrained(sharding):
+            port.attributes[SHARDY] = self._attribute(sharding)
+        if sharding.group is not None:
+            constrain_holder(port, [Sharding(unknown=True, group=sharding.group)], self._constrain)
 
     def write_region(self, region: Region) -> None:
         attributes = region.op.attributes
@@ -96,7 +112,7 @@ class _Writer:
         return self._attributes[id(sharding)][1]
 
     def _per_value(self, shardings: Sequence[Sharding]) -> ir.Attribute:
-        return ir.Attribute.parse(f"#sdy.sharding_per_value<[{', '.join(map(self._text, shardings))}]>")
+        return ir.Attribute.parse(per_value_text(map(self._text, shardings)))
 
     def _text(self, sharding: Sharding) -> str:
         symbol = self._symbol(sharding.mesh) if self._declares_meshes else None

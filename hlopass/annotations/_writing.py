@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from jaxlib.mlir import ir
 
 from hlopass.annotations._survey import Survey
+from hlopass.dialects import stablehlo
 from hlopass.ir import Op, Port, Value
 from hlopass.ir._editing import pack, unpack
 from hlopass.ir._types import leaf_types
-from hlopass.ir._walk import ops_in
 from hlopass.sharding._model import Sharding
 
 # Inserts, before the op, a constraint on the value, and returns the constrained value.
@@ -26,32 +26,48 @@ def batching_ports(survey: Survey) -> Iterator[None]:
         yield
 
 
-def first_op_after(value: Value) -> Op:
-    """The earliest op before which `value` is available."""
+@contextmanager
+def just_after(value: Value) -> Iterator[Op]:
+    """An op to insert before, at the earliest place where `value` is available."""
     producer = value.producer
     if producer is None:
-        return Op(value.owner.operations[0].operation, value._module)
-    siblings = (ops_in(block) for region in producer.raw.parent.regions for block in region.blocks)
-    ops = next(ops for ops in siblings if producer.raw in ops)
-    return Op(ops[ops.index(producer.raw) + 1], value._module)
+        yield Op(value.owner.operations[0].operation, value._module)
+        return
+    anchor = insert_anchor(producer)  # The bindings find an op's successor only by reading its whole block.
+    anchor.raw.move_after(producer.raw)
+    yield anchor
+    anchor.erase()
+
+
+def insert_anchor(before: Op) -> Op:
+    """An op that only marks a place, for the caller to erase."""
+    return before.insert_before(
+        "stablehlo.create_token", (), [stablehlo.TokenType.get(before.module.context)]
+    )
+
+
+def constrained(
+    value: ir.Value, shardings: Iterable[Sharding | None], constrain: Constrain, before: Op
+) -> ir.Value:
+    """The value with each of its leaves under the next of `shardings`."""
+    pairs = zip(unpack([value], before), shardings)
+    leaves = [constrain(leaf, sharding, before) if sharding else leaf for leaf, sharding in pairs]
+    return pack(iter(leaves), value.type, before)
 
 
 def constrain_holder(holder: Op | Port, shardings: Sequence[Sharding | None], constrain: Constrain) -> None:
     """Say with constraints what the holder's own attribute cannot, tuple by tuple and leaf by leaf."""
-    remaining = iter(shardings)
-
-    def constrained(value: Value, before: Op) -> ir.Value:
-        pairs = zip(unpack([value], before), remaining)
-        leaves = [constrain(leaf, sharding, before) if sharding else leaf for leaf, sharding in pairs]
-        return pack(iter(leaves), value.type, before)
-
-    if isinstance(holder, Port) and not holder.is_input:
-        terminator = holder.function.terminator
-        terminator.set_operand(holder.index, constrained(holder.value, terminator))
+    if isinstance(holder, Port) and not holder.function.has_body:
         return
+    if isinstance(holder, Port) and not holder.is_input:
+        end = holder.function.terminator
+        end.set_operand(holder.index, constrained(holder.value, shardings, constrain, end))
+        return
+    remaining = iter(shardings)
     for value in [holder.value] if isinstance(holder, Port) else holder.results:
         uses = [(use.owner.operation, use.operand_number) for use in value.uses]
-        replacement = constrained(value, first_op_after(value))
+        with just_after(value) as place:
+            replacement = constrained(value, remaining, constrain, place)
         for user, index in uses:
             user.operands[index] = replacement
 

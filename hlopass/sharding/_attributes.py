@@ -8,7 +8,6 @@ from dataclasses import replace
 from jaxlib.mlir import ir
 
 from hlopass._errors import HlopassError
-from hlopass.dialects import sdy
 from hlopass.ir import Function, MemoryKind, Module, Op, Port, Value
 from hlopass.ir._attributes import to_python
 from hlopass.ir._types import leaf_types, rank_of
@@ -16,7 +15,7 @@ from hlopass.sharding._gspmd import has_invented_names, open_dims_text, to_gspmd
 from hlopass.sharding._mesh import Mesh, check_no_device_missing
 from hlopass.sharding._model import Sharding
 from hlopass.sharding._parsing import blaming, parse_any
-from hlopass.sharding._shardy import parse_mesh, to_shardy
+from hlopass.sharding._shardy import parse_mesh, per_value_text, to_shardy
 
 GSPMD = "mhlo.sharding"
 SHARDY = "sdy.sharding"
@@ -120,10 +119,10 @@ class ShardingReader:
     def annotate(self, op: Op, sharding: Sharding) -> None:
         """Write a sharding on the one result of `op`."""
         name, attribute = self.spelled(sharding, op.module.context)
-        is_list = name == SHARDY
-        op.attributes[name] = (
-            sdy.TensorShardingPerValueAttr.get([attribute], op.module.context) if is_list else attribute
-        )
+        if name == SHARDY:
+            text = per_value_text([str(attribute).removeprefix("#sdy.sharding")])
+            attribute = ir.Attribute.parse(text, op.module.context)
+        op.attributes[name] = attribute
 
     def constrain(self, value: ir.Value, sharding: Sharding, before: Op) -> ir.Value:
         name, attribute = self.spelled(sharding, before.module.context)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -57,19 +58,15 @@ def _leaf(scanner: Scanner) -> Sharding:
         scanner.fail("replicated, manual, unknown, maximal or devices")
     while not scanner.accept("}"):
         if scanner.accept("metadata"):
-            _skip_metadata(scanner)
-        elif scanner.accept("shard_as") or scanner.accept("shard_like"):
+            scanner.expect("=", "{")
+            scanner.enclosed("{", "}")
+        elif scanner.accept("shard_as"):
             sharding = replace(sharding, group=scanner.integer())
+        elif scanner.accept("shard_like"):  # Only a hint, and its groups are not those of shard_as.
+            scanner.integer()
         else:
             scanner.fail("'}'")
     return sharding
-
-
-def _skip_metadata(scanner: Scanner) -> None:
-    scanner.expect("=", "{")
-    depth = 1
-    while depth:
-        depth += {"{": 1, "}": -1}.get(scanner.take(), 0)
 
 
 def _tiled(scanner: Scanner) -> Sharding:
@@ -148,11 +145,13 @@ def to_gspmd(sharding: Sharding | Sequence[Sharding]) -> str:
     elif sharding.unknown:
         body = "unknown"
     else:
-        body = "replicated" if sharding.is_replicated else _tiled_text(sharding)
+        body = "replicated" if sharding.is_replicated else _tiled_text(sharding, len(sharding.dims))
     return f"{{{body}}}" if sharding.group is None else f"{{{body} shard_as {sharding.group}}}"
 
 
-def _tiled_text(sharding: Sharding) -> str:
+@lru_cache(maxsize=256)
+def _tiled_text(sharding: Sharding, _rank: int) -> str:
+    """A module repeats a few shardings many times. Equal ones can differ in rank, so that is in the key."""
     mesh = sharding.mesh
     check_no_device_missing(mesh)
     keys = [mesh._coordinates(dim.axes) for dim in sharding.dims]

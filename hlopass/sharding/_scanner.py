@@ -59,6 +59,14 @@ class Scanner:
             self.fail("a quoted name")
         return _ESCAPE.sub(_unescaped, self.take()[1:-1].encode(errors="replace")).decode(errors="replace")
 
+    def enclosed(self, opening: str, closing: str) -> str:
+        """Everything before the bracket that closes one that was just read, without white space."""
+        tokens, depth = [], 1
+        while depth:
+            tokens.append(self.take())
+            depth += {opening: 1, closing: -1}.get(tokens[-1], 0)
+        return "".join(tokens[:-1])
+
     def items(self, opening: str, item: Callable[[], T], closing: str) -> list[T]:
         """A bracketed list with commas between its items."""
         self.expect(opening)

@@ -28,6 +28,20 @@ def parse_shardy(text: str, meshes: Mapping[str, Mesh]) -> Sharding | tuple[Shar
     return result
 
 
+def split_per_value(text: str) -> list[str]:
+    """Each sharding of a `#sdy.sharding_per_value`, or else the one that `text` is, as an attribute."""
+    scanner = Scanner(text)
+
+    def element() -> str:
+        scanner.expect("<")
+        return f"#sdy.sharding<{scanner.enclosed('<', '>')}>"
+
+    if not scanner.accept("#sdy.sharding_per_value"):
+        return [text]
+    scanner.expect("<")
+    return scanner.items("[", element, "]")
+
+
 def parse_mesh(text: str) -> Mesh:
     scanner = Scanner(text)
     scanner.expect("#sdy.mesh")
@@ -104,6 +118,10 @@ def sub_axis(scanner: Scanner, name: str) -> Axis:
 def to_shardy(sharding: Sharding, mesh_symbol: str | None = None) -> str:
     """Shardy's notation. It refers to `@mesh_symbol`, or else spells the mesh out."""
     return f"#sdy.sharding{sharding_body(sharding, mesh_symbol)}"
+
+
+def per_value_text(bodies: Iterable[str]) -> str:
+    return f"#sdy.sharding_per_value<[{', '.join(bodies)}]>"
 
 
 def sharding_body(sharding: Sharding, mesh_symbol: str | None) -> str:

@@ -73,9 +73,9 @@ def passes_through(mesh, x):
 @program
 def partly_manual(mesh, x):
     def body(x):
-        return lax.psum(constrained(jax.sharding.get_abstract_mesh(), x * 2, None, "model"), "data")
+        return lax.psum(x * 2, "data")
 
-    return manual(mesh, body, P("data"), P(), ["data"])(x)
+    return manual(mesh, body, P("data"), P(), ["data"])(constrained(mesh, x, "data", "model"))
 
 
 @program

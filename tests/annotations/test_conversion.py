@@ -132,3 +132,33 @@ def test_a_sharding_on_a_called_function_reaches_the_compiler_in_both_styles():
     for style in ("shardy", "gspmd"):
         [result] = hlopass.compile(converted(module, style), cache=False).report.results
         assert parse(result.sharding) == parse(HALVES)
+
+
+def test_a_constraint_on_a_tuple_reaches_each_leaf():
+    module = module_of(f"""
+      %t = stablehlo.tuple %x, %x : tuple<T, T>
+      %empty = stablehlo.tuple {{mhlo.sharding = "{{}}"}} : tuple<>
+      %u = stablehlo.custom_call @Sharding(%t) {{mhlo.sharding = "{{{HALVES}, {{replicated}}}}"}} : (tuple<T, T>) -> tuple<T, T>
+      %y = stablehlo.get_tuple_element %u[1] : (tuple<T, T>) -> T""")
+    assert_converts(module, [X], [X])
+    constraints = converted(module, "gspmd").find(target="Sharding")
+    assert [op.attributes["mhlo.sharding"] for op in constraints] == [HALVES, "{replicated}"]
+
+
+def test_the_results_of_one_op_may_need_different_meshes():
+    shardings = [EIGHTHS, "{devices=[8]3,6,1,4,7,0,5,2}"]
+    attribute = f'mhlo.sharding = "{{{", ".join(shardings)}}}"'
+    shardy = converted(
+        module_of(f"%y, %z = stablehlo.optimization_barrier {{{attribute}}} %x, %x : T, T"), "shardy"
+    )
+    assert {sharding_of(op.result) for op in shardy.find("sdy.sharding_constraint")} == set(
+        map(parse, shardings)
+    )
+
+
+def test_an_argument_in_a_group_keeps_its_own_sharding():
+    shardy = converted(
+        module_of("%y = stablehlo.sine %x : T", 'mhlo.sharding = "{devices=[8]<=[8] shard_as 1}"'), "shardy"
+    )
+    assert sharding_of(shardy.main.inputs[0]) == parse(EIGHTHS)
+    assert shardy.main.first_op.name == "sdy.sharding_group"

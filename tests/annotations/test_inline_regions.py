@@ -240,3 +240,17 @@ def test_a_region_is_entered_in_one_function_and_computed_in_another():
       return %c : tensor<2xf32>
     }}""")
     assert_converts(module, [X], [2 * (X + flipped(X))])
+
+
+def test_a_constraint_in_a_partly_manual_region_keeps_its_free_axis():
+    quarters = "{devices=[4,2]<=[2,4]T(1,0) last_tile_dims={manual}}"
+    module = module_of(
+        enter("%a", "%x", (16, 8), HALVED, MANUAL_HALVES),
+        marker("Sharding", "%b", "%a", (8, 8), quarters),
+        flip("%c", "%b", 8),
+        leave("%y", "%c", (8, 16), HALVED, MANUAL_HALVES),
+        sharding=HALVED,
+    )
+    shardy, gspmd = assert_converts(module, [X], [flipped(X, 8)], mesh="data=2,model=4")
+    assert '<@mesh, [{"model"}]>' in shardy.text()
+    assert quarters in gspmd.text()

@@ -76,10 +76,10 @@ def test_collectives_stay_physical_on_a_mesh_in_another_order():
 @pytest.mark.parametrize("lower", [native, as_gspmd, carried])
 def test_an_unspecified_result_stays_different_from_a_replicated_one(lower, mesh):
     split, whole = (jax.sharding.NamedSharding(mesh, spec) for spec in (P("model"), P()))
-    function = jax.jit(lambda x: (x + 1, x * 2, x.sum()), out_shardings=(split, None, whole))
+    function = jax.jit(lambda x: (x + 1, x * 2, -x), out_shardings=(split, None, whole))
     for style in ("shardy", "gspmd"):
         found = [sharding_of(port) for port in converted(lower(function), style).main.outputs]
-        assert [each and each.tiles for each in found] == [(4, 1), None, ()]
+        assert [each and each.tiles for each in found] == [(4, 1), None, (1, 1)]
 
 
 @pytest.mark.parametrize("lower", [native, as_gspmd, carried])

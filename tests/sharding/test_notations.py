@@ -25,6 +25,7 @@ CANONICAL_GSPMD = [
     "{devices=[2,4]<=[8] last_tile_dims={unreduced}}",
 ]
 RESPELLED_GSPMD = {
+    "{unknown shard_like 3}": "{unknown}",
     "{devices=[2,4]0,1,2,3,4,5,6,7}": "{devices=[2,4]<=[8]}",
     "{devices=[2,4]<=[2,1,4]T(1,0,2)}": "{devices=[2,4]<=[8]}",
     "{devices=[2,2]1,0,3,2 last_tile_dim_replicate}": "{devices=[2,2]<=[4] last_tile_dim_replicate}",

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jaxlib.xla_client import HloSharding
@@ -139,6 +140,18 @@ def test_uneven_slices_cover_the_tensor_evenly(layout, data):
     for index in sharding.device_slices(shape).values():
         held[index] += 1
     assert (held == mesh.size // math.prod(sharding.tiles)).all()
+
+
+@pytest.mark.parametrize("manual", [["b"], ["ac"], ["ab", "bc"]], ids=str)
+@pytest.mark.parametrize("spec", [[("a", "b", "c")], [None]], ids=["tiled", "untiled"])
+def test_manual_axes_need_not_be_the_major_ones_of_any_dimension(spec, manual):
+    mesh = Mesh({"a": 2, "b": 3, "c": 2}, [7, 2, 9, 4, 0, 11, 5, 1, 10, 3, 8, 6])
+    shardings = [
+        Sharding.from_spec(mesh, spec),
+        *(Sharding(mesh, manual=tuple(map(Axis, each))) for each in manual),
+    ]
+    read = [parse(to_gspmd(each)) for each in shardings]
+    assert [each.on(infer_mesh(read)) for each in read] == shardings
 
 
 def test_a_whole_pod_in_a_shuffled_order_gets_one_mesh():
