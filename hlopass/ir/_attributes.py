@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxlib.mlir import ir
 
+from hlopass._errors import HlopassError, abridged
 from hlopass.ir._constants import from_array, is_resource, to_array
 
 _DENSE_ARRAYS = (
@@ -52,10 +53,29 @@ def to_python(attribute: ir.Attribute) -> Any:
     return attribute
 
 
+def require_own(item: Any, kind: Any, context: ir.Context) -> Any:
+    """A type, attribute or location dies with its context, so one from another must not enter the IR."""
+    if not isinstance(item, kind):
+        raise TypeError(f"expected an ir.{kind.__name__}, not {item!r}")
+    if item.context is not context:
+        raise HlopassError(f"{abridged(str(item))} was made for another module; make it in `module.scope()`")
+    return item
+
+
+def dense_array(value: Any, context: ir.Context) -> ir.Attribute | None:
+    """A list of integers or booleans as ops declare their own attributes, such as `permutation`."""
+    if not isinstance(value, list | tuple | np.ndarray) or (array := np.asarray(value)).ndim != 1:
+        return None
+    if array.dtype.kind == "b":
+        return ir.DenseBoolArrayAttr.get(array.tolist(), context)
+    is_integral = array.dtype.kind in "iu" or not array.size
+    return ir.DenseI64ArrayAttr.get(array.tolist(), context) if is_integral else None
+
+
 def to_attribute(value: Any, context: ir.Context, like: ir.Attribute | None = None) -> ir.Attribute:
     """The attribute for a Python value, of the same kind and width as `like` where that is given."""
     if isinstance(value, ir.Attribute):
-        return value
+        return require_own(value, ir.Attribute, context)
     if isinstance(value, np.ndarray):
         return from_array(value, context)
     if isinstance(value, np.generic):
@@ -79,7 +99,7 @@ def to_attribute(value: Any, context: ir.Context, like: ir.Attribute | None = No
         first = like[0] if isinstance(like, ir.ArrayAttr) and len(like) else None
         return ir.ArrayAttr.get([to_attribute(each, context, first) for each in value], context)
     if isinstance(value, ir.Type):
-        return ir.TypeAttr.get(value, context)
+        return ir.TypeAttr.get(require_own(value, ir.Type, context), context)
     raise TypeError(f"cannot make an attribute from {value!r}")
 
 
@@ -87,12 +107,15 @@ def _text_attribute(text: str, context: ir.Context, like: ir.Attribute | None) -
     if isinstance(like, ir.FlatSymbolRefAttr):
         return ir.FlatSymbolRefAttr.get(text, context)
     if not isinstance(like, ir.StringAttr) and str(like).startswith("#stablehlo<"):
-        return ir.Attribute.parse(f"{str(like).rpartition(' ')[0]} {text}>", context)
+        try:
+            return ir.Attribute.parse(f"{str(like).rpartition(' ')[0]} {text}>", context)
+        except ir.MLIRError:
+            raise HlopassError(f"'{text}' is not a value for {like}") from None
     return ir.StringAttr.get(text.encode(errors="surrogateescape"), context)
 
 
 class Attributes(MutableMapping[str, Any]):
-    """The attributes of an op, argument or result, read and written as Python values."""
+    """The attributes of an op, argument or result, as Python values. Setting one to None removes it."""
 
     @abstractmethod
     def raw(self, name: str) -> ir.Attribute | None:
@@ -115,7 +138,10 @@ class Attributes(MutableMapping[str, Any]):
         return to_python(attribute)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._store(name, value)
+        if value is None:
+            self.discard(name)
+        else:
+            self._store(name, value)
 
     def __delitem__(self, name: str) -> None:
         if name not in self:

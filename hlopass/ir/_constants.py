@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from hlopass.ir._types import dtype_of, shape_of, tensor_type
 _BUFFER_ELEMENTS = frozenset(
     {"f16", "f32", "f64", "i1", "i8", "i16", "i32", "i64", "ui8", "ui16", "ui32", "ui64", "index"}
 )
+# From this many elements on, a constant's data outweighs all else in the bytecode that holds it.
+_LARGE = 4096
 _NOT_DIGITS = str.maketrans("[](),", "     ")
 
 
@@ -30,15 +33,44 @@ def is_resource(attribute: ir.Attribute) -> bool:
     )
 
 
+def stored_bytes(attribute: ir.DenseElementsAttr) -> memoryview | bytes | None:
+    """The elements in memory order, or None for a constant that is as well read from its short text."""
+    count = math.prod(attribute.type.shape)
+    if not count or attribute.is_splat:
+        return None
+    if has_buffer(attribute):
+        return memoryview(attribute)
+    return _largest_blob(attribute) if count >= _LARGE else None
+
+
 def resource_bytes(attribute: ir.Attribute) -> bytes | None:
     """The data behind a `dense_resource`, or None where it was elided."""
-    # The bindings have no accessor, but a top-level op is printed with the resources that it uses.
-    with ir.Location.unknown(attribute.context):
-        holder = ir.Module.create()
-    holder.operation.attributes["hlopass.resource"] = attribute
-    _, found, blob = str(holder).rpartition(': "0x')
+    if len(blob := _largest_blob(attribute)) >= _LARGE + len(str(attribute)):
+        return blob
+    _, found, digits = str(_holding(attribute)).rpartition(': "0x')
     alignment_digits = 8
-    return bytes.fromhex(blob[alignment_digits : blob.index('"')]) if found else None
+    return bytes.fromhex(digits[alignment_digits : digits.index('"')]) if found else None
+
+
+def _holding(attribute: ir.Attribute) -> ir.Module:
+    """The bindings have no accessor for such data, but a top-level op is written with all that it uses."""
+    holder = ir.Module.create(ir.Location.unknown(attribute.context))
+    holder.operation.attributes["hlopass.held"] = attribute
+    return holder
+
+
+class _LargestWrite:
+    data = b""
+
+    def write(self, data: bytes) -> None:
+        self.data = max(self.data, data, key=len)
+
+
+def _largest_blob(attribute: ir.Attribute) -> bytes:
+    """The bytecode writer hands each blob over whole, in a write of its own."""
+    stream, holder = _LargestWrite(), _holding(attribute)
+    holder.operation.write_bytecode(stream)
+    return stream.data
 
 
 def to_array(attribute: ir.Attribute) -> NDArray[Any]:
@@ -52,6 +84,8 @@ def to_array(attribute: ir.Attribute) -> NDArray[Any]:
         if data is None:
             raise HlopassError("the constant's data was elided when the module was printed")
         return np.frombuffer(data, dtype).reshape(shape)
+    if (stored := stored_bytes(attribute)) is not None:
+        return np.frombuffer(stored, dtype).reshape(shape)
     literal = str(attribute).removeprefix("dense<").partition(">")[0]
     if literal.startswith('"0x'):
         flat = np.frombuffer(bytes.fromhex(literal[3:-1]), dtype)

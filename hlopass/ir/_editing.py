@@ -8,11 +8,12 @@ from jaxlib.mlir import ir
 
 from hlopass.ir._call_graph import erase_unused_functions
 from hlopass.ir._effects import Effects, is_constraint
-from hlopass.ir._function import Function, Port
+from hlopass.ir._function import ALIASED_OUTPUT, BY_ARGUMENT, BY_RESULT, Function, Port
+from hlopass.ir._locations import reporting_diagnostics
 from hlopass.ir._module import Module
 from hlopass.ir._op import Op, Value
-from hlopass.ir._types import tuple_elements
-from hlopass.ir._walk import clone_op, defining_op, inputs_of, is_used, ops_in, walk
+from hlopass.ir._types import tuple_elements, types_of
+from hlopass.ir._walk import blocks_of, clone_op, defining_op, inputs_of, is_used, ops_in, walk
 
 
 def copy_body(block: ir.Block, arguments: Sequence[ir.Value], before: Op) -> list[ir.Value]:
@@ -32,7 +33,14 @@ def inline(call: Op) -> None:
         raise call.error(f"cannot inline '{call.name}': it does not call a function with a body")
     if name := attribute_lost_by_inlining(call, callee):
         raise call.error(f"cannot inline @{callee.symbol}: that would drop a {name}")
+    _verify_before_copying(callee)
     call.replace_with(*copy_body(callee.block, call.operands, call))
+
+
+def _verify_before_copying(op: Op) -> None:
+    """The copy of an op that comes before its operand would go on reading the original."""
+    with reporting_diagnostics(op.module.context, op.module.source):
+        op.raw.verify()
 
 
 def is_inlinable(call: Op) -> bool:
@@ -46,7 +54,7 @@ def _callee(call: Op) -> Function | None:
 
 
 def attribute_lost_by_inlining(call: Op, callee: Function) -> str | None:
-    holders: list[Op | Port] = [call, *callee.ports]
+    holders: list[Op | Port] = [call, callee, *callee.ports]
     names = ("sdy.sharding", "mhlo.sharding", "mhlo.memory_kind", "mhlo.frontend_attributes")
     return next((name for holder in holders for name in names if name in holder.attributes), None)
 
@@ -55,37 +63,35 @@ def outline(ops: Sequence[Op], symbol: str) -> Op:
     """Move ops of one block into a new private function, and return the call that replaces them."""
     if not ops:
         raise ValueError("nothing to outline")
-    module, chosen = ops[0].module, {op.raw for op in ops}
-    block = next(
-        block for region in ops[0].raw.parent.regions for block in region.blocks if _holds(block, chosen)
-    )
-    *body, _ = ops_in(block)
-    ordered = [op for op in body if op in chosen]
-    if len(ordered) != len(chosen):
+    module, chosen, parent = ops[0].module, set(ops), ops[0].parent
+    if parent is None or parent == module.op:
+        raise ops[0].error("can only outline ops that are in a function")
+    bodies = ([Op(op, module) for op in ops_in(block)[:-1]] for block in blocks_of(parent.raw))
+    body = next((body for body in bodies if chosen.issubset(body)), None)
+    if body is None:
         raise ops[0].error("can only outline ops of one block, and not its terminator")
-    defined = {result: None for op in ordered for result in op.results}
+    _verify_before_copying(parent)
+    ordered = [op for op in body if op in chosen]
+    defined = {result: None for op in ordered for result in op.raw.results}
     effects = Effects(module)
-    moves_effect = any(op in effects for op in ordered)
+    moves_effect = any(op.raw in effects for op in ordered)
     for op in body[body.index(ordered[0]) : body.index(ordered[-1])]:
         if op not in chosen and (
-            any(value in defined for value in inputs_of(op)) or (moves_effect and op in effects)
+            any(value in defined for value in inputs_of(op.raw)) or (moves_effect and op.raw in effects)
         ):
-            raise Op(op, module).error(f"cannot outline: this '{op.name}' must run between the chosen ops")
+            raise op.error(f"cannot outline: this '{op.name}' must run between the chosen ops")
 
-    inputs = list(dict.fromkeys(value for op in ordered for value in inputs_of(op) if value not in defined))
-    inside = {nested for op in ordered for nested in walk(op)}
-    outputs = [value for value in defined if any(use.owner.operation not in inside for use in value.uses)]
-    function = _function_of(module, symbol, ordered, inputs, outputs)
-    call = insert_call(Op(ordered[-1], module), function, inputs)
+    read = (value for op in ordered for value in inputs_of(op.raw))
+    inputs = list(dict.fromkeys(value for value in read if value not in defined))
+    inside = chosen.union(*(op.find() for op in ordered))
+    outputs = [value for value in defined if not inside.issuperset(Value(value, module).users)]
+    function = _function_of(module, symbol, [op.raw for op in ordered], inputs, outputs)
+    call = insert_call(ordered[-1], function, inputs)
     for old, new in zip(outputs, call.results):
         old.replace_all_uses_with(new)
     for op in reversed(ordered):
-        Op(op, module).erase()
+        op.erase()
     return call
-
-
-def _holds(block: ir.Block, ops: set[ir.Operation]) -> bool:
-    return not ops.isdisjoint(ops_in(block))
 
 
 def extract(outputs: Sequence[Value], inputs: Sequence[Value] = ()) -> Module:
@@ -93,8 +99,12 @@ def extract(outputs: Sequence[Value], inputs: Sequence[Value] = ()) -> Module:
 
     Its arguments are `inputs`, then those arguments of the function that `outputs` also need.
     """
+    if not outputs or not isinstance(outputs[0], Value):
+        raise TypeError("extract takes a list of values, such as `op.results`")
     module = outputs[0]._module
-    needed: set[ir.Operation] = set()
+    for value in inputs:
+        module._require_live_value(value)
+    needed: set[Op] = set()
     arguments: dict[ir.Value, None] = dict.fromkeys(inputs)
     free: set[ir.Value] = set()
     pending: list[ir.Value] = list(outputs)
@@ -105,20 +115,21 @@ def extract(outputs: Sequence[Value], inputs: Sequence[Value] = ()) -> Module:
             continue
         if (op := defining_op(value)) is None:
             free.add(value)
-        elif op not in needed:
-            needed.add(op)
+        elif (producer := Op(op, module)) not in needed:
+            needed.add(producer)
             pending += inputs_of(op)
     for function in filter(lambda function: function.has_body, module.functions):
-        ordered = [op for op in ops_in(function.block) if op in needed]
+        ordered = [op.raw for op in function.ops if op in needed]
         ports = [port for port in function.inputs if port.value in free]
         if len(ordered) == len(needed) and len(ports) == len(free):
             break
     else:
         raise module.error("can only extract values that are directly in one function")
 
+    _verify_before_copying(function)
     result = module.copy()
     result._convention = None
-    result.attributes.discard("mhlo.input_output_alias")
+    result.attributes.discard(*BY_ARGUMENT, *BY_RESULT)
     for old in result.functions:
         old.attributes["sym_visibility"] = "private"
         if old.symbol == "main":
@@ -130,7 +141,7 @@ def extract(outputs: Sequence[Value], inputs: Sequence[Value] = ()) -> Module:
         for value, port in zip([*arguments, *(port.value for port in ports)], main.inputs):
             if value in originals:
                 port.attributes.update(originals[value].attributes.raw_items())
-                port.attributes.discard("tf.aliasing_output")
+                port.attributes.discard(ALIASED_OUTPUT)
     erase_unused_functions(result)
     return result
 
@@ -142,8 +153,7 @@ def _function_of(
     inputs: Sequence[ir.Value],
     outputs: Sequence[ir.Value],
 ) -> Function:
-    location = ops[0].location if ops else module.op.raw.location
-    function = module.add_function(symbol, [value.type for value in inputs], location)
+    function = module.add_function(symbol, types_of(inputs), ops[0].location if ops else None)
     values = dict(zip(inputs, function.block.arguments))
     at = ir.InsertionPoint(function.terminator.raw)
     for op in ops:

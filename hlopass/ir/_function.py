@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxlib.mlir import ir
 
 from hlopass._errors import HlopassError, SourceLocation
-from hlopass.ir._attributes import Attributes, entries_of, to_attribute, to_python
+from hlopass.ir._attributes import Attributes, entries_of, require_own, to_attribute, to_python
 from hlopass.ir._locations import error_at, location_name, source_location
 from hlopass.ir._memory_kind import MemoryKind
 from hlopass.ir._op import Op, Value
@@ -27,6 +27,10 @@ ALIASED_OUTPUT = "tf.aliasing_output"
 DONOR = "jax.buffer_donor"
 STACKED_FROM = "hlopass.stacked_from"
 
+# Module attributes that list the entry's arguments or results by position.
+BY_ARGUMENT = ("mhlo.input_output_alias", "mhlo.spmd_parameters_shardings")
+BY_RESULT = ("mhlo.input_output_alias", "mhlo.spmd_output_sharding")
+
 Row = dict[str, ir.Attribute]
 
 
@@ -38,8 +42,8 @@ class Function(Op):
     def __init__(self, raw: ir.Operation, module: Module) -> None:
         super().__init__(raw, module)
         self._batching = False
-        # For `arg_attrs` and `res_attrs`: the attribute as last seen, and its rows.
-        self._tables: dict[str, tuple[ir.Attribute | None, list[Row]]] = {}
+        # For `arg_attrs` and `res_attrs`: the rows, and the witness that they were read with.
+        self._tables: dict[str, tuple[ir.Attribute, list[Row]]] = {}
 
     @property
     def symbol(self) -> str:
@@ -105,7 +109,7 @@ class Function(Op):
     def add_input(self, type: ir.Type, attributes: Mapping[str, Any] | None = None) -> Value:
         """Append an argument to a function that nothing calls."""
         self._require_uncalled("add an argument to")
-        return self._add_inputs([type], attributes)[0]
+        return self._add_inputs([require_own(type, ir.Type, self.module.context)], attributes)[0]
 
     def _add_inputs(
         self, types: Sequence[ir.Type], attributes: Mapping[str, Any] | None = None
@@ -117,7 +121,8 @@ class Function(Op):
 
     def drop_inputs(self, *indices: int) -> None:
         """Remove unused arguments, here and at every call."""
-        inputs, dropped = self.inputs, set(indices)
+        inputs = self.inputs
+        dropped = {inputs[index].index for index in indices}
         for index in dropped:
             if is_used(inputs[index].value):
                 raise inputs[index].error(f"cannot drop {inputs[index]}: it is still used")
@@ -138,6 +143,7 @@ class Function(Op):
     def drop_outputs(self, *indices: int) -> None:
         """Remove results of a function that nothing calls. Donated arguments keep their aliases."""
         self._require_uncalled("drop a result of")
+        self._require_unlisted("results", BY_RESULT)
         outputs = self.outputs
         dropped = {outputs[index].index for index in indices}
         kept = [port.index for port in outputs if port.index not in dropped]
@@ -154,8 +160,7 @@ class Function(Op):
 
     def _keep_inputs(self, order: Sequence[int]) -> None:
         """Give the function these of its arguments, in this order. The others must be unused."""
-        if self.module.attributes.get("mhlo.input_output_alias") and self.is_public:
-            raise self.error("cannot renumber arguments that mhlo.input_output_alias refers to")
+        self._require_unlisted("arguments", BY_ARGUMENT)
         rows, results = self._rows("arg_attrs"), self._rows("res_attrs")
         old, arguments = self.block, list(self.block.arguments)
         types = [arguments[index].type for index in order]
@@ -193,6 +198,11 @@ class Function(Op):
         for call in self._calls():
             raise call.error(f"cannot {action} @{self.symbol}: it is called here")
 
+    def _require_unlisted(self, ports: str, names: Sequence[str]) -> None:
+        for name in names:
+            if self.module.attributes.get(name) and self.is_public:
+                raise self.error(f"cannot renumber {ports} that {name} refers to")
+
     def _row(self, attributes: Mapping[str, Any] | None) -> Row:
         return {name: to_attribute(value, self.module.context) for name, value in (attributes or {}).items()}
 
@@ -201,10 +211,11 @@ class Function(Op):
         if cached and self._batching:
             return cached[1]
         current = self.attributes.raw(table)
-        if cached is None or cached[0] != current:
+        witness = self._witness(current)
+        if cached is None or cached[0] != witness:
             count = len(self.type.inputs if table == "arg_attrs" else self.type.results)
             rows = [{} for _ in range(count)] if current is None else [entries_of(row) for row in current]
-            cached = self._tables[table] = (current, rows)
+            cached = self._tables[table] = (witness, rows)
         return cached[1]
 
     def _store_rows(self, table: str, rows: list[Row]) -> None:
@@ -215,7 +226,11 @@ class Function(Op):
             )
         else:
             self.attributes.discard(table)
-        self._tables[table] = (self.attributes.raw(table), rows)
+        self._tables[table] = (self._witness(self.attributes.raw(table)), rows)
+
+    def _witness(self, table: ir.Attribute | None) -> ir.Attribute:
+        """What changes when the rows do. Without a table, the signature gives the number of empty rows."""
+        return self.raw.attributes["function_type"] if table is None else table
 
 
 class Port:

@@ -73,9 +73,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def address_of(op: ir.Operation) -> int:
-    """An op's identity. In newer jaxlibs `hash(op)` is structural, and so changes when the op is edited."""
-    capsule = op._CAPIPtr
+def address_of(item: ir.Operation | ir.Value) -> int:
+    """Its identity. In newer jaxlibs `hash(op)` is structural, and so changes when the op is edited."""
+    capsule = item._CAPIPtr
     address: int = _capsule_pointer(capsule, _capsule_name(capsule))
     return address
 
@@ -86,6 +86,13 @@ def stablehlo_version() -> str:
 
 def read_portable(artifact: bytes, context: ir.Context) -> ir.Module:
     return _stablehlo.deserialize_portable_artifact(context, artifact)
+
+
+def write_versioned_file(scratch: ir.Module, path: str) -> None:
+    """As `write_portable`, with no copy in memory, but with MLIR's name as the producer's."""
+    to_vhlo = "stablehlo-legalize-to-vhlo{allow-other-dialects=true}"
+    run_native_passes(scratch, f"{to_vhlo},vhlo-to-version{{target={stablehlo_version()}}}")
+    scratch.operation.write_bytecode(path)
 
 
 def write_portable(scratch: ir.Module) -> bytes:

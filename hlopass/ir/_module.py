@@ -7,14 +7,14 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from jaxlib.mlir import ir
 
 from hlopass._errors import HlopassError, SourceLocation
 from hlopass._files import StrPath, atomic_write
-from hlopass.ir import _jaxlib
-from hlopass.ir._attributes import Attributes
+from hlopass.ir import _bytecode, _jaxlib
+from hlopass.ir._attributes import Attributes, require_own
 from hlopass.ir._function import Function
 from hlopass.ir._locations import error_at, reporting_diagnostics
 from hlopass.ir._op import Op, Value, target_of
@@ -42,7 +42,7 @@ class Module:
         self.context = raw.context
         self._convention: CallingConvention | None = None
         self._emitted: dict[object, Module] = {}  # What `hlopass.jax.emit` has traced for this module.
-        self._erased: set[int] = set()  # By address.
+        self._erased: set[int] = set()  # Ops and dropped arguments, by address.
         self._retired: list[Any] = []
         self._graveyard: ir.Block | None = None
 
@@ -119,6 +119,7 @@ class Module:
 
     def value(self, raw: ir.Value) -> Value:
         """Wrap a value that a builder from `hlopass.dialects` returned."""
+        self._require_live_value(raw)
         return Value(raw, self)
 
     def symbol_users(self) -> dict[str, list[Op]]:
@@ -130,8 +131,13 @@ class Module:
                     users.setdefault(symbol, []).append(Op(op, self))
         return users
 
-    def add_function(self, symbol: str, inputs: Sequence[ir.Type], location: ir.Location) -> Function:
+    def add_function(
+        self, symbol: str, inputs: Sequence[ir.Type], location: ir.Location | None = None
+    ) -> Function:
         """Append a private function that returns nothing yet. A taken name gets a numeric suffix."""
+        for type in inputs:
+            require_own(type, ir.Type, self.context)
+        location = require_own(location or self._root.location, ir.Location, self.context)
         return self._add_function(self._symbol_names().claim(symbol), inputs, location)
 
     def _add_function(self, symbol: str, inputs: Sequence[ir.Type], location: ir.Location) -> Function:
@@ -172,13 +178,18 @@ class Module:
 
     def bytecode(self) -> bytes:
         """A portable StableHLO artifact."""
-        with reporting_diagnostics(self.context, self.source, "cannot write portable bytecode: "):
-            return _jaxlib.write_portable(self._raw_copy())
+        stream = io.BytesIO()
+        self._write_bytecode(stream)
+        return stream.getvalue()
 
     def save(self, path: StrPath, *, locations: bool = False) -> None:
         """Write portable bytecode to a `.mlirbc`, `.bytecode` or `.bc` file, and text to any other."""
         with atomic_write(path) as stream:
-            stream.write(self.bytecode() if names_bytecode(path) else self.text(locations=locations).encode())
+            if names_bytecode(path):
+                self._write_bytecode(stream)
+            else:
+                self.verify()
+                stream.write(self._verified_text(locations=locations).encode())
 
     def to_networkx(self, graph: str = "dataflow") -> Any:
         """The `"dataflow"` graph of ops and arguments, or the `"calls"` graph of function names."""
@@ -191,6 +202,11 @@ class Module:
     def _verified_text(self, *, locations: bool) -> str:
         """For IR that was verified just now: printing would otherwise do it again."""
         return str(self._root.get_asm(enable_debug_info=locations, assume_verified=True)).rstrip("\n") + "\n"
+
+    def _write_bytecode(self, stream: BinaryIO) -> None:
+        self.verify()  # The conversion to VHLO trusts its input.
+        with reporting_diagnostics(self.context, self.source, "cannot write portable bytecode: "):
+            _bytecode.write_portable(self._raw_copy(), stream)
 
     def _native_bytecode(self) -> bytes:
         """Bytecode for this jaxlib only. It is faster than the portable kind, and holds any dialect."""
@@ -238,24 +254,29 @@ class Module:
         grave.append(op)
 
     def _bury_block(self, block: ir.Block) -> None:
-        holder = self._grave().owner.operation
-        self._erased.add(_jaxlib.address_of(holder))
-        block.append_to(holder.regions[0])
+        self._erased.update(map(_jaxlib.address_of, block.arguments))
+        block.append_to(self._grave().region)
 
     def _require_live_value(self, value: ir.Value) -> None:
         if not isinstance(value, ir.Value):
             raise TypeError(f"expected a value, not {value!r}")
-        if (
-            value.type.context is not self.context
-            or getattr(value, "_module", self)._erased is not self._erased
-        ):
-            raise self.error("the value belongs to another module")
         owner = value.owner
-        if (
-            _jaxlib.address_of((owner.owner if isinstance(owner, ir.Block) else owner).operation)
-            in self._erased
+        is_argument = isinstance(owner, ir.Block)
+        op = (owner.owner if is_argument else owner).operation
+        if _jaxlib.address_of(op) in self._erased or (
+            is_argument and _jaxlib.address_of(value) in self._erased
         ):
             raise error_at(value.location, self.source, "this value was erased")
+        if not (value._module._erased is self._erased if isinstance(value, Value) else self._encloses(op)):
+            raise self.error("the value belongs to another module")
+
+    def _encloses(self, op: ir.Operation) -> bool:
+        try:
+            while op is not None and op != self._root:
+                op = op.parent
+        except ValueError:  # It, or an op around it, was never inserted anywhere.
+            return False
+        return op is not None
 
 
 class SymbolNames:

@@ -22,7 +22,9 @@ def _too_deep(source: str, line: int = 0) -> HlopassError:
 
 
 def check_text_nesting(text: bytes, source: str) -> None:
-    brackets = _NOT_SYNTAX.sub(b"", text).replace(b"->", b"").translate(None, _NEITHER_BRACKET_NOR_NEWLINE)
+    # HLO writes its iota shardings, `[2,4]<=[8]`, outside any string.
+    syntax = _NOT_SYNTAX.sub(b"", text).replace(b"->", b"").replace(b"<=", b"")
+    brackets = syntax.translate(None, _NEITHER_BRACKET_NOR_NEWLINE)
     depths = np.cumsum(np.frombuffer(brackets.translate(_STEPS), np.int8), dtype=np.int32)
     if depths.size and depths.max() > MAX_NESTING:
         raise _too_deep(source, brackets.count(b"\n", 0, int(np.argmax(depths > MAX_NESTING))) + 1)

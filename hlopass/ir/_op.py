@@ -10,13 +10,13 @@ import numpy as np
 from jaxlib.mlir import ir
 from numpy.typing import NDArray
 
-from hlopass._errors import HlopassError, SourceLocation
-from hlopass.ir._attributes import Attributes, to_attribute, to_python
+from hlopass._errors import HlopassError, SourceLocation, abridged
+from hlopass.ir._attributes import Attributes, dense_array, require_own, to_attribute, to_python
 from hlopass.ir._constants import from_array, to_array
 from hlopass.ir._jaxlib import address_of, attributes_of
 from hlopass.ir._locations import error_at, source_location
 from hlopass.ir._types import describe_types, dtype_of, is_static, shape_of
-from hlopass.ir._walk import clone_op, defining_op, is_used, walk
+from hlopass.ir._walk import block_of, clone_op, defining_op, inputs_of, is_used, walk
 
 if TYPE_CHECKING:
     from hlopass.ir._module import Module
@@ -56,7 +56,7 @@ class Value(ir.Value):  # type: ignore[misc]
     @property
     def users(self) -> list[Op]:
         self._module._require_live_value(self)
-        return [Op(op, self._module) for op in dict.fromkeys(use.owner.operation for use in self.uses)]
+        return list(dict.fromkeys(Op(use.owner.operation, self._module) for use in self.uses))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,6 +87,10 @@ class Value(ir.Value):  # type: ignore[misc]
             message = f"cannot replace a {self.type} with a {other.type}"
             raise error_at(self.location, self._module.source, message)
         producer = defining_op(other)
+        if block_of(other) != block_of(self):
+            for user in self.users:
+                if producer is None or user.raw != producer:
+                    user._require_in_scope(other)
         if producer is None:
             self.replace_all_uses_with(other)
         else:
@@ -123,7 +127,7 @@ class Op:
 
     @property
     def raw(self) -> ir.Operation:
-        """The MLIR operation, for what this class lacks. Edits made through it are not checked."""
+        """The MLIR operation, for what this class lacks. It is unchecked, and dies with the `Module`."""
         if self.module._erased and self.is_erased:
             raise self.error(f"this '{self._raw.name}' was erased")
         return self._raw
@@ -183,15 +187,31 @@ class Op:
         return [Op(op, self.module) for op in found if target is None or target_of(op) == target]
 
     def set_operand(self, index: int, value: ir.Value) -> None:
-        self.module._require_live_value(value)
-        self.raw.operands[index] = value
+        self._require_in_scope(value)
+        operands = self.raw.operands
+        operands[range(len(operands))[index]] = value  # The bindings do not check the index.
 
     @contextmanager
     def building(self) -> Iterator[None]:
         """Builders from `hlopass.dialects` called in this block insert before this op, at its location."""
         raw = self.raw
-        with raw.context, ir.InsertionPoint(raw), raw.location:
+        with raw.context, self._just_before(), raw.location:
             yield
+
+    def _require_in_scope(self, value: ir.Value) -> None:
+        """A use from outside the block that defines a value would dangle once that is erased or copied."""
+        self.module._require_live_value(value)
+        block, op = block_of(value), self.raw
+        while op != self.module._root:
+            if op.block == block:
+                return
+            op = op.parent
+        raise self.error(f"the value is not in scope at this '{self.name}'")
+
+    def _just_before(self) -> ir.InsertionPoint:
+        if self._raw == self.module._root:
+            raise self.error("nothing can be inserted before the module itself")
+        return ir.InsertionPoint(self.raw)
 
     def insert_before(
         self,
@@ -207,18 +227,22 @@ class Op:
         if not context.is_registered_operation(name):
             raise self.error(f"unknown op '{name}'")
         for operand in operands:
-            self.module._require_live_value(operand)
-        converted = {key: to_attribute(value, context) for key, value in (attributes or {}).items()}
+            self._require_in_scope(operand)
+        types = [require_own(type, ir.Type, context) for type in result_types]
+        attributes = attributes or {}
+        converted = {key: to_attribute(value, context) for key, value in attributes.items()}
         created = ir.Operation.create(
-            name,
-            list(result_types),
-            list(operands),
-            converted,
-            regions=regions,
-            loc=raw.location,
-            ip=ir.InsertionPoint(raw),
-        )
-        return Op(created.operation, self.module)
+            name, types, list(operands), converted, regions=regions, loc=raw.location, ip=self._just_before()
+        ).operation
+        op = Op(created, self.module)
+        try:
+            for key in attributes:
+                if key not in created.attributes:  # It was of the wrong kind.
+                    op.attributes[key] = attributes[key]
+        except HlopassError:
+            self.module._bury(created)
+            raise
+        return op
 
     def insert_constant(self, array: Any) -> Value:
         """Create a constant before this op."""
@@ -227,23 +251,26 @@ class Op:
 
     def clone(self, before: Op | None = None) -> Op:
         """Copy this op, with the same operands, to just before `before` or itself."""
-        if before is not None and before.module is not self.module:
-            raise self.error("cannot clone an op into another module")
-        return Op(clone_op(self.raw, ir.InsertionPoint((before or self).raw), {}), self.module)
+        if before is not None:
+            if before.module is not self.module:
+                raise self.error("cannot clone an op into another module")
+            for value in inputs_of(self.raw):
+                before._require_in_scope(value)
+        return Op(clone_op(self.raw, (before or self)._just_before(), {}), self.module)
 
     def replace_with(self, *values: ir.Value) -> None:
         """Make the users of this op's results read `values`, and erase it."""
         results = self.results
+        for value in values:
+            self._require_in_scope(value)
         if [value.type for value in values] != [result.type for result in results]:
             raise self.error(
                 f"the replacement gives {describe_types(value.type for value in values)}, "
                 f"but '{self.name}' gives {describe_types(result.type for result in results)}"
             )
         for value in values:
-            self.module._require_live_value(value)
-            if (producer := defining_op(value)) and any(
-                each in results for each in (value, *producer.operands)
-            ):
+            producer = defining_op(value)
+            if producer is not None and any(each in results for each in (value, *producer.operands)):
                 raise self.error(f"the replacement reads the result of the '{self.name}' that it replaces")
         for result, value in zip(results, values):
             result.replace_all_uses_with(value)
@@ -271,7 +298,18 @@ class _OpAttributes(Attributes):
         return [name for name, _ in attributes_of(self._op.raw)]
 
     def _store(self, name: str, value: Any) -> None:
+        attributes, context, old = self._op.raw.attributes, self._op.module.context, self.raw(name)
         if value is None:
-            del self._op.raw.attributes[name]
-        else:
-            self._op.raw.attributes[name] = to_attribute(value, self._op.module.context, self.raw(name))
+            del attributes[name]
+            return
+        # MLIR silently drops an attribute that the op declares to be of another kind.
+        attributes[name] = to_attribute(value, context, old)
+        if name not in attributes and (array := dense_array(value, context)) is not None:
+            attributes[name] = array
+        if name not in attributes:
+            if old is not None:
+                attributes[name] = old
+            raise self._op.error(
+                f"the attribute '{name}' of '{self._op.name}' cannot be {abridged(repr(value))}",
+                "pass an ir.Attribute of the kind that the op declares",
+            )

@@ -10,19 +10,16 @@ from jaxlib.mlir import ir
 
 from hlopass._errors import HlopassError, SourceLocation
 from hlopass._files import StrPath, reporting_os_errors
-from hlopass.ir import _jaxlib
+from hlopass.ir import _bytecode, _hlo, _jaxlib
 from hlopass.ir._locations import reporting_diagnostics
 from hlopass.ir._module import Module, empty_like
 from hlopass.ir._nesting import check_region_nesting, check_text_nesting
 from hlopass.ir._torch_bundle import BUNDLE_MODULE, apply_bundle_metadata, is_bundle
 from hlopass.ir._walk import ops_in
 
-_BYTECODE_MAGIC = b"ML\xefR"
 _ZIP_MAGIC = b"PK\x03\x04"
 _PORTABLE_PRODUCER = re.compile(rb"ML\xefR.StableHLO_v(\d+\.\d+\.\d+)\0", re.DOTALL)
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-# The tag of field 1 with a length: a module's name, or the message that wraps the module.
-_PROTO_FIELD_1 = b"\x0a"
 _SNIFFED_BYTES = 4096
 
 
@@ -45,11 +42,14 @@ def load(path: StrPath, *, freeze_weights: bool = False) -> Module:
 
 def parse(data: str | bytes, source: str = "<string>") -> Module:
     """Read a module from MLIR or HLO text, or from the bytes of any supported file."""
-    return parse_into(_jaxlib.new_context(), data.encode() if isinstance(data, str) else data, source)
+    if not isinstance(data, str | bytes | bytearray | memoryview):
+        raise TypeError(f"parse takes text or bytes, not a {type(data).__name__}; hlopass.load takes a path")
+    encoded = data.encode(errors="surrogatepass") if isinstance(data, str) else bytes(data)
+    return parse_into(_jaxlib.new_context(), encoded, source)
 
 
 def parse_into(context: ir.Context, data: bytes, source: str) -> Module:
-    if data.startswith(_BYTECODE_MAGIC):
+    if data.startswith(_bytecode.MAGIC):
         module = _read_bytecode(context, data, source)
     elif _CONTROL_BYTE.search(data, 0, _SNIFFED_BYTES):
         module = _read_other_binary(context, data, source)
@@ -67,7 +67,8 @@ def _read_text(context: ir.Context, data: bytes, source: str) -> Module:
         place = SourceLocation(source, data.count(b"\n", 0, error.start) + 1, 1)
         raise HlopassError("the file is neither UTF-8 text nor a known binary format", place) from None
     check_text_nesting(data, source)
-    if text[:_SNIFFED_BYTES].lstrip().startswith("HloModule"):
+    if _hlo.is_hlo_text(text):
+        _hlo.check_device_lists(text, source)
         with reporting_diagnostics(context, source, "cannot read HLO text: "):
             return _read_hlo(context, _jaxlib.hlo_text_to_proto(text), source)
     try:
@@ -98,54 +99,46 @@ def _parse_mlir(context: ir.Context, text: str, source: str) -> ir.Module:
 
 
 def _read_bytecode(context: ir.Context, data: bytes, source: str) -> Module:
-    portable = _PORTABLE_PRODUCER.match(data)
-    problem = "the bytecode is cut short or damaged: "
-    if portable:
-        written, supported = portable[1].decode(), _jaxlib.stablehlo_version()
-        if [*map(int, written.split("."))] > [*map(int, supported.split("."))]:
-            problem = (
-                f"the bytecode is from StableHLO {written}, and this jaxlib reads up to {supported}; "
-                "upgrade jaxlib: "
-            )
-    with reporting_diagnostics(context, source, problem):
-        raw = _jaxlib.read_portable(data, context) if portable else ir.Module.parse(data, context)
+    read = _jaxlib.read_portable if _PORTABLE_PRODUCER.match(data) else ir.Module.parse
+    try:
+        with reporting_diagnostics(context, source):
+            raw = read(data, context)
+    except HlopassError as error:  # The fault is the file's, wherever its debug info points.
+        raise HlopassError(f"{_likely_problem(data)}: {error.message}", SourceLocation(source)) from None
     check_region_nesting(raw.operation, source)
     return Module(raw, source)
+
+
+def _likely_problem(bytecode: bytes) -> str:
+    if portable := _PORTABLE_PRODUCER.match(bytecode):
+        written, supported = portable[1].decode(), _jaxlib.stablehlo_version()
+        if [*map(int, written.split("."))] > [*map(int, supported.split("."))]:
+            return (
+                f"the bytecode is from StableHLO {written}, and this jaxlib reads up to {supported}; "
+                "upgrade jaxlib"
+            )
+    return "the bytecode is cut short or damaged"
 
 
 def _read_other_binary(context: ir.Context, data: bytes, source: str) -> Module:
     from hlopass.ir._jax_export import read_exported
 
-    if (exported := read_exported(data)) and exported[0].startswith(_BYTECODE_MAGIC):
+    if (exported := read_exported(data)) and exported[0].startswith(_bytecode.MAGIC):
         module = _read_bytecode(context, exported[0], source)
         module._convention = exported[1]
         return module
-    if data.startswith(_PROTO_FIELD_1):
+    if data.startswith(_hlo.PROTO_FIELD_1):
         with reporting_diagnostics(context, source, "cannot read the file as an HLO proto: "):
-            return _read_hlo(context, _unwrap_hlo_module(data), source)
+            return _read_hlo(context, _hlo.unwrap_module(data), source)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         cause = "the file is UTF-16; save it as UTF-8"
     elif data.startswith(_ZIP_MAGIC):
         cause = "the file is a zip archive, such as an .hlox or .npz, and not a module"
-    elif _BYTECODE_MAGIC in data:
+    elif _bytecode.MAGIC in data:
         cause = "the file looks like a jax.export file, but is cut short or damaged"
     else:
         cause = "the file is not MLIR, a jax.export file or HLO, or it is cut short"
     raise HlopassError(cause, SourceLocation(source))
-
-
-def _unwrap_hlo_module(proto: bytes) -> bytes:
-    """XLA dumps an HloProto or an HloSnapshot. Each holds the next in field 1, a module's name field."""
-    while True:
-        size, start = 0, 1
-        for shift, byte in enumerate(proto[1:11]):
-            size |= (byte & 0x7F) << 7 * shift
-            start += 1
-            if byte < 0x80:
-                break
-        if not proto.startswith(_PROTO_FIELD_1, start):
-            return proto
-        proto = proto[start : start + size]
 
 
 def _read_hlo(context: ir.Context, proto: bytes, source: str) -> Module:

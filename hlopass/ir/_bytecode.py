@@ -1,0 +1,40 @@
+"""Writes portable bytecode."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+from typing import BinaryIO
+
+from jaxlib.mlir import ir
+
+from hlopass.ir import _jaxlib
+from hlopass.ir._constants import from_array, is_resource, to_array
+from hlopass.ir._walk import walk
+
+MAGIC = b"ML\xefR"
+# StableHLO's own writer makes three copies of the constants, so more elements than this go through a file.
+_LARGE = 1 << 23
+# The magic and a byte of bytecode version. The producer's name follows, ended by a zero.
+_PRODUCER_START = len(MAGIC) + 1
+
+
+def write_portable(scratch: ir.Module, stream: BinaryIO) -> None:
+    """Destroys `scratch`."""
+    elements = 0
+    for op in walk(scratch.operation, lambda op: op.name == "stablehlo.constant"):
+        value = op.attributes["value"]
+        if is_resource(value):  # VHLO has none.
+            value = op.attributes["value"] = from_array(to_array(value), scratch.context)
+        if isinstance(value, ir.DenseElementsAttr) and not value.is_splat:
+            elements += math.prod(value.type.shape)
+    if elements < _LARGE:
+        stream.write(_jaxlib.write_portable(scratch))
+        return
+    with tempfile.NamedTemporaryFile(prefix="hlopass-") as file:
+        _jaxlib.write_versioned_file(scratch, file.name)
+        head = file.read(256)
+        producer = f"StableHLO_v{_jaxlib.stablehlo_version()}".encode()
+        stream.write(head[:_PRODUCER_START] + producer + head[head.index(0, _PRODUCER_START) :])
+        shutil.copyfileobj(file, stream)
