@@ -24,8 +24,7 @@ class DedupeFunctions(Pass):
         for nested in module.nested_modules:
             self.run(nested)
         graph = CallGraph(module)
-        graph.bottom_up()  # Refuses recursion.
-        survivors = _survivors(module, list(graph.functions.values()))
+        survivors = _survivors(module, graph)
         for references in graph.references.values():
             for op, callee in references:
                 if callee in survivors:
@@ -34,14 +33,25 @@ class DedupeFunctions(Pass):
             graph.functions[symbol].erase()
 
 
-def _survivors(module: Module, functions: list[Function]) -> dict[str, str]:
+def _in_order_of_preference(graph: CallGraph) -> list[Function]:
+    """Callees come first: a function can equal one that it calls in dead code, and must not call itself."""
+    heights: dict[str, int] = {}
+    for function in graph.bottom_up():
+        heights[function.symbol] = 1 + max(
+            map(heights.__getitem__, graph.callees(function.symbol)), default=0
+        )
+    return sorted(graph.functions.values(), key=lambda each: (heights[each.symbol], not each.is_public))
+
+
+def _survivors(module: Module, graph: CallGraph) -> dict[str, str]:
     """For each function that can go, the equal one that stays."""
+    functions = _in_order_of_preference(graph)
     candidates = [function for function in functions if function.has_body and function.symbol != "main"]
     type_counts = Counter(function.type for function in candidates)
     builder = GraphBuilder(functions, Labels(module, exact_shardings=True))
     first: dict[bytes, str] = {}
     survivors = {}
-    for function in sorted(candidates, key=lambda function: not function.is_public):
+    for function in candidates:
         if type_counts[function.type] == 1:
             continue
         try:

@@ -11,6 +11,7 @@ from hlopass.hashing._graph import GraphBuilder, Node
 from hlopass.hashing._labels import Label, Labels, text_field
 from hlopass.ir import Module
 from hlopass.ir._call_graph import CallGraph
+from hlopass.ir._module import require_module
 
 HASH_SCHEME = 1
 """Changes whenever any module's hash does. It is the first two digits of every hash."""
@@ -22,6 +23,7 @@ _INLINING_FACTOR = 16
 
 def canonical_hash(module: Module) -> str:
     """64 hex digits that are equal for modules that are the same program, however they are written."""
+    require_module(module)
     return hash_of(canonical_graph(Survey(module)))
 
 

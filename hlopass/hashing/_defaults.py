@@ -82,7 +82,11 @@ _BY_HOLDER: dict[str, dict[str, IsDefault]] = {
     "stablehlo.dot": {"precision_config": _all("DEFAULT")},
     "stablehlo.dot_general": {"precision_config": _all("DEFAULT")},
     "stablehlo.dynamic_conv": _CONVOLUTION,
+    "stablehlo.dynamic_gather": {"indices_are_sorted": _FALSE},
     "stablehlo.gather": {"indices_are_sorted": _FALSE},
+    "stablehlo.infeed": {"infeed_config": _equals("")},
+    "stablehlo.outfeed": {"outfeed_config": _equals("")},
+    "stablehlo.recv": {"is_host_transfer": _FALSE},
     "stablehlo.reduce_window": {
         "window_strides": _all(1),
         "base_dilations": _all(1),
@@ -91,6 +95,7 @@ _BY_HOLDER: dict[str, dict[str, IsDefault]] = {
     },
     "stablehlo.scatter": {"indices_are_sorted": _FALSE, "unique_indices": _FALSE},
     "stablehlo.select_and_scatter": {"window_strides": _all(1), "padding": _all(0)},
+    "stablehlo.send": {"is_host_transfer": _FALSE},
     "stablehlo.sort": {"is_stable": _FALSE, "dimension": _equals(-1)},
 }
 

@@ -47,6 +47,8 @@ def changed_fields(a: Label, b: Label) -> Iterator[tuple[str, str, str]]:
             aspect = "" if name == "@value" else name.removeprefix("@")
             absent = "unspecified" if name == "sharding" else "device" if name == "memory kind" else "default"
             where, left, right = _contrast(*(absent if each is None else _value(each) for each in pair))
+            if left == right and pair[0] and pair[1]:  # Such as the same number in two types.
+                _, left, right = _contrast(str(pair[0].value), str(pair[1].value))
             yield f"{aspect} {where}".strip(), left, right
 
 

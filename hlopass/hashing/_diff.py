@@ -12,6 +12,7 @@ from hlopass.hashing._describing import changed_fields, subject_of
 from hlopass.hashing._graph import ARGUMENT, FUNCTION, REGION, Node
 from hlopass.ir import Module, Op, Port
 from hlopass.ir._locations import source_location
+from hlopass.ir._module import require_module
 from hlopass.ir._types import describe_types
 
 Pair = tuple[Node, Node]
@@ -40,9 +41,10 @@ class Difference(NamedTuple):
 
 def diff(a: Module, b: Module) -> list[Difference]:
     """The causes of a difference in canonical hash, earliest first. Empty only for equal hashes."""
-    return list(
-        dict.fromkeys(_Comparison(a, b).run((canonical_graph(Survey(a)), canonical_graph(Survey(b)))))
-    )
+    require_module(a)
+    require_module(b)
+    roots = (canonical_graph(Survey(a)), canonical_graph(Survey(b)))
+    return list(dict.fromkeys(_Comparison(a, b).run(roots)))
 
 
 class _Comparison:
@@ -74,6 +76,9 @@ class _Comparison:
     def _compare(self, a: Node, b: Node) -> tuple[list[Difference], Sequence[Pair]]:
         """What differs at these two nodes, and the pairs to look at next."""
         pair, name = (a, b), a.label.name
+        for side, (extra, other) in enumerate((pair, pair[::-1])):
+            if any(each.digest == other.digest for each in extra.inputs):
+                return [self._only_in(side, extra)], ()
         if name != b.label.name:
             return self._compare_unlike(a, b)
         if name == ARGUMENT:  # Which one is read is reported at the reader, and its type at the signature.
@@ -95,6 +100,8 @@ class _Comparison:
                 found = found or [self._difference(pair, "type", *types)]
             elif not isinstance(a.origin, Port):
                 found = []
+        if a.depth != b.depth and a.label.digest == b.label.digest:
+            found.append(self._difference(pair, "region depth", str(a.depth), str(b.depth)))
         if len(a.inputs) != len(b.inputs):
             aspect = {REGION: "unused constraints and groups", "module": "functions and kernels"}.get(
                 name, "inputs"
@@ -122,19 +129,19 @@ class _Comparison:
 
     def _compare_unlike(self, a: Node, b: Node) -> tuple[list[Difference], Sequence[Pair]]:
         """One side may have an op that the other lacks; then the graphs line up again past it."""
-        for extra, other in ((a, b), (b, a)):
-            alike = [each for each in extra.inputs if each.label.digest == other.label.digest]
-            if alike and [each.digest for each in a.inputs] != [each.digest for each in b.inputs]:
-                same = next((each for each in alike if each.digest == other.digest), alike[0])
-                sides = ("present", "absent") if extra is a else ("absent", "present")
-                places = (self._location(a, 0), None) if extra is a else (None, self._location(b, 1))
-                return [Difference(subject_of(extra), "", *sides, *places)], [
-                    (same, b) if extra is a else (a, same)
-                ]
+        if [each.digest for each in a.inputs] != [each.digest for each in b.inputs]:
+            for side, (extra, other) in enumerate(((a, b), (b, a))):
+                for each in extra.inputs:
+                    if each.label.digest == other.label.digest:
+                        return [self._only_in(side, extra)], [(a, each) if side else (each, b)]
         lined_up = [pair for pair in zip(a.inputs, b.inputs) if pair[0].label.name == pair[1].label.name]
-        return [
-            Difference("op", "", subject_of(a), subject_of(b), self._location(a, 0), self._location(b, 1))
-        ], lined_up
+        places = (self._location(a, 0), self._location(b, 1))
+        return [Difference("op", "", subject_of(a), subject_of(b), *places)], lined_up
+
+    def _only_in(self, side: int, node: Node) -> Difference:
+        if side:
+            return Difference(subject_of(node), "", "absent", "present", None, self._location(node, side))
+        return Difference(subject_of(node), "", "present", "absent", self._location(node, side), None)
 
     def _difference(self, pair: Pair, aspect: str, a: str, b: str) -> Difference:
         return Difference(

@@ -12,7 +12,7 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
-from hlopass.hashing._labels import Label, Labels, text_field
+from hlopass.hashing._labels import Crossings, Label, Labels, text_field
 from hlopass.hashing._steps import Body, Listing, Step
 from hlopass.ir import Function
 
@@ -20,17 +20,25 @@ FUNCTION, REGION, ARGUMENT, PROJECTION, START = "function", "region", "argument"
 
 
 class Node:
-    __slots__ = ("digest", "has_effect", "inputs", "label", "origin")
+    __slots__ = ("depth", "digest", "has_effect", "inputs", "label", "origin")
 
     def __init__(
-        self, label: Label, inputs: Sequence[Node], origin: Any = None, has_effect: bool = False
+        self,
+        label: Label,
+        inputs: Sequence[Node],
+        origin: Any = None,
+        has_effect: bool = False,
+        depth: int = 0,
     ) -> None:
         self.label = label
         self.inputs = inputs
         self.origin = origin
         """The MLIR op, `Port` or `Function` that it stands for, if any."""
         self.has_effect = has_effect
-        self.digest: bytes = sha256(b"".join([label.digest, *[each.digest for each in inputs]])).digest()
+        self.depth = depth
+        """How many regions enclose it. It tells a value that a region captures from one that it computes."""
+        data = b"".join([label.digest, *[each.digest for each in inputs]])
+        self.digest: bytes = sha256(data + depth.to_bytes(4, "little") if depth else data).digest()
 
 
 @lru_cache(maxsize=4096)
@@ -120,6 +128,20 @@ class GraphBuilder:
             label, parts, terminator.op, scope.last_effect is not start or terminator.label.has_effect
         )
 
+    def _manual_region(
+        self, step: Step, crossings: Crossings, values: list[Any], inputs: Sequence[Node], scope: _Scope
+    ) -> Task:
+        """GSPMD marks each value by itself, so the order of a region's inputs and results must not count."""
+
+        def crossed(labels: Sequence[Label], nodes: Sequence[Node]) -> list[Node]:
+            return [Node(label, [node], step.op, depth=scope.depth) for label, node in zip(labels, nodes)]
+
+        inner = _Scope(scope.depth + 1, scope.last_effect, scope.anchors)
+        returned = yield self._steps(step.regions[0], values, crossed(crossings.inputs, inputs), inner)
+        if inner.last_effect is not scope.last_effect:
+            [scope.last_effect] = crossed([crossings.effects], [inner.last_effect])
+        return crossed(crossings.outputs, returned)
+
     def _steps(self, body: Body, values: list[Any], arguments: Sequence[Node], scope: _Scope) -> Task:
         values[body.first_argument : body.first_argument + len(arguments)] = arguments
         for step in body.steps[:-1]:
@@ -133,6 +155,10 @@ class GraphBuilder:
                 values[step.first_result : step.first_result + len(results)] = results
                 continue
             if label.symbols or step.regions:
+                if label.crossings:
+                    results = yield self._manual_region(step, label.crossings, values, inputs, scope)
+                    values[step.first_result : step.first_result + len(results)] = results
+                    continue
                 for symbol in label.symbols:
                     inputs.append((yield self._function(symbol)))
                 for region in step.regions:
@@ -140,7 +166,9 @@ class GraphBuilder:
                 has_effect |= any(part.has_effect for part in inputs[len(step.operands) :])
             if has_effect:
                 inputs.append(scope.last_effect)
-            node = _unpacked(label, inputs) or Node(label, inputs, step.op)
+            # A constant is the same wherever it stands: exporters hoist them and sink them freely.
+            depth = scope.depth if inputs else 0
+            node = _unpacked(label, inputs) or Node(label, inputs, step.op, False, depth)
             if has_effect:
                 scope.last_effect = node
             elif step.is_anchor:

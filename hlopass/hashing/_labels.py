@@ -18,6 +18,7 @@ from hlopass.ir._effects import has_own_effect, is_constraint
 from hlopass.ir._function import FRONTEND_ATTRIBUTES, MEMORY_KIND, PLACEMENT
 from hlopass.ir._jaxlib import attributes_of
 from hlopass.ir._mosaic import PALLAS_TARGET, canonical_payload
+from hlopass.ir._references import may_refer_to_functions
 from hlopass.ir._types import types_of
 from hlopass.sharding._attributes import GSPMD, SHARDY, ShardingReader, result_sharding_attribute
 from hlopass.sharding._model import NO_MESH, Sharding
@@ -33,12 +34,21 @@ class Field(NamedTuple):
     symbols: tuple[str, ...] = ()
 
 
+class Crossings(NamedTuple):
+    """A manual region as the way each value, and the effects, cross its boundary."""
+
+    inputs: list[Label]
+    outputs: list[Label]
+    effects: Label
+
+
 @dataclass(eq=False)
 class Label:
     name: str
     fields: Mapping[str, Field]
     types: Sequence[ir.Type] = ()
     has_effect: bool = False
+    crossings: Crossings | None = None
 
     def __post_init__(self) -> None:
         names = sorted(self.fields)
@@ -120,7 +130,21 @@ class Labels:
             del attributes["backend_config"]
             attributes.pop("kernel_name", None)
         fields |= self._fields(op, op.name, attributes)
-        return Label(name, fields, op.raw.results.types, has_own_effect(op.raw))
+        types = op.raw.results.types
+        crossings = self._crossings(fields, types) if "manual_axes" in fields else None
+        return Label(name, fields, types, has_own_effect(op.raw), crossings)
+
+    def _crossings(self, fields: Mapping[str, Field], types: Sequence[ir.Type]) -> Crossings:
+        shared = {name: field for name, field in fields.items() if name not in ("in_shardings", "sharding")}
+
+        def crossing(name: str, sharding: Sharding, *types: ir.Type) -> Label:
+            return Label(name, {**shared, "sharding": self._sharding_field([sharding])}, types)
+
+        return Crossings(
+            [crossing("manual region's input", each) for each in fields["in_shardings"].value],
+            [crossing("manual region's result", *each) for each in zip(fields["sharding"].value, types)],
+            Label("manual region", shared),
+        )
 
     def _take_shardings(self, op: Op, attributes: dict[str, ir.Attribute]) -> dict[str, Field]:
         name = result_sharding_attribute(op)
@@ -143,10 +167,9 @@ class Labels:
 
     def _respell_collective(self, op: Op, attributes: dict[str, ir.Attribute]) -> None:
         context = self._module.context
-        if attributes.pop(CHANNEL, None) is not None and channel_of(op):
-            attributes[CHANNEL] = to_attribute(
-                True, context
-            )  # Having one selects the mode; its number does not.
+        # Having a channel selects the collective's mode; the channel's number does not.
+        if attributes.pop(CHANNEL, None) is not None and channel_of(op) > 0:
+            attributes[CHANNEL] = to_attribute(True, context)
         if (groups := attributes.get("replica_groups")) is not None and names_mesh_axes(groups):
             attributes["replica_groups"] = to_attribute(
                 dense_groups(op, groups, self._reader.meshes), context
@@ -169,5 +192,12 @@ class Labels:
                 except ElidedConstantError as error:
                     error.location = holder.location
                     raise
+                if symbols and not _can_call(holder, kind):
+                    value, symbols = digest(value, *symbols), ()
                 fields[f"@{name}"] = Field(value, attribute, symbols)
         return fields
+
+
+def _can_call(holder: Op | Port, kind: str) -> bool:
+    """Anywhere else, a reference to a function is no edge of the call graph, so only its name can count."""
+    return isinstance(holder, Op) and kind != MODULE and may_refer_to_functions(holder.raw)

@@ -39,7 +39,11 @@ class Listing:
         self.size = 0
         self._labels = labels
         self._numbers: dict[ir.Value, int] = {}
-        self.body = self._read(function.block) if function.has_body else None
+        try:
+            self.body = self._read(function.block) if function.has_body else None
+        except KeyError:  # An edit left a use before its definition; the verifier says where.
+            function.module.verify()
+            raise
         self.value_count = len(self._numbers)
         del self._numbers
 
