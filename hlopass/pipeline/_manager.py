@@ -30,8 +30,10 @@ def build_pipeline(
 ) -> list[Pass]:
     if isinstance(spec, Pass):
         return [spec]
-    if isinstance(spec, type):
+    if isinstance(spec, type) and issubclass(spec, Pass):
         return [instantiate(spec, {}, settings)]
+    if not isinstance(spec, Sequence):
+        raise TypeError(f"a pipeline is a string, a Pass, a pattern or a list of those, not {spec!r}")
     if not isinstance(spec, str):
         return [each for part in spec for each in build_pipeline(part, settings, _within)]
     passes: list[Pass] = []

@@ -43,7 +43,7 @@ def instantiate(cls: type[Pass], texts: Mapping[str, str], settings: Mapping[str
             raise HlopassError(f"the pass '{cls.name}' has no option '{name}'{suggestion(name, options)}")
         try:
             values[option.field] = _convert(text, option.type)
-        except (ValueError, HlopassError) as error:
+        except (ValueError, TypeError, HlopassError) as error:
             cause = (
                 error.message
                 if isinstance(error, HlopassError)
@@ -53,7 +53,10 @@ def instantiate(cls: type[Pass], texts: Mapping[str, str], settings: Mapping[str
     for field in fields_of(cls):
         if field.name not in values and field.default is field.default_factory:
             raise HlopassError(f"the pass '{cls.name}' needs the option '{field.name.replace('_', '-')}'")
-    return cls(**values)
+    try:
+        return cls(**values)
+    except (ValueError, TypeError) as error:  # From the pass's own checks of its options.
+        raise HlopassError(f"cannot set up the pass '{cls.name}': {error}") from error
 
 
 def _without_none(type: Any) -> Any:
@@ -65,7 +68,7 @@ def _convert(text: str, type: Any) -> Any:
     type = _without_none(type)
     origin, arguments = typing.get_origin(type), typing.get_args(type)
     if origin in (tuple, list):
-        return origin(_convert(item, arguments[0]) for item in text.split(",") if text)
+        return origin(_convert(item.strip(), arguments[0]) for item in text.split(",") if text)
     if hasattr(type, "parse"):
         return type.parse(text)
     if choices := _choices(type):
@@ -87,7 +90,7 @@ def _choices(type: Any) -> dict[str, Any]:
 def describe_type(type: Any) -> str:
     type = _without_none(type)
     if typing.get_origin(type) in (tuple, list):
-        return f"a list of {typing.get_args(type)[0].__name__}"
+        return f"a list, each item {describe_type(typing.get_args(type)[0])}"
     if choices := _choices(type):
         return "true or false" if type is bool else " or ".join(choices)
     return {int: "an integer", float: "a number", str: "text"}.get(type, f"a {type.__name__}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -25,7 +26,7 @@ class Pass(ABC):
         super().__init_subclass__(**kwargs)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", cls.__name__).lower()
-        if not cls.name.startswith("_"):
+        if not cls.name.startswith("_") and not inspect.isabstract(cls):
             register_pass(cls)
 
     @abstractmethod

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "hlopass.passes"
 _BUILT_IN = "hlopass.passes"
+_PIPELINES = f"{_BUILT_IN}._pipelines"
 
 
 class Pipeline(NamedTuple):
@@ -23,19 +24,26 @@ class Pipeline(NamedTuple):
     steps: tuple[str, ...]
 
 
-_PASSES: dict[str, type[Pass]] = {}
-_PIPELINES: dict[str, Pipeline] = {}
+# The last definition of a name holds, so that a notebook's cell can run again.
+_DEFINED: dict[str, type[Pass] | Pipeline] = {}
 
 
 def register_pass(cls: type[Pass]) -> None:
-    if not cls.__module__.startswith(f"{_BUILT_IN}.") and _built_in_module(cls.name):
-        raise HlopassError(f"'{cls.name}' is the name of a built-in pass; choose another")
-    _PASSES[cls.name] = cls
+    if not cls.__module__.startswith(f"{_BUILT_IN}."):
+        _make_way_for(cls.name)
+    _DEFINED[cls.name] = cls
 
 
 def register_pipeline(name: str, summary: str, steps: Sequence[str]) -> None:
     """Name a list of passes, each written as in a pipeline string, for `--pipeline` and `--passes`."""
-    _PIPELINES[name] = Pipeline(summary, tuple(steps))
+    _make_way_for(name)
+    _DEFINED[name] = Pipeline(summary, (steps,) if isinstance(steps, str) else tuple(steps))
+
+
+def _make_way_for(name: str) -> None:
+    if _built_in_module(name):
+        raise HlopassError(f"'{name}' is the name of a built-in pass; choose another")
+    importlib.import_module(_PIPELINES)  # Now, or they would later replace what the user defines.
 
 
 def _built_in_module(name: str) -> str | None:
@@ -45,23 +53,23 @@ def _built_in_module(name: str) -> str | None:
 
 def lookup(name: str) -> type[Pass] | Pipeline:
     """Imports only the pass that is asked for, and searches installed packages only as a last resort."""
-    importlib.import_module(_built_in_module(name) or f"{_BUILT_IN}._pipelines")
-    if name not in _PASSES and name not in _PIPELINES:
+    importlib.import_module(_built_in_module(name) or _PIPELINES)
+    if name not in _DEFINED:
         _load_everything()
-    found = _PASSES.get(name) or _PIPELINES.get(name)
+    found = _DEFINED.get(name)
     if found is None:
-        raise unknown_name("pass or pipeline", name, [*_PASSES, *_PIPELINES])
+        raise unknown_name("pass or pipeline", name, _DEFINED)
     return found
 
 
 def all_passes() -> dict[str, type[Pass]]:
     _load_everything()
-    return dict(sorted(_PASSES.items()))
+    return {name: each for name, each in sorted(_DEFINED.items()) if not isinstance(each, Pipeline)}
 
 
 def all_pipelines() -> dict[str, Pipeline]:
     _load_everything()
-    return dict(sorted(_PIPELINES.items()))
+    return {name: each for name, each in sorted(_DEFINED.items()) if isinstance(each, Pipeline)}
 
 
 @cache
