@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from jaxlib.mlir import ir
 
-from hlopass._errors import HlopassError
+from hlopass._errors import HlopassError, SourceLocation, abridged
 from hlopass.ir import _jaxlib
+from hlopass.ir._function import Function
 from hlopass.ir._locations import reporting_diagnostics
 from hlopass.ir._module import Module
 from hlopass.ir._nesting import check_text_nesting
 from hlopass.ir._types import describe_types, is_static, is_tensor
+
+_DIAGNOSTIC = re.compile(r"(?:(?P<file>\S+):(?P<line>\d+):(?P<column>\d+): )?error: (?P<cause>.*)")
 
 
 def is_instance_of(actual: ir.Type, declared: ir.Type) -> bool:
@@ -42,7 +46,7 @@ def refine(module: Module, types: Sequence[ir.Type]) -> None:
     declared = list(main.type.inputs)
     if len(types) != len(declared) or not all(map(is_instance_of, types, declared)):
         raise main.error(f"@{main.symbol} takes {describe_types(declared)}, not {describe_types(types)}")
-    if list(types) == declared:
+    if list(types) == declared and not _has_unknown_sizes(module):
         return
     scratch = module.copy()
     scratch.main.attributes["sym_name"] = "main"
@@ -53,9 +57,28 @@ def refine(module: Module, types: Sequence[ir.Type]) -> None:
     with reporting_diagnostics(module.context, module.source, problem):
         listed = ",".join(map(str, types))
         _jaxlib.run_native_passes(raw, f"stablehlo-refine-arguments{{types='{listed}'}}")
-        refined = _jaxlib.refine_polymorphic_shapes(Module(raw)._native_bytecode())
-        raw = ir.Module.parse(refined, module.context)
+    try:
+        raw = ir.Module.parse(
+            _jaxlib.refine_polymorphic_shapes(Module(raw)._native_bytecode()), module.context
+        )
+    except (RuntimeError, ValueError) as failure:
+        raise _located(str(failure), problem, main) from None
     for nested in module.children("builtin.module"):
         nested.raw.clone(ip=ir.InsertionPoint(raw.body))
     module._become(raw)
     module.attributes.discard("jax.uses_shape_polymorphism")
+
+
+def _located(status: str, problem: str, main: Function) -> HlopassError:
+    """XLA refines in a context of its own, so its diagnostic arrives as text within a status."""
+    found = _DIAGNOSTIC.search(status)
+    error = main.error(problem + abridged(found["cause"] if found else status, 600))
+    if found and found["file"] in ("-", main.module.source):
+        error.location = SourceLocation(main.module.source, int(found["line"]), int(found["column"]))
+    return error
+
+
+def _has_unknown_sizes(module: Module) -> bool:
+    """A size may depend on a constant alone. One with a bound depends on data, and XLA handles that."""
+    types = {type for op in module.find() for type in op.raw.results.types}
+    return any(is_tensor(type) and not is_static(type) and type.encoding is None for type in types)
