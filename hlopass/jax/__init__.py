@@ -19,5 +19,4 @@ def as_function(module: Module) -> Callable[..., Any]:
     """A function of JAX arrays that runs `module`, by itself or inside `jax.jit`. It has no gradient."""
     from hlopass.jax import _call
 
-    function: Callable[..., Any] = _call.as_function(module)
-    return function
+    return _call.as_function(module)

@@ -41,8 +41,7 @@ class Bindings(ExitStack):
         if isinstance(binding, str | os.PathLike):
             return self._kernel_at(os.fspath(binding))
         if hasattr(binding, "mlir_module_serialized"):  # A jax.export.Exported.
-            exported: Any = binding
-            return self._kernel(name, parse(bytes(exported.serialize()), exported.fun_name))
+            return self._kernel(name, _module_of(binding))
         if not callable(binding):
             raise HlopassError(
                 f"'{name}' is bound to {binding!r}, which is not a function, a module or a path"
@@ -67,6 +66,17 @@ class Bindings(ExitStack):
             return get()
 
         return PythonKernel(load_guarded, description, self._platform)
+
+
+def _module_of(exported: Any) -> Module:
+    """Not by way of `serialize()`, which refuses pytrees that are not registered for it."""
+    from hlopass.ir._jax_export import CallingConvention
+
+    module = parse(exported.mlir_module_serialized, exported.fun_name)
+    module._convention = CallingConvention(
+        len(exported.in_avals), tuple(exported.module_kept_var_idx), tuple(exported.platforms)
+    )
+    return module
 
 
 def _import_function(where: str, name: str) -> Callable[..., Any]:

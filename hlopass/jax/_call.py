@@ -3,92 +3,143 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 from hlopass._errors import HlopassError
 from hlopass.annotations._normalizing import normalize, relocate
 from hlopass.annotations._survey import Style, Survey
+from hlopass.annotations._write_gspmd import move_port_shardings_inside
 from hlopass.dialects import func
 from hlopass.ir import Module
 from hlopass.ir._call_graph import import_function
+from hlopass.ir._module import require_module
 from hlopass.ir._reading import parse_into
-from hlopass.ir._types import dtype_of, shape_of
+from hlopass.ir._types import dtype_of, is_static, shape_of
 from hlopass.jax import _compat
+from hlopass.sharding._mesh import Mesh
+from hlopass.splicing._mesh_bridge import place_kernel, require_callable
+from hlopass.splicing._sites import Request
 from hlopass.splicing._splicer import make_internal
 
 
-@dataclass(frozen=True, eq=False)
-class _Program:
-    module: Module
-    device_count: int
-
-
-def as_function(module: Module) -> Any:
-    main = module.main
-    if module.find("stablehlo.send", "stablehlo.recv"):
-        raise main.error("a module that talks to its host cannot be called from JAX")
-    program = _Program(module.copy(), Survey(module).device_count)
-    expected = [(shape_of(type), dtype_of(type)) for type in main.type.inputs]
-    names = [f"{port} ({port.name})" if port.name else str(port) for port in main.inputs]
+def as_function(module: Module) -> Callable[..., Any]:
+    module = _callable_copy(module)
+    survey = Survey(module)
+    own_mesh = next(iter(survey.named_meshes), Mesh({"devices": survey.device_count}))
 
     def call(*arrays: Any) -> Any:
-        if len(arrays) != len(expected):
-            raise HlopassError(f"the module takes {len(expected)} arguments, not {len(arrays)}")
-        is_key = [jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) for array in arrays]
-        plain = [jax.random.key_data(array) if key else array for array, key in zip(arrays, is_key)]
-        for name, array, (shape, dtype) in zip(names, plain, expected):
-            if (array.shape, array.dtype) != (shape, dtype):
-                hint = ["64-bit arrays need jax_enable_x64"] if dtype.itemsize == 8 else []
-                raise HlopassError(
-                    f"{name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}", None, hint
-                )
-        results = _CALL.bind(*_on_devices(plain, program.device_count), program=program)
+        operands = _checked(arrays, module)
+        results = (
+            _call_on_one(module, operands)
+            if own_mesh.size == 1
+            else _call_on_mesh(module, operands, own_mesh)
+        )
         return results[0] if len(results) == 1 else tuple(results)
 
-    return jax.jit(call)
+    jitted: Callable[..., Any] = jax.jit(call)
+    return jitted
 
 
-def _on_devices(arrays: Sequence[Any], count: int) -> Sequence[Any]:
-    """A constraint that leaves everything open, only to make the enclosing jit span the module's devices."""
-    if (
-        count == 1
-        or not arrays
-        or jax.sharding.get_abstract_mesh().size == count
-        or jax.typeof(arrays[0]).sharding.mesh.size == count
-    ):
-        return arrays
-    if len(jax.devices()) < count:
-        raise HlopassError(f"the module is for {count} devices, but JAX has {len(jax.devices())}")
-    mesh = jax.sharding.Mesh(jax.devices()[:count], ("devices",))
-    open_spec = jax.sharding.PartitionSpec(*[jax.sharding.PartitionSpec.UNCONSTRAINED] * arrays[0].ndim)
+def _callable_copy(module: Module) -> Module:
+    require_module(module)
+    if module.nested_modules:
+        raise module.error("the module's kernels are not spliced in yet", "run the bridge pipeline first")
+    for port in module.main.ports:
+        if not is_static(port.type):
+            raise port.error(f"{port} is a {port.type}, and JAX needs a tensor with a static shape")
+    try:
+        require_callable(module)
+    except HlopassError as error:
+        raise module.error(f"the module {error.message}", *error.notes) from None
+    copy = module.copy()
+    normalize(copy, Style.SHARDY)
+    return copy
+
+
+def _checked(arrays: Sequence[Any], module: Module) -> list[Any]:
+    """The arrays, with typed PRNG keys as their data."""
+    ports = module.main.inputs
+    if len(arrays) != len(ports):
+        raise HlopassError(f"the module takes {len(ports)} arguments, not {len(arrays)}")
+    operands = []
+    for port, array in zip(ports, arrays):
+        name = f"{port} ({port.name})" if port.name else str(port)
+        if not isinstance(array, jax.Array):
+            raise HlopassError(f"{name} must be an array, not a {type(array).__name__}")
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        shape, dtype = shape_of(port.type), dtype_of(port.type)
+        if (array.shape, array.dtype) != (shape, dtype):
+            is_narrowed = jax.dtypes.canonicalize_dtype(dtype) != dtype
+            raise HlopassError(
+                f"{name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}",
+                notes=["64-bit arrays need jax_enable_x64"] if is_narrowed else [],
+            )
+        operands.append(array)
+    return operands
+
+
+def _call_on_one(module: Module, operands: Sequence[Any]) -> list[Any]:
+    """JAX may partition this as it likes, or run it on each shard of a `shard_map`."""
+    results = _CALL.bind(*operands, module=_placed(module, None))
+    return [_compat.varying_like(result, operands) for result in results]
+
+
+def _call_on_mesh(module: Module, operands: Sequence[Any], own: Mesh) -> list[Any]:
+    """The module moves to JAX's mesh, because JAX can only go on with a result that its mesh describes."""
+    mesh = _jax_mesh(operands, own)
+    try:
+        placed, entry = _placed(module, Mesh(mesh.shape)), PartitionSpec.UNCONSTRAINED
+    except HlopassError:  # It keeps its own meshes, and its results are gathered.
+        placed, entry = module.copy(), None
+        relocate(placed, None, None)
+    results = list(_CALL.bind(*operands, module=placed))
+    if jax.sharding.AxisType.Explicit in mesh.axis_types:  # The results' types say that they are replicated.
+        return results
+    # Even a constraint that leaves everything open makes the enclosing jit span the mesh.
     return [
-        jax.lax.with_sharding_constraint(arrays[0], jax.sharding.NamedSharding(mesh, open_spec)),
-        *arrays[1:],
+        jax.lax.with_sharding_constraint(each, NamedSharding(mesh, PartitionSpec(*[entry] * each.ndim)))
+        for each in results
     ]
 
 
-def _result_shapes(*_: Any, program: _Program) -> list[Any]:
-    return [jax.core.ShapedArray(shape_of(type), dtype_of(type)) for type in program.module.main.type.results]
+def _placed(module: Module, mesh: Mesh | None) -> Module:
+    return place_kernel(module.copy(), Request((), {}, module.context, mesh=mesh), is_traced=False)
 
 
-def _lower(context: Any, *operands: Any, program: _Program) -> Any:
-    devices = getattr(context.module_context.axis_context, "num_devices", None)
-    if program.device_count not in (1, devices):
-        raise HlopassError(
-            f"the module is for {program.device_count} devices, but this jit is for {devices or 'one shard'}"
-        )
+def _jax_mesh(operands: Sequence[Any], own: Mesh) -> Any:
+    """The caller's mesh or, if there is none, the module's axes over JAX's first devices."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(each).sharding.mesh for each in operands)]
+    if mesh := next((each for each in meshes if not each.empty), None):
+        if mesh.manual_axes or mesh.size != own.size:
+            given = "one shard of a shard_map" if mesh.manual_axes else f"the mesh {Mesh(mesh.shape)}"
+            raise HlopassError(f"the module is for {own.size} devices, but it is called on {given}")
+        return mesh
+    if len(jax.devices()) < own.size:
+        raise HlopassError(f"the module is for {own.size} devices, but JAX has {len(jax.devices())}")
+    grid = np.reshape(jax.devices()[: own.size], list(own.shape.values()))
+    return jax.sharding.Mesh(grid, tuple(own.shape), axis_types=_compat.abstract_mesh(own.shape).axis_types)
+
+
+def _result_shapes(*_: Any, module: Module) -> list[Any]:
+    return [jax.core.ShapedArray(shape_of(type), dtype_of(type)) for type in module.main.type.results]
+
+
+def _lower(context: Any, *operands: Any, module: Module) -> Any:
     host = Module(context.module_context.module)
-    callee = parse_into(host.context, program.module._native_bytecode(), program.module.source)
-    if _compat.uses_shardy():
-        relocate(callee, None, None)
-    else:
+    callee = parse_into(host.context, module._native_bytecode(), module.source)
+    if not _compat.uses_shardy():
         normalize(callee, Style.GSPMD)
+        move_port_shardings_inside(callee)
+    if any(str(op.target).startswith("lapack_") for op in callee.find("stablehlo.custom_call")):
+        _compat.initialize_lapack()
     make_internal(callee.main)
     names = host._symbol_names()
     existing = {function.symbol for function in host.functions}
@@ -99,8 +150,13 @@ def _lower(context: Any, *operands: Any, program: _Program) -> Any:
     return func.CallOp(function.type.results, function.symbol, list(operands)).results
 
 
+def _run_eagerly(*arrays: Any, module: Module) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_CALL.bind, module=module))(*arrays)
+
+
 _CALL = Primitive("hlopass_module")
 _CALL.multiple_results = True
 _CALL.def_abstract_eval(_result_shapes)
-_CALL.def_impl(lambda *arrays, program: jax.jit(functools.partial(_CALL.bind, program=program))(*arrays))
+_CALL.def_impl(_run_eagerly)
 mlir.register_lowering(_CALL, _lower)

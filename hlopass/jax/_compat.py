@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import io
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import jax
-from jax._src import config, xla_bridge
+from jax._src import cloud_tpu_init, config, core, mesh, xla_bridge
 
 _BACKEND_LOCK = threading.RLock()
 # A kernel may build its own mesh from jax.devices(). Past this size, it has to use the ambient one.
@@ -83,11 +83,64 @@ def abstract_mesh(shape: dict[str, int]) -> Any:
     return jax.sharding.AbstractMesh(tuple(shape.values()), tuple(shape), axis_types=automatic)
 
 
+@contextmanager
+def use_abstract_mesh(ambient: Any) -> Iterator[None]:
+    """Without devices, older jax resolves a bare `PartitionSpec` only against the mesh of `with mesh:`."""
+    with ExitStack() as stack:
+        stack.enter_context(mesh.use_abstract_mesh(ambient))
+        if jax.__version_info__ < (0, 10):
+            resources = mesh.thread_resources
+            stack.callback(setattr, resources, "env", resources.env)
+            resources.env = mesh.ResourceEnv(ambient)
+        yield
+
+
 def bytecode_of(lowered: Any) -> bytes:
     stream = io.BytesIO()
     lowered.compiler_ir("stablehlo").operation.write_bytecode(stream)
     return stream.getvalue()
 
 
-def has_host_callbacks(lowered: Any) -> bool:
-    return bool(lowered._lowering.compile_args.get("host_callbacks"))
+def lower_without_callbacks(traced: Any, platform: str) -> Any:
+    """None if the function calls back into Python, which JAX can lower only for a backend that is open."""
+    try:
+        with _for_an_unseen_libtpu() if platform == "tpu" else nullcontext():
+            lowered = traced.lower(lowering_platforms=(platform,))
+    except ValueError as error:
+        if "the platform for the specified backend" in str(error):
+            return None
+        raise
+    return None if lowered._lowering.compile_args.get("host_callbacks") else lowered
+
+
+@contextmanager
+def _for_an_unseen_libtpu() -> Iterator[None]:
+    """Write the Pallas that older libtpus read too, as newer jax does by itself when it has no TPU open.
+
+    jax 0.7.1 writes a version that its own libtpu refuses. On a TPU host it asks the default backend for
+    libtpu's age, and takes the CPU's answer for a libtpu that is too old for Pallas.
+    """
+    forced = getattr(xla_bridge, "FORCE_FORWARD_COMPAT_LOWERING_PLATFORMS", None)
+    with _BACKEND_LOCK, ExitStack() as stack:
+        if forced is not None and "tpu" not in forced and jax.default_backend() != "tpu":
+            forced.add("tpu")
+            stack.callback(forced.discard, "tpu")
+            stack.callback(
+                setattr, cloud_tpu_init, "running_in_cloud_tpu_vm", cloud_tpu_init.running_in_cloud_tpu_vm
+            )
+            cloud_tpu_init.running_in_cloud_tpu_vm = False
+        yield
+
+
+def varying_like(result: Any, operands: Sequence[Any]) -> Any:
+    """Inside `shard_map`, give `result` the type of a value that differs wherever an operand does."""
+    types = map(jax.typeof, operands)
+    axes = {axis for each in types for axis in (each.mat.varying if hasattr(each, "mat") else each.vma)}
+    return core.pvary(result, tuple(axes)) if axes else result
+
+
+def initialize_lapack() -> None:
+    """JAX does this only when it lowers such a call itself. Without it, running one crashes."""
+    from jaxlib.cpu import _lapack
+
+    _lapack.initialize()

@@ -12,7 +12,7 @@ from hlopass.ir import Op, Value
 from hlopass.ir._editing import copy_body
 from hlopass.ir._types import types_of
 from hlopass.jax._python_kernel import PythonKernel
-from hlopass.jax._statics import static_key
+from hlopass.jax._statics import function_key, static_key
 from hlopass.pipeline._patterns import MATCHED_OP
 from hlopass.splicing._sites import Request, has_wide_elements
 from hlopass.splicing._splicer import Splicer
@@ -21,31 +21,32 @@ from hlopass.splicing._splicer import Splicer
 def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Insert the ops of `function(*args, **kwargs)`, and return its value, or a tuple of them.
 
-    Call it in a pattern, or inside `op.building()`. Arguments that are not IR values are static.
+    Call it in a pattern, or inside `op.building()`. IR values, also in lists, tuples and dicts, become
+    arrays, and every other argument is static.
     """
-    operands = [each for each in (*args, *kwargs.values()) if isinstance(each, ir.Value)]
+    import jax
+
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    operands = [each for each in leaves if isinstance(each, ir.Value)]
     before = _insertion_point(operands)
     module = before.module
 
     def applied(*arrays: Any) -> Any:
         remaining = iter(arrays)
+        filled = [next(remaining) if isinstance(each, ir.Value) else each for each in leaves]
+        positional, named = tree.unflatten(filled)
+        return function(*positional, **named)
 
-        def filled(each: Any) -> Any:
-            return next(remaining) if isinstance(each, ir.Value) else each
-
-        return function(*map(filled, args), **{name: filled(each) for name, each in kwargs.items()})
-
-    def spelled(each: Any) -> Any:
-        return each.type if isinstance(each, ir.Value) else static_key(each)
-
-    key = (function, *map(spelled, args), *((name, spelled(each)) for name, each in kwargs.items()))
+    types = types_of(operands)
+    is_wide = has_wide_elements([*types, *types_of(before.results)])
+    spelled = (each.type if isinstance(each, ir.Value) else static_key(each) for each in leaves)
+    key = (function_key(function), tree, is_wide, *spelled)
     name = getattr(function, "__name__", "function")
     splicer = Splicer(module, None, {})
     if key not in module._emitted:
-        types = types_of(operands)
-        request = Request(types, {}, module.context, has_wide_elements(types))
+        kernel = PythonKernel(lambda _: applied, name, "tpu")
         module._emitted[key] = splicer.instance(
-            name, PythonKernel(lambda _: applied, name, "tpu"), request, before
+            name, kernel, Request(types, {}, module.context, is_wide), before
         )
     instance = module._emitted[key]
     has_helpers = len(instance.functions) > 1

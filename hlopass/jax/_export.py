@@ -11,7 +11,7 @@ import numpy as np
 from hlopass._errors import HlopassError, unknown_name
 from hlopass.annotations._normalizing import normalize
 from hlopass.annotations._survey import Style
-from hlopass.ir import Module
+from hlopass.ir import MemoryKind, Module
 from hlopass.ir._function import NAME
 from hlopass.ir._jaxlib import new_context
 from hlopass.sharding._jax import mesh_from_jax
@@ -20,6 +20,8 @@ from hlopass.splicing._mesh_bridge import place_kernel
 from hlopass.splicing._sites import Request
 
 Selection = int | str | Collection[int | str]
+
+_PLATFORMS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "rocm": "rocm", "tpu": "tpu"}
 
 
 def export(
@@ -42,75 +44,104 @@ def export(
 
     from hlopass.jax._lowering import lower
 
+    if platform not in _PLATFORMS:
+        raise unknown_name("platform", platform, _PLATFORMS)
     arguments = NamedArguments(function, args, kwargs or {})
-    statics, donated = arguments.select(static), arguments.select(donate)
+    statics = arguments.select(static, also=inspect.signature(function).parameters)
+    donated = arguments.select(donate)
     if both := statics & donated:
         raise HlopassError(f"'{min(both)}' cannot be both static and donated")
     names = [name for name in arguments.values if name not in statics]
     dynamic = [arguments.values[name] for name in names]
-    ambient = _mesh_of(mesh, jax.tree.leaves(dynamic))
-    label = getattr(function, "__name__", "function")
-    module = lower(
-        lambda *values: arguments.call(function, dict(zip(names, values))),
-        jax.tree.map(lambda leaf: _abstract(leaf, ambient), dynamic),
-        context=new_context(),
-        source=label,
-        platform=platform,
-        x64=bool(jax.config.jax_enable_x64),
-        mesh=ambient,
-        donated=[index for index, name in enumerate(names) if name in donated],
-    )
-    module = (
-        place_kernel(module, Request((), {}, module.context, mesh=ambient), is_traced=True)
-        if ambient
-        else module
-    )
-    normalize(module, Style.SHARDY, ambient)
-    module.attributes["sym_name"] = label
-    paths = [
-        name + jax.tree_util.keystr(path)
+    leaves = [
+        (name + jax.tree_util.keystr(path), leaf)
         for name, value in zip(names, dynamic)
-        for path, _ in jax.tree.leaves_with_path(value)
+        for path, leaf in jax.tree.leaves_with_path(value)
     ]
+    mesh, ambient = _meshes(mesh, [leaf for _, leaf in leaves])
+    abstract = jax.tree.structure(dynamic).unflatten(_abstract(*each, ambient) for each in leaves)
+    label = getattr(function, "__name__", "function")
+    try:
+        module = lower(
+            lambda *values: arguments.call(function, dict(zip(names, values))),
+            abstract,
+            context=new_context(),
+            source=label,
+            platform=_PLATFORMS[platform],
+            x64=bool(jax.config.jax_enable_x64),
+            ambient=ambient,
+            donated=[index for index, name in enumerate(names) if name in donated],
+        )
+        if mesh:
+            module = place_kernel(module, Request((), {}, module.context, mesh=mesh), is_traced=True)
+    except HlopassError as error:
+        error.message = f"'{label}' {error.message}"
+        raise
+    normalize(module, Style.SHARDY, mesh)
+    module.attributes["sym_name"] = label
     main = module.main
     with main.batch():
-        for port, path in zip(main.inputs[len(main.inputs) - len(paths) :], paths):
+        for port, (path, leaf) in zip(reversed(main.inputs), reversed(leaves)):  # Tokens come first.
             port.attributes[NAME] = path
+            if kind := _host_memory_kind(leaf):  # jax 0.7.1 leaves it out on an abstract mesh.
+                port.memory_kind = kind
     return module
 
 
-def _mesh_of(mesh: Any, leaves: Iterable[Any]) -> Mesh | None:
-    if mesh is None:
-        mesh = next(
-            (leaf.sharding.mesh for leaf in leaves if hasattr(getattr(leaf, "sharding", None), "mesh")), None
-        )
-    if mesh is None or isinstance(mesh, Mesh):
-        return mesh
-    if isinstance(mesh, Mapping):
-        return Mesh(mesh)
-    converted = mesh_from_jax(mesh)
-    return (
-        Mesh(converted.axes, np.argsort(np.argsort(converted.devices)).tolist()) if converted.axes else None
-    )
-
-
-def _abstract(leaf: Any, mesh: Mesh | None) -> Any:
+def _meshes(given: Any, leaves: Iterable[Any]) -> tuple[Mesh | None, Any]:
+    """The module's mesh, and the abstract one to trace under, whose axes may be explicit."""
     import jax
 
     from hlopass.jax._compat import abstract_mesh
 
-    if not hasattr(leaf, "shape"):
-        return leaf
-    sharding = getattr(leaf, "sharding", None)
-    if mesh is None or not isinstance(sharding, jax.sharding.NamedSharding):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-    if tuple(sharding.mesh.shape.items()) != mesh.axes:
-        raise HlopassError(
-            f"an argument is on the mesh {mesh_from_jax(sharding.mesh)}, and the export on {mesh}"
+    shardings = (getattr(leaf, "sharding", None) for leaf in leaves)
+    in_use = [each.mesh for each in shardings if isinstance(each, jax.sharding.NamedSharding)]
+    in_use = [each for each in (*in_use, jax.sharding.get_abstract_mesh()) if not each.empty]
+    if given is None and not in_use:
+        return None, None
+    if isinstance(given, Mesh | Mapping | str):
+        mesh = (
+            given if isinstance(given, Mesh) else Mesh.parse(given) if isinstance(given, str) else Mesh(given)
         )
-    kind = sharding.memory_kind if sharding.memory_kind == "pinned_host" else None
-    placed = jax.sharding.NamedSharding(abstract_mesh(mesh.shape), sharding.spec, memory_kind=kind)
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
+    else:
+        in_use = in_use if given is None else [given]
+        own = mesh_from_jax(in_use[0])
+        mesh = Mesh(own.axes, np.argsort(np.argsort(own.devices)).tolist())  # A module counts devices from 0.
+    alike = (each.abstract_mesh for each in in_use if tuple(each.shape.items()) == mesh.axes)
+    return mesh, next(alike, abstract_mesh(mesh.shape))
+
+
+def _abstract(name: str, leaf: Any, ambient: Any) -> Any:
+    import jax
+
+    if isinstance(leaf, int | float | complex):
+        return leaf
+    if not hasattr(leaf, "shape"):
+        raise HlopassError(f"'{name}' is a {type(leaf).__name__} and not an array; make it static")
+    if not all(isinstance(size, int) for size in leaf.shape):
+        raise HlopassError(
+            f"'{name}' has the symbolic shape {leaf.shape}",
+            notes=["hlopass reads what jax.export makes of it"],
+        )
+    sharding = getattr(leaf, "sharding", None)
+    kind = "pinned_host" if _host_memory_kind(leaf) else None
+    if isinstance(sharding, jax.sharding.NamedSharding) and not sharding.mesh.empty:
+        if tuple(sharding.mesh.shape.items()) != tuple(ambient.shape.items()):
+            own, chosen = Mesh(sharding.mesh.shape), Mesh(ambient.shape)
+            raise HlopassError(f"'{name}' is on the mesh {own}, and the export on {chosen}")
+        sharding = jax.sharding.NamedSharding(ambient, sharding.spec, memory_kind=kind)
+    elif kind is None:
+        sharding = None
+    elif ambient:
+        sharding = jax.sharding.NamedSharding(ambient, jax.sharding.PartitionSpec(), memory_kind=kind)
+    is_weak = getattr(leaf, "weak_type", False)
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=is_weak)
+
+
+def _host_memory_kind(leaf: Any) -> MemoryKind | None:
+    """Not `unpinned_host`, which is what older jax calls a CPU's default memory."""
+    kind = getattr(getattr(leaf, "sharding", None), "memory_kind", None)
+    return MemoryKind.PINNED_HOST if kind == "pinned_host" else None
 
 
 class NamedArguments:

@@ -15,6 +15,7 @@ from hlopass.ir import Module
 from hlopass.ir._reading import parse_into
 from hlopass.jax import _compat
 from hlopass.pipeline._user_code import summary, user_frames
+from hlopass.sharding._inference import has_inferred_names
 from hlopass.sharding._mesh import Mesh
 
 
@@ -26,25 +27,27 @@ def lower(
     source: str,
     platform: str,
     x64: bool,
-    mesh: Mesh | None = None,
+    ambient: Any = None,
     manual_axes: frozenset[str] = frozenset(),
     donated: Sequence[int] = (),
 ) -> Module:
-    """With `manual_axes`, `function` sees one device's part, and is wrapped in a stand-in manual region."""
-    ambient = _compat.abstract_mesh(mesh.shape) if mesh else None
+    """Lower under the abstract mesh `ambient`.
+
+    With `manual_axes`, `function` sees one device's part, and is wrapped in a stand-in manual region.
+    """
     if manual_axes:
         whole = jax.sharding.PartitionSpec()
         function = jax.shard_map(
             function, in_specs=whole, out_specs=whole, axis_names=manual_axes, check_vma=False
         )
     with (
-        _compat.off_the_accelerators(mesh.size if mesh else 1),
+        _compat.off_the_accelerators(ambient.size if ambient else 1),
         _compat.tracing_settings(x64=x64),
-        jax.sharding.use_abstract_mesh(ambient) if ambient else nullcontext(),
+        _compat.use_abstract_mesh(ambient) if ambient else nullcontext(),
     ):
         traced = jax.jit(function, keep_unused=True, donate_argnums=tuple(donated)).trace(*arguments)
-        lowered = traced.lower(lowering_platforms=(platform,))
-    if _compat.has_host_callbacks(lowered):
+        lowered = _compat.lower_without_callbacks(traced, platform)
+    if lowered is None:
         raise HlopassError("calls back into Python, as jax.debug.print does, which a module cannot carry")
     module = parse_into(context, _compat.bytecode_of(lowered), source)
     if module.attributes.get(NUM_PARTITIONS) == 1:  # JAX counts only the devices of the arguments' shardings.
@@ -52,11 +55,16 @@ def lower(
     return module
 
 
-def raised_by_user(error: Exception, mesh: Mesh | None) -> HlopassError:
+def raised_by_user(error: BaseException, mesh: Mesh | None) -> HlopassError:
     notes = user_frames(error)
-    if any(word in str(error).lower() for word in ("mesh", "axis name")):
-        notes.append(
-            f"the host's mesh is {mesh}" if mesh else "the host has no mesh; pass --mesh to give it one"
-        )
+    if any(word in str(error).lower() for word in ("mesh", "axis name", "shard_map")):
+        notes.append(_describe_host(mesh))
     cause = summary(error).partition("\n--------------------\nFor simplicity, JAX")[0]
     return HlopassError(f"raised {cause}", notes=notes)
+
+
+def _describe_host(mesh: Mesh | None) -> str:
+    if mesh is None:
+        return "the host has no mesh; pass --mesh to give it one"
+    advice = ", which was inferred; pass --mesh to name its axes" if has_inferred_names(mesh) else ""
+    return f"the host's mesh is {mesh}{advice}"

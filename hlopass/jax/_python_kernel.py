@@ -36,22 +36,25 @@ class PythonKernel:
         function = self._load(request.mesh)
         _check_signature(function, request)
         try:
-            return self._trace(function, request, request.mesh)
+            return self._trace_on_a_mesh(function, request)
         except HlopassError:
             raise
-        except Exception as error:
-            if not (request.mesh and not request.manual_axes and "context mesh" in str(error).lower()):
-                raise raised_by_user(error, request.mesh) from error
-        try:  # It brings a mesh of its own, which JAX allows only where there is no other.
-            return self._trace(function, request, None)
-        except HlopassError:
-            raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise raised_by_user(error, request.mesh) from error
+
+    def _trace_on_a_mesh(self, function: Callable[..., Any], request: Request) -> Module:
+        try:
+            return self._trace(function, request, request.mesh)
+        except ValueError as error:
+            if not request.mesh or request.manual_axes or "context mesh" not in str(error).lower():
+                raise
+        # It brings a mesh of its own, which JAX allows only where there is no other.
+        return self._trace(function, request, None)
 
     def _trace(self, function: Callable[..., Any], request: Request, mesh: Mesh | None) -> Module:
         import jax
 
+        from hlopass.jax._compat import abstract_mesh
         from hlopass.jax._lowering import lower
 
         def kernel(*operands: Any) -> Any:
@@ -64,7 +67,7 @@ class PythonKernel:
             source=self.description,
             platform=self._platform,
             x64=request.needs_x64,
-            mesh=mesh,
+            ambient=abstract_mesh(mesh.shape) if mesh else None,
             manual_axes=request.manual_axes,
         )
 

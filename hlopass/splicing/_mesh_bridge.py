@@ -15,7 +15,7 @@ from hlopass.annotations._normalizing import relocate
 from hlopass.annotations._survey import MANUAL_COMPUTATION, NUM_PARTITIONS, Survey
 from hlopass.ir import Module, Op
 from hlopass.ir._editing import copy_body
-from hlopass.ir._mosaic import PALLAS_TARGET, communicates
+from hlopass.ir._mosaic import PALLAS_TARGET, canonical_payload, communicates
 from hlopass.sharding._attributes import SHARDY
 from hlopass.sharding._gspmd import describe
 from hlopass.sharding._inference import has_inferred_names
@@ -25,6 +25,7 @@ from hlopass.splicing._sites import Request
 
 def place_kernel(kernel: Module, request: Request, *, is_traced: bool) -> Module:
     """The kernel as Shardy on the host's devices, ready to be called where `request` was made."""
+    require_callable(kernel)
     survey, host = Survey(kernel), request.mesh
     if survey.device_count == 1:
         _forget_devices(survey, host)
@@ -39,6 +40,14 @@ def place_kernel(kernel: Module, request: Request, *, is_traced: bool) -> Module
             if op.name == MANUAL_COMPUTATION:  # The stand-in for the host's region.
                 _unwrap(op)
     return kernel
+
+
+def require_callable(kernel: Module) -> None:
+    """These reach other devices, or the host, by means that a mesh does not describe."""
+    if (replicas := kernel.attributes.get("mhlo.num_replicas", 1)) != 1:
+        raise HlopassError(f"is for {replicas} replicas", notes=["write it with shard_map in place of pmap"])
+    if transfers := kernel.find("stablehlo.send", "stablehlo.recv"):
+        raise HlopassError(f"has a '{transfers[0].name}', whose channel would mean nothing to its caller")
 
 
 def _splits_data(survey: Survey) -> bool:
@@ -80,10 +89,8 @@ def _relocated(survey: Survey, host: Mesh, *, is_traced: bool) -> Module:
     for destination in candidates:
         kernel = survey.module.copy()
         is_identity = bool((destination == np.arange(host.size)).all())
-        if not is_identity and any(
-            map(communicates, kernel.find("stablehlo.custom_call", target=PALLAS_TARGET))
-        ):
-            raise _refusal(survey, host, "its Pallas kernel addresses other devices by their position")
+        if not is_identity and _pallas_names_devices(kernel):
+            raise _refusal(survey, host, "its Pallas kernel identifies devices by their position")
         try:
             relocate(kernel, None if is_identity else destination, None if has_inferred_names(host) else host)
         except HlopassError as error:
@@ -91,6 +98,14 @@ def _relocated(survey: Survey, host: Mesh, *, is_traced: bool) -> Module:
         else:
             return kernel
     raise _refusal(survey, host, cause)
+
+
+def _pallas_names_devices(kernel: Module) -> bool:
+    """Mosaic computes `axis_index` from the device's id, in a payload that cannot be renumbered."""
+    return any(
+        communicates(call) or "tpu.device_id" in canonical_payload(call.attributes["backend_config"], None)
+        for call in kernel.find("stablehlo.custom_call", target=PALLAS_TARGET)
+    )
 
 
 def _matching(own: Mesh, host: Mesh) -> Integers:

@@ -33,7 +33,10 @@ class ModuleKernel:
             kernel = source.copy()
         else:
             kernel = parse_into(request.context, source._native_bytecode(), source.source)
+        kernel.attributes.discard("mhlo.input_output_alias")  # Donation means nothing to a callee.
         main = kernel.main
+        if not main.has_body:
+            raise main.error(f"@{main.symbol} has no body")
         constants = self._constants(main, request)
         ports = [port for port in main.inputs if port.index not in constants]
         kept = self._kept_operands(ports, request)
@@ -51,6 +54,9 @@ class ModuleKernel:
         statics = {
             port.index: (port, port.attributes[STATIC]) for port in main.inputs if STATIC in port.attributes
         }
+        for port, name in statics.values():
+            if not isinstance(name, str):
+                raise port.error(f"{STATIC} must be a string, the static argument's name")
         names = {name for _, name in statics.values()}
         for name in sorted(request.statics.keys() - names):
             raise self._mismatch(f"has no static argument '{name}'{suggestion(name, names)}", main)
@@ -63,14 +69,15 @@ class ModuleKernel:
         }
         for port in main.inputs:
             if port.attributes.get(_GLOBAL_CONSTANT) == _PLATFORM_INDEX and self.module._convention:
-                constants[port.index] = np.array(self._platform_index(main), port.value.dtype)
+                constants[port.index] = np.array(self._platform_index(), port.value.dtype)
         return constants
 
-    def _platform_index(self, main: Function) -> int:
+    def _platform_index(self) -> int:
         platforms = self.module._convention.platforms if self.module._convention else ()
         if self.platform not in platforms:
-            raise self._mismatch(
-                f"was exported for {', '.join(platforms)}, and not for {self.platform}", main
+            raise HlopassError(
+                f"was exported for {', '.join(platforms)}, and not for {self.platform}",
+                notes=["--target chooses the platform"],
             )
         return platforms.index(self.platform)
 
@@ -82,7 +89,9 @@ class ModuleKernel:
             given = np.array(value)
             with np.errstate(all="ignore"):
                 array = given.astype(dtype)
-            is_kept = np.isfinite(array) == np.isfinite(given) if "f" in accepted else array == given
+            is_kept = array == given
+            if "f" in accepted:
+                is_kept = (np.isinf(array) == np.isinf(given)) & (np.isnan(array) == np.isnan(given))
             fits = (
                 (given.dtype.kind in accepted or not given.size)
                 and given.shape == port.value.shape

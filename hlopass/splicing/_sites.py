@@ -38,7 +38,7 @@ class Request:
     @property
     def key(self) -> Hashable:
         statics = tuple((name, _exact(self.statics[name])) for name in sorted(self.statics))
-        return (*self.operands, statics, self.needs_x64, self.manual_axes)
+        return (*self.operands, statics, self.needs_x64, self.mesh, self.manual_axes)
 
 
 class Kernel(Protocol):
@@ -56,7 +56,9 @@ def _exact(value: Any) -> Hashable:
         return (list, *map(_exact, value))
     if isinstance(value, dict):
         return (dict, *((key, _exact(each)) for key, each in value.items()))
-    return type(value).__name__, struct.pack("d", value) if isinstance(value, float) else value
+    if isinstance(value, float | complex):
+        return type(value).__name__, struct.pack("dd", value.real, value.imag)
+    return type(value).__name__, value
 
 
 def has_wide_elements(types: Sequence[ir.Type]) -> bool:

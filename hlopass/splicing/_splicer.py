@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
@@ -21,7 +22,7 @@ from hlopass.ir._editing import erase_dead_ops, insert_call, pack, unpack
 from hlopass.ir._function import FRONTEND_ATTRIBUTES
 from hlopass.ir._module import SymbolNames
 from hlopass.ir._types import describe_types, leaf_types, types_of
-from hlopass.sharding._attributes import GSPMD, SHARDY
+from hlopass.sharding._attributes import GSPMD, SHARDY, ShardingReader
 from hlopass.sharding._mesh import Mesh
 from hlopass.sharding._shardy import parse_manual_axes
 from hlopass.splicing._mesh_bridge import place_kernel
@@ -38,6 +39,21 @@ from hlopass.splicing._sites import (
 _DEEPEST_KERNEL = 64
 
 
+class _Binding(NamedTuple):
+    """A kernel, and the bindings that its own sites see: those of the place where it is defined."""
+
+    name: str
+    kernel: Kernel
+    scope: Mapping[str, _Binding]
+
+
+class _Place(NamedTuple):
+    """Where a module or a site runs."""
+
+    mesh: Mesh | None
+    manual_axes: frozenset[str] = frozenset()
+
+
 class Splicer:
     """One run of splicing into a host, whose shardings must be Shardy."""
 
@@ -47,13 +63,14 @@ class Splicer:
         self._mesh = mesh
         self._bound = bound
         self._instances: dict[Hashable, tuple[Kernel, Module]] = {}
+        self._stack: list[_Binding] = []
 
     def run(self) -> None:
-        self._splice(self.host, {}, frozenset(), ())
+        self._splice(self.host, {}, _Place(self._mesh))
 
     def instance(self, name: str, kernel: Kernel, request: Request, site: Op) -> Module:
         """The kernel, ready for `import_into`."""
-        return self._instance(name, kernel, request, site, {}, ())
+        return self._instance(_Binding(name, kernel, {}), request, site)
 
     def import_into(self, module: Module, name: str, instance: Module, names: SymbolNames) -> Function:
         if instance.find(*COLLECTIVES):
@@ -66,97 +83,102 @@ class Splicer:
         users = self.host.find(*COLLECTIVES, "stablehlo.send", "stablehlo.recv")
         return itertools.count(max(map(channel_of, users), default=0) + 1)
 
-    def _splice(
-        self, module: Module, outer: Mapping[str, Kernel], manual: frozenset[str], stack: tuple[str, ...]
-    ) -> None:
+    def _splice(self, module: Module, outer: Mapping[str, _Binding], place: _Place) -> None:
         nested = {view.name: view for view in module.nested_modules if view.name}
-        kernels = {
-            **outer,
-            **{name: ModuleKernel(view, f"module @{name}") for name, view in nested.items()},
-            **self._bound,
+        defined: dict[str, Kernel] = {
+            name: ModuleKernel(view, f"module @{name}")
+            for name, view in nested.items()
+            if name not in self._bound
         }
+        if module is self.host:
+            defined.update(self._bound)
+        scope = dict(outer)
+        scope.update({name: _Binding(name, kernel, scope) for name, kernel in defined.items()})
         found = module.find(*SITE_OPS, MANUAL_COMPUTATION)
         self.targets_seen.update(filter(None, (op.target for op in found)))
-        if sites := [op for op in found if op.target in kernels]:
-            regions: dict[Op, Hashable] = {
-                op: _manual_axes(op) for op in found if op.name == MANUAL_COMPUTATION
-            }
-            scopes = ManualScopes(module, sites, regions)
-            self._replace_sites(module, kernels, scopes, manual, stack)
-            erase_unused_functions(module)
+        if any(op.target in scope for op in found):
+            self._replace_sites(module, found, scope, place)
         for view in nested.values():
             Op(view.op.raw, module).erase()
 
     def _replace_sites(
-        self,
-        module: Module,
-        kernels: Mapping[str, Kernel],
-        scopes: ManualScopes,
-        manual: frozenset[str],
-        stack: tuple[str, ...],
+        self, module: Module, found: Sequence[Op], scope: Mapping[str, _Binding], outer: _Place
     ) -> None:
+        reader = ShardingReader(module)
+        regions: dict[Op, Hashable] = {
+            op: _inside(op, reader, outer) for op in found if op.name == MANUAL_COMPUTATION
+        }
+        scopes = ManualScopes(module, [op for op in found if op.target in scope], regions)
         names = module._symbol_names()
         functions: dict[Module, Function] = {}
         by_spelling: dict[Hashable, Function] = {}
-        for site in _live_sites(module, kernels):
-            name, operands = str(site.target), unpack(site.operands, site)
-            axes = manual.union(*map(_manual_axes, scopes.chain(site)))
+        for site in _live_sites(module, scope):
+            place = outer
+            for region in reversed(scopes.chain(site)):
+                place = _inside(region, reader, place)
+            binding, operands = scope[str(site.target)], unpack(site.operands, site)
             types, results = types_of(operands), leaf_types(site.raw.results.types)
-            spelling = (
-                name,
-                site.attributes.raw(statics_attribute(site) or "backend_config"),
-                axes,
-                *types,
-                None,
-                *results,
-            )
+            statics = site.attributes.raw(statics_attribute(site) or "backend_config")
+            spelling = (binding.name, statics, place, tuple(types), tuple(results))
             if spelling not in by_spelling:
                 wide = has_wide_elements([*types, *results])
-                request = Request(types, read_statics(site), module.context, wide, self._mesh, axes)
-                instance = self._instance(name, kernels[name], request, site, kernels, stack)
-                _check_results(site, instance, kernels[name], request)
+                request = Request(types, read_statics(site), module.context, wide, *place)
+                instance = self._instance(binding, request, site)
+                _check_results(site, instance, binding.kernel, request)
                 if instance not in functions:
-                    functions[instance] = self.import_into(module, name, instance, names)
+                    functions[instance] = self.import_into(module, binding.name, instance, names)
                 by_spelling[spelling] = functions[instance]
             _replace(site, insert_call(site, by_spelling[spelling], operands))
+        erase_unused_functions(module)
 
-    def _instance(
-        self,
-        name: str,
-        kernel: Kernel,
-        request: Request,
-        site: Op,
-        kernels: Mapping[str, Kernel],
-        stack: tuple[str, ...],
-    ) -> Module:
-        if name in stack or len(stack) > _DEEPEST_KERNEL:
-            problem = "form a cycle" if name in stack else f"are nested more than {_DEEPEST_KERNEL} deep"
-            raise site.error(f"the kernels {problem}: {' -> '.join([*stack, name])}")
-        key = (id(kernel), request.key)
+    def _instance(self, binding: _Binding, request: Request, site: Op) -> Module:
+        is_cycle = any(each.kernel is binding.kernel for each in self._stack)
+        if is_cycle or len(self._stack) >= _DEEPEST_KERNEL:
+            problem = "form a cycle" if is_cycle else f"are nested more than {_DEEPEST_KERNEL} deep"
+            path = " -> ".join(each.name for each in [*self._stack, binding])
+            raise site.error(f"the kernels {problem}: {path}")
+        key = (id(binding.kernel), request.key)
         if key not in self._instances:
-            how = f"{'traced' if kernel.is_traced else 'instantiated'} {kernel.description} with {request}"
+            instance = _instantiate(binding, request, site)
+            self._stack.append(binding)
             try:
-                instance = place_kernel(kernel.instantiate(request), request, is_traced=kernel.is_traced)
-                respell_memory_kinds(instance, MemoryKind.DEVICE)
+                self._splice(instance, binding.scope, _Place(request.mesh, request.manual_axes))
             except HlopassError as error:
-                inner = f"is invalid: {error.location}: {error.message}" if error.location else error.message
-                raise site.error(f"kernel '{name}' {inner}", *error.notes, how) from error.__cause__
-            try:
-                self._splice(instance, kernels, request.manual_axes, (*stack, name))
-            except HlopassError as error:
-                error.notes.append(f"inside the kernel '{name}', called at {site.location}")
+                error.notes.append(f"inside the kernel '{binding.name}', called at {site.location}")
                 raise
+            finally:
+                self._stack.pop()
             make_internal(instance.main)
             erase_dead_ops(instance)
-            self._instances[key] = (kernel, instance)
+            self._instances[key] = (binding.kernel, instance)  # Holding the kernel keeps its id its own.
         return self._instances[key][1]
 
 
-def _manual_axes(region: Op) -> frozenset[str]:
-    return frozenset(axis.name for axis in parse_manual_axes(str(region.attributes.raw("manual_axes"))))
+def _instantiate(binding: _Binding, request: Request, site: Op) -> Module:
+    kernel = binding.kernel
+    try:
+        instance = place_kernel(kernel.instantiate(request), request, is_traced=kernel.is_traced)
+        respell_memory_kinds(instance, MemoryKind.DEVICE)
+    except HlopassError as error:
+        inner = f"is invalid: {error.location}: {error.message}" if error.location else error.message
+        notes = [*error.notes, _provenance(kernel, request)]
+        raise site.error(f"kernel '{binding.name}' {inner}", *notes) from error.__cause__
+    return instance
 
 
-def _live_sites(module: Module, kernels: Mapping[str, Kernel]) -> list[Op]:
+def _provenance(kernel: Kernel, request: Request) -> str:
+    return f"{'traced' if kernel.is_traced else 'instantiated'} {kernel.description} with {request}"
+
+
+def _inside(region: Op, reader: ShardingReader, outer: _Place) -> _Place:
+    """A module may have several meshes, and manual axes are those of their region's."""
+    inputs = reader.read(region, region.attributes.raw("in_shardings"), types_of(region.operands))
+    mesh = next((each.mesh for each in (*inputs, *reader.of_results(region)) if each.mesh.axes), outer.mesh)
+    axes = parse_manual_axes(str(region.attributes.raw("manual_axes")))
+    return _Place(mesh, outer.manual_axes.union(axis.name for axis in axes))
+
+
+def _live_sites(module: Module, kernels: Container[str]) -> list[Op]:
     """The sites, without those that only the decomposition of a bound composite would reach."""
     graph = CallGraph(module)
     for symbol, references in graph.references.items():
@@ -183,7 +205,7 @@ def _check_results(site: Op, instance: Module, kernel: Kernel, request: Request)
         texts = [str(types[0]) if len(types) == 1 else describe_types(types) for types in (given, expected)]
         raise site.error(
             f"kernel '{site.target}' returns {texts[0]}, but this call site expects {texts[1]}",
-            f"{'traced' if kernel.is_traced else 'instantiated'} {kernel.description} with {request}",
+            _provenance(kernel, request),
         )
 
 
