@@ -6,11 +6,12 @@ from hlopass.ir import MemoryKind, Module, Op, Value
 from hlopass.ir._effects import is_constraint
 from hlopass.pipeline._pass import Pass
 from hlopass.sharding._attributes import ShardingReader
+from hlopass.sharding._model import Sharding
 
 
 @dataclass(frozen=True)
 class SimplifyTransfers(Pass):
-    """Remove the transfers that change nothing, and give the others their operand's sharding.
+    """Remove the transfers that change nothing, and give the others a sharding where one is known.
 
     A round trip through the host stays: that is an offload. A device result that is computed from host memory
     without a transfer is an error, as it is to the TPU compiler.
@@ -31,14 +32,35 @@ class SimplifyTransfers(Pass):
         maybe_on_host, reader = host_values.possible(), ShardingReader(module)
         entry = module._entry()
         arguments = {port.value: port.memory_kind for port in entry.inputs} if entry else {}
-        for transfer in found:
+
+        def remove_if_idle(transfer: Op) -> bool:
             [source] = transfer.operands
             kind = _stated_kind(source, arguments) if source in maybe_on_host else MemoryKind.DEVICE
-            before, after = reader.of_value(source), reader.of_value(transfer.result)
-            if kind is destination(transfer) and after in (None, before) and not _does_more(transfer):
+            keeps_layout = reader.of_value(transfer.result) in (None, reader.of_value(source))
+            if is_idle := kind is destination(transfer) and keeps_layout and not _does_more(transfer):
                 transfer.replace_with(source)
-            elif after is None and before is not None and not before.is_open:
-                reader.annotate(transfer, before)
+            return is_idle
+
+        kept = [transfer for transfer in found if not remove_if_idle(transfer)]
+        returned = {port.value: reader.of_port(port) for port in entry.outputs} if entry else {}
+        for transfer in kept:
+            # Again, because the transfer before this one may have just been given this one's sharding.
+            if not remove_if_idle(transfer) and not reader.of_results(transfer):
+                sharding = _sharding_for(transfer, reader, returned)
+                if sharding is not None and not sharding.is_open:
+                    reader.annotate(transfer, sharding)
+
+
+def _sharding_for(
+    transfer: Op, reader: ShardingReader, returned: dict[Value, tuple[Sharding, ...]]
+) -> Sharding | None:
+    """That of its host side. Otherwise XLA would reshard in host memory, over the hosts' network."""
+    if destination(transfer) is not MemoryKind.DEVICE:
+        constraints = (user for user in transfer.result.users if is_constraint(user.raw))
+        wanted = [*returned.get(transfer.result, ()), *(reader.of_value(op.result) for op in constraints)]
+        if wanted:
+            return wanted[0]
+    return reader.of_value(transfer.operands[0])
 
 
 def _stated_kind(value: Value, arguments: dict[Value, MemoryKind | None]) -> MemoryKind | None:

@@ -82,3 +82,18 @@ func.func @computed_on_the_host(%x: tensor<8xf32>) -> tensor<8xf32> {
     mhlo.frontend_attributes = {_xla_buffer_placement = "device"}} : (tensor<8xf32>) -> tensor<8xf32>
   return %y : tensor<8xf32>
 }
+
+// -----
+
+// It takes the sharding that the host value should have, so that the reshard runs on the devices.
+// CHECK-LABEL: func.func @resharded_result
+// CHECK-NEXT:    "pinned_host"}, mhlo.sharding = "{replicated}"}
+// CHECK-NEXT:    return %0
+func.func @resharded_result(%x: tensor<8xf32> {mhlo.sharding = "{devices=[2]<=[2]}"})
+    -> (tensor<8xf32> {mhlo.memory_kind = "pinned_host", mhlo.sharding = "{replicated}"}) {
+  %a = stablehlo.custom_call @annotate_device_placement(%x) {has_side_effect = true,
+    mhlo.frontend_attributes = {_xla_buffer_placement = "pinned_host"}} : (tensor<8xf32>) -> tensor<8xf32>
+  %y = stablehlo.custom_call @annotate_device_placement(%a) {has_side_effect = true,
+    mhlo.frontend_attributes = {_xla_buffer_placement = "pinned_host"}} : (tensor<8xf32>) -> tensor<8xf32>
+  return %y : tensor<8xf32>
+}

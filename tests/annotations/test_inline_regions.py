@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from annotations.converting import assert_converts
+from annotations.converting import assert_computes, assert_converts, converted
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import hlopass
 
@@ -254,3 +256,42 @@ def test_a_constraint_in_a_partly_manual_region_keeps_its_free_axis():
     shardy, gspmd = assert_converts(module, [X], [flipped(X, 8)], mesh="data=2,model=4")
     assert '<@mesh, [{"model"}]>' in shardy.text()
     assert quarters in gspmd.text()
+
+
+@st.composite
+def tangles(draw):
+    """Ops on whole and per-device values in any order, with what each whole value should be."""
+    lines = ["%c = stablehlo.constant dense<[1.0, 2.0]> : tensor<2xf32>", enter("%first", "%x")]
+    whole, local = {"%x": X}, {"%first": X}
+    for index in range(draw(st.integers(3, 14))):
+        name, is_local = f"%v{index}", draw(st.booleans())
+        values, size = (local, 2) if is_local else (whole, 16)
+        a, b = (draw(st.sampled_from(list(values)[::-1])) for _ in "ab")
+        step = draw(st.sampled_from(["cross", "cross", "flip", "subtract", "scale"]))
+        if step == "cross":
+            lines.append(leave(name, a) if is_local else enter(name, a))
+            (whole if is_local else local)[name] = values[a]
+        elif step == "subtract":
+            lines.append(f"{name} = stablehlo.subtract {a}, {b} : {f32(size)}")
+            values[name] = values[a] - values[b]
+        elif step == "scale" and is_local:
+            lines.append(f"{name} = stablehlo.multiply {a}, %c : {f32(size)}")
+            values[name] = values[a] * np.tile([1, 2], 8)
+        else:
+            lines.append(flip(name, a, size))
+            values[name] = flipped(values[a], size)
+    last = list(local)[-1]
+    lines.append(leave("%last", last))
+    whole["%last"] = local[last]
+    types = ", ".join([f32(16)] * len(whole))
+    body = "\n".join([*lines, f"return {', '.join(whole)} : {types}"])
+    return f'func.func @main(%x: {f32(16)} {{mhlo.sharding = "{SPLIT}"}}) -> ({types}) {{\n{body}\n}}', whole
+
+
+@settings(max_examples=12)
+@given(tangles())
+def test_any_tangle_of_regions_computes_the_same(tangle):
+    text, expected = tangle
+    module = hlopass.parse(text)
+    converted(module, "gspmd")
+    assert_computes(converted(module, "shardy"), [X], list(expected.values()))

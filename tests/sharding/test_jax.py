@@ -58,6 +58,6 @@ def test_what_jax_cannot_express_is_refused(text, message):
 
 def test_only_a_named_sharding_of_a_fitting_rank_converts():
     with pytest.raises(HlopassError, match="has no mesh"):
-        from_jax(jax.sharding.SingleDeviceSharding(jax.devices()[0]), 1)
+        from_jax(jax.device_put(0).sharding, 1)
     with pytest.raises(HlopassError, match="more entries than the rank"):
         from_jax(named_sharding(MESH, ["data", None]), 1)
