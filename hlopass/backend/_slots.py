@@ -111,6 +111,6 @@ class Slot:
 
 def _named_sharding(sharding: Sharding, kind: str, devices: Sequence[Any]) -> Any:
     if len(devices) == 1:
-        return jax.sharding.SingleDeviceSharding(devices[0], memory_kind=kind)
+        return _xla.single_device_sharding(devices[0], kind)
     on_mesh = sharding if sharding.mesh.axes else sharding.on(Mesh({"devices": len(devices)}))
     return to_jax(replace(on_mesh, memory_kind=MemoryKind.parse(kind)), devices)

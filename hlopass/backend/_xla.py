@@ -86,6 +86,11 @@ def sharding_texts(protos: Sequence[Any] | None) -> list[str]:
     return [str(xla_client.HloSharding.from_proto(proto)) for proto in protos or ()]
 
 
+def single_device_sharding(device: Any, memory_kind: str) -> Any:
+    make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+    return make(device, memory_kind=memory_kind)
+
+
 def gspmd_sharding(devices: Sequence[Any], text: str, memory_kind: str | None) -> Any:
     sharding = xla_client.HloSharding.from_string(text)
     return sharding_impls.GSPMDSharding(tuple(devices), sharding, memory_kind=memory_kind)
@@ -93,6 +98,9 @@ def gspmd_sharding(devices: Sequence[Any], text: str, memory_kind: str | None) -
 
 def with_shards_reordered(array: Any, sharding: Any) -> Any:
     """The same buffers on the same devices, listed in another order."""
+    if jax.__version_info__ < (0, 10):  # Its reorder_shards gives the shards wrong shapes.
+        aval = jax.core.ShapedArray(array.shape, array.dtype)
+        return xla_client.ArrayImpl(aval, sharding, array._arrays, committed=True)
     return xla_client.reorder_shards(array, sharding, xla_client.ArrayCopySemantics.REUSE_INPUT)
 
 

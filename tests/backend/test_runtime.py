@@ -19,7 +19,7 @@ def test_results_are_sharded_on_the_modules_mesh():
     executable = compiled("tensor<4x8xf32>", 'mhlo.sharding = "{devices=[2,4]<=[8]}"', mesh="data=2,model=4")
     x = np.arange(32, dtype=np.float32).reshape(4, 8)
     [y] = executable(x)
-    assert y.sharding.spec == P("data", "model")
+    assert (y.sharding.spec, y.addressable_data(0).shape) == (P("data", "model"), (2, 2))
     np.testing.assert_array_equal(executable(y)[0], x * 4)
 
 
@@ -31,6 +31,7 @@ def test_each_device_holds_the_slice_that_the_module_gives_it(style):
     )
     for x in (np.arange(8, dtype=np.float32), jnp.arange(8.0)):
         [y] = executable(x)
+        assert y.addressable_data(0).shape == (1,)
         assert (y + executable(y)[0]).sum() == 28 * 6
         assert {shard.device.id: shard.data.item() for shard in y.addressable_shards} == dict(
             zip(order, range(0, 16, 2))
