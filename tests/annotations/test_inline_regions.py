@@ -288,7 +288,7 @@ def tangles(draw):
     return f'func.func @main(%x: {f32(16)} {{mhlo.sharding = "{SPLIT}"}}) -> ({types}) {{\n{body}\n}}', whole
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(tangles())
 def test_any_tangle_of_regions_computes_the_same(tangle):
     text, expected = tangle

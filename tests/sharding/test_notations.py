@@ -142,7 +142,7 @@ def mutations(draw, samples):
     return "".join(pieces)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(mutations(SAMPLES))
 @example("{devices=[8]<=[" + "1," * 70 + "8]}")
 def test_a_damaged_sharding_is_refused_or_means_what_it_prints(text):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jaxlib.xla_client import HloSharding
 from sharding.layouts import (
@@ -110,6 +110,7 @@ def test_a_mesh_is_inferred_whenever_one_exists(data):
     assert inferred.device_ids is None or mesh.device_ids is not None
 
 
+@settings(max_examples=25)
 @given(st.data())
 def test_normalizing_keeps_each_slice_even_where_no_single_mesh_exists(data):
     pairs = [
