@@ -83,6 +83,8 @@ class Value(ir.Value):  # type: ignore[misc]
         """Make every user read `other`, except the op that computes `other` from this value."""
         self._module._require_live_value(self)
         self._module._require_live_value(other)
+        if other == self:  # MLIR would loop for ever.
+            return
         if other.type != self.type:
             message = f"cannot replace a {self.type} with a {other.type}"
             raise error_at(self.location, self._module.source, message)

@@ -13,7 +13,7 @@ from hlopass._files import StrPath, reporting_os_errors
 from hlopass.ir import _bytecode, _hlo, _jaxlib
 from hlopass.ir._locations import reporting_diagnostics
 from hlopass.ir._module import Module, empty_like
-from hlopass.ir._nesting import check_region_nesting, check_text_nesting
+from hlopass.ir._nesting import check_text_nesting, read_within_limit
 from hlopass.ir._torch_bundle import BUNDLE_MODULE, apply_bundle_metadata, is_bundle
 from hlopass.ir._walk import ops_in
 
@@ -99,14 +99,16 @@ def _parse_mlir(context: ir.Context, text: str, source: str) -> ir.Module:
 
 
 def _read_bytecode(context: ir.Context, data: bytes, source: str) -> Module:
-    read = _jaxlib.read_portable if _PORTABLE_PRODUCER.match(data) else ir.Module.parse
-    try:
-        with reporting_diagnostics(context, source):
-            raw = read(data, context)
-    except HlopassError as error:  # The fault is the file's, wherever its debug info points.
-        raise HlopassError(f"{_likely_problem(data)}: {error.message}", SourceLocation(source)) from None
-    check_region_nesting(raw.operation, source)
-    return Module(raw, source)
+    reader = _jaxlib.read_portable if _PORTABLE_PRODUCER.match(data) else ir.Module.parse
+
+    def read() -> ir.Module:
+        try:
+            with reporting_diagnostics(context, source):
+                return reader(data, context)
+        except HlopassError as error:  # The fault is the file's, wherever its debug info points.
+            raise HlopassError(f"{_likely_problem(data)}: {error.message}", SourceLocation(source)) from None
+
+    return Module(read_within_limit(read, source), source)
 
 
 def _likely_problem(bytecode: bytes) -> str:

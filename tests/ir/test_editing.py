@@ -81,6 +81,12 @@ def test_replace_uses_spares_the_op_that_wraps_the_value(module):
     assert names(value.users) == ["sign"]
 
 
+def test_replacing_a_value_with_itself_changes_nothing(module):
+    value = the(module, "abs").result
+    value.replace_uses_with(value)
+    assert module.text() == parse(TEXT).text()
+
+
 def test_a_copy_is_independent(module):
     inline(the(module.copy(), "func.call"))
     assert module.text() == parse(TEXT).text()

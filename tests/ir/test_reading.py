@@ -8,6 +8,7 @@ import pytest
 
 import hlopass
 from hlopass import HlopassError, canonical_hash, parse
+from hlopass.dialects import ir
 from hlopass.ir import _bytecode, _jaxlib
 from support import DATA, execute, unary
 
@@ -70,6 +71,11 @@ def test_hlo_text_with_more_iota_shardings_than_the_nesting_limit():
     assert len(module.find("stablehlo.sine")) == 300
 
 
+def deep_bytecode():
+    raw = ir.Module.parse("module {" * 300 + "}" * 300, _jaxlib.new_context())
+    return hlopass.Module(raw)._native_bytecode()
+
+
 BAD = {
     "empty": (lambda: b"", "the input is empty"),
     "only comments": (lambda: b"// nothing\n", "the input is empty"),
@@ -90,6 +96,7 @@ BAD = {
     "zip": (lambda: b"PK\3\4\0\0", "zip archive"),
     "noise": (lambda: bytes(range(256)), "not MLIR"),
     "20,000 regions": (lambda: "module {" * 20_000 + "}" * 20_000, "deeper than the limit of 256"),
+    "deep bytecode": (deep_bytecode, "deeper than the limit of 256"),
     "20,000 arrays": (lambda: unary(attributes="a.b = " + "[" * 20_000), "deeper than the limit"),
     "HLO device list too long": (
         lambda: HLO.replace("parameter(0)", f"parameter(0), sharding={{devices=[2]{','.join('1' * 40)}}}"),
