@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _TERMINAL_SECONDS = 0.5
 _LOG_SECONDS = 10.0
+
+
+def _write(text: str) -> None:
+    """Past the stream's buffer: a process that was forked while its lock is held could never print."""
+    with suppress(OSError):
+        os.write(sys.stderr.fileno(), text.encode(errors="replace"))
 
 
 @contextmanager
@@ -20,11 +27,10 @@ def progress(describe: Callable[[], str]) -> Iterator[None]:
     def show() -> None:
         for tick in itertools.count():
             if done.wait(_TERMINAL_SECONDS if is_terminal else _LOG_SECONDS * min(tick + 1, 6)):
-                sys.stderr.write("\r\x1b[K" if is_terminal and tick else "")
+                _write("\r\x1b[K" if is_terminal and tick else "")
                 return
             line = f"{describe()} ({time.monotonic() - started:.0f} s)"
-            sys.stderr.write(f"\r\x1b[K{line}" if is_terminal else f"{line}\n")
-            sys.stderr.flush()
+            _write(f"\r\x1b[K{line}" if is_terminal else f"{line}\n")
 
     thread = threading.Thread(target=show, daemon=True)
     thread.start()

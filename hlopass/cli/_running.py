@@ -110,7 +110,9 @@ class Runner:
             self._compile(result, ", ".join(members), shows_progress=False)
             for path in filter(outputs.__contains__, members):
                 if path != members[0]:
-                    result.attributes["sym_name"] = read_module(path).name
+                    result.attributes.discard("sym_name")
+                    if name := read_module(path).name:
+                        result.attributes["sym_name"] = name
                 make_parent(outputs[path])
                 self._write(result, outputs[path])
 
