@@ -5,6 +5,7 @@ The public API is the `__all__` of this package and of `hlopass.dialects`, `.ir`
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from hlopass.pipeline._registry import register_pipeline
 
 __version__ = "0.1.0"
+
+# jax sets this before it loads jaxlib. hlopass loads jaxlib first, so XLA would log at every compile.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
 __all__ = [
     "HASH_SCHEME",

@@ -30,7 +30,7 @@ class DedupeFunctions(Pass):
                 if callee in survivors:
                     rename_references(op.raw, survivors)
         for symbol in survivors:
-            graph.functions[symbol].erase()
+            graph.functions[symbol]._erase_unreferenced()
 
 
 def _in_order_of_preference(graph: CallGraph) -> list[Function]:

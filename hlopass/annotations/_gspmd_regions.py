@@ -65,7 +65,7 @@ def _inline_bodies(module: Module) -> None:
                     inlined.add(body.symbol)
     for symbol in inlined - module.symbol_users().keys() if inlined else ():
         if not graph.functions[symbol].is_public:
-            graph.functions[symbol].erase()
+            graph.functions[symbol]._erase_unreferenced()
 
 
 def manual_part(sharding: Sharding) -> Sharding:

@@ -60,7 +60,7 @@ def erase_unused_functions(module: Module) -> None:
     live = graph.reachable(roots)
     for symbol, function in graph.functions.items():
         if symbol not in live:
-            function.erase()
+            function._erase_unreferenced()
 
 
 def copy_function(function: Function, destination: Module, symbol: str) -> Function:

@@ -133,7 +133,7 @@ def extract(outputs: Sequence[Value], inputs: Sequence[Value] = ()) -> Module:
     for old in result.functions:
         old.attributes["sym_visibility"] = "private"
         if old.symbol == "main":
-            old.erase()
+            old._erase_unreferenced()
     main = _function_of(result, "main", ordered, [*arguments, *(port.value for port in ports)], outputs)
     main.attributes.discard("sym_visibility")
     originals = {port.value: port for port in function.inputs}

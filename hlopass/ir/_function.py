@@ -106,6 +106,20 @@ class Function(Op):
             for table, (_, rows) in list(self._tables.items()):
                 self._store_rows(table, rows)
 
+    def erase(self) -> None:
+        """Remove this function. Raises if another still refers to it."""
+        own = set(self.find())
+        for user in self.module.symbol_users().get(self.symbol, []):
+            if user not in own:
+                raise self.error(
+                    f"cannot erase @{self.symbol}: '{user.name}' at {user.location} still uses it"
+                )
+        self._erase_unreferenced()
+
+    def _erase_unreferenced(self) -> None:
+        """For a caller that knows the references already: finding them reads the whole module."""
+        super().erase()
+
     def add_input(self, type: ir.Type, attributes: Mapping[str, Any] | None = None) -> Value:
         """Append an argument to a function that nothing calls."""
         self._require_uncalled("add an argument to")

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from functools import cache
 
 from jaxlib.mlir import ir
-from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlir, _mlirHlo, _sdy, _stablehlo
+
+# Before its own extension module: in the other order, jaxlib 0.12 leaves the dialect half imported for good.
+from jaxlib.mlir.dialects import sdy  # isort: skip
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlir, _mlirHlo, _stablehlo
 
 NamedAttributes = tuple[tuple[str, ir.Attribute], ...]
 
@@ -21,7 +24,7 @@ def new_context() -> ir.Context:
     context.enable_multithreading(False)  # A module is mostly one function, so threads only add locks.
     context.append_dialect_registry(registry)
     context.load_all_available_dialects()
-    for dialect in (_stablehlo, _sdy, _chlo):
+    for dialect in (_stablehlo, sdy, _chlo):
         dialect.register_dialect(context)
     _mlirHlo.register_mhlo_dialect(context)
     return context

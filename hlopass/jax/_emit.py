@@ -55,7 +55,7 @@ def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     )
     results = tuple(map(module.value, copy_body(body.block, operands, before)))
     if has_helpers:
-        body.erase()
+        body._erase_unreferenced()
     return results[0] if len(results) == 1 else results
 
 

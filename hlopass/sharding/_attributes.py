@@ -46,7 +46,7 @@ class ShardingReader:
     def __init__(self, module: Module) -> None:
         self.meshes: dict[str, Mesh] = {}
         self._parsed: dict[tuple[ir.Attribute, tuple[int, ...], str], tuple[Sharding, ...]] = {}
-        self._functions: dict[ir.Operation, list[Port]] = {}
+        self._functions: dict[Function, list[Port]] = {}
         for op in module.children("sdy.mesh"):
             try:
                 self.meshes[op.attributes["sym_name"]] = parse_mesh(str(op.attributes.raw("mesh")))
@@ -105,9 +105,10 @@ class ShardingReader:
         owner = argument.owner.owner.operation
         if owner.name != "func.func":
             return None
-        if owner not in self._functions:
-            self._functions[owner] = Function(owner, value._module).inputs
-        return next(iter(self.of_port(self._functions[owner][argument.arg_number])), None)
+        function = Function(owner, value._module)
+        if argument.arg_number >= len(self._functions.get(function, ())):
+            self._functions[function] = function.inputs
+        return next(iter(self.of_port(self._functions[function][argument.arg_number])), None)
 
     def spelled(self, sharding: Sharding, context: ir.Context) -> tuple[str, ir.Attribute]:
         """An attribute's name and value, in the style that the sharding was read in."""

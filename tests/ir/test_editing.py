@@ -251,6 +251,15 @@ def test_a_use_before_its_definition_is_reported_by_whatever_reads_the_module(mo
             read()
 
 
+def test_a_function_that_is_called_cannot_be_erased(module):
+    [first] = [function for function in module.functions if function.symbol == "first"]
+    with pytest.raises(HlopassError, match="cannot erase @first: 'func.call' at .* still uses it"):
+        first.erase()
+    inline(*module.find("func.call"))
+    first.erase()
+    assert first.is_erased
+
+
 def test_graphs(module):
     dataflow = module.to_networkx()
     assert set(dataflow.successors(the(module, "abs"))) == {the(module, "sqrt"), the(module, "if")}

@@ -91,6 +91,7 @@ BAD = {
     ),
     "XLA_HLO_DEBUG": (lambda: unary("%y = stablehlo.sine %x : T loc(IrToHlo.3)"), "XLA_HLO_DEBUG=1"),
     "UTF-16": (lambda: CLEAN.encode("utf-16"), "UTF-16"),
+    "colour codes": (lambda: "\n\x1b[0m" + CLEAN, "bad.in:2:1: error: the text holds the control character"),
     "Latin-1": (lambda: "\n// é".encode("latin-1"), "bad.in:2:1: error: the file is neither UTF-8"),
     "half a surrogate pair": (lambda: "// \ud800", "neither UTF-8"),
     "zip": (lambda: b"PK\3\4\0\0", "zip archive"),
