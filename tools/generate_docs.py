@@ -43,7 +43,7 @@ def pass_reference():
 
 def command_reference():
     def sections(command, path):
-        context = click.Context(command, info_name=path, terminal_width=104)
+        context = click.Context(command, info_name=path, terminal_width=104, **app.context_settings)
         yield from (f"## {path}", f"```text\n{command.get_help(context)}\n```")
         for name, child in getattr(command, "commands", {}).items():
             yield from sections(child, f"{path} {name}")

@@ -129,6 +129,9 @@ def _read_other_binary(context: ir.Context, data: bytes, source: str) -> Module:
         module = _read_bytecode(context, exported[0], source)
         module._convention = exported[1]
         return module
+    if b"func.func " in data[:_SNIFFED_BYTES] and (control := _CONTROL_BYTE.search(data)):
+        place = SourceLocation(source, data.count(b"\n", 0, control.start()) + 1, 1)
+        raise HlopassError(f"the text holds the control character {control[0]!r}", place)
     if data.startswith(_hlo.PROTO_FIELD_1):
         with reporting_diagnostics(context, source, "cannot read the file as an HLO proto: "):
             return _read_hlo(context, _hlo.unwrap_module(data), source)
@@ -138,11 +141,6 @@ def _read_other_binary(context: ir.Context, data: bytes, source: str) -> Module:
         cause = "the file is a zip archive, such as an .hlox or .npz, and not a module"
     elif _bytecode.MAGIC in data:
         cause = "the file looks like a jax.export file, but is cut short or damaged"
-    elif control := _CONTROL_BYTE.search(data, 0, _SNIFFED_BYTES) if b"func.func" in data else None:
-        line = data.count(b"\n", 0, control.start()) + 1
-        raise HlopassError(
-            f"the text holds the control character {control[0]!r}", SourceLocation(source, line, 1)
-        )
     else:
         cause = "the file is not MLIR, a jax.export file or HLO, or it is cut short"
     raise HlopassError(cause, SourceLocation(source))

@@ -115,7 +115,10 @@ def test_base_classes_and_private_names_are_not_registered():
     ("fault", "message"),
     [
         (lambda module: 1 / 0, r"(?s)the pass raised ZeroDivisionError.*test_passes.py:\d+"),
-        (lambda module: module.functions[1].erase(), "in.mlir:3:6: error: the pass left invalid IR"),
+        (
+            lambda module: module.functions[1].attributes.update(sym_name="g"),
+            "in.mlir:3:6: error: the pass left invalid IR",
+        ),
     ],
 )
 def test_a_failure_names_the_pass_and_those_before_it(fault, message):
