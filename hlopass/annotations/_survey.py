@@ -94,9 +94,10 @@ class Survey:
 
     def _visit_function(self, function: Function) -> None:
         if "arg_attrs" in function.attributes or "res_attrs" in function.attributes:
-            for port in function.ports:
-                self._record(port, self.reader.of_port(port))
-                port.memory_kind  # noqa: B018  Reading it validates it.
+            with function.batch():  # So that each port's attributes are fetched once.
+                for port in function.ports:
+                    self._record(port, self.reader.of_port(port))
+                    port.memory_kind  # noqa: B018  Reading it validates it.
         for raw in walk(function.raw, _may_be_annotated):
             op = Op(raw, self.module)
             shardings = self.reader.of_results(op)

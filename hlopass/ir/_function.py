@@ -37,11 +37,11 @@ Row = dict[str, ir.Attribute]
 class Function(Op):
     """A `func.func`."""
 
-    __slots__ = ("_batching", "_tables")
+    __slots__ = ("_tables", "_unstored")
 
     def __init__(self, raw: ir.Operation, module: Module) -> None:
         super().__init__(raw, module)
-        self._batching = False
+        self._unstored: set[str] | None = None  # In a batch, the tables that have changed.
         # For `arg_attrs` and `res_attrs`: the rows, and the witness that they were read with.
         self._tables: dict[str, tuple[ir.Attribute, list[Row]]] = {}
 
@@ -98,13 +98,18 @@ class Function(Op):
     @contextmanager
     def batch(self) -> Iterator[None]:
         """Store the port attributes set in this block at its end, at once. One store costs O(ports)."""
-        self._batching = True
+        if self._unstored is not None:
+            yield
+            return
+        for table in list(self._tables):
+            self._rows(table)  # Another handle on this function may have changed it.
+        self._unstored = set()
         try:
             yield
         finally:
-            self._batching = False
-            for table, (_, rows) in list(self._tables.items()):
-                self._store_rows(table, rows)
+            changed, self._unstored = self._unstored, None
+            for table in changed:
+                self._store_rows(table, self._tables[table][1])
 
     def erase(self) -> None:
         """Remove this function. Raises if another still refers to it."""
@@ -222,7 +227,7 @@ class Function(Op):
 
     def _rows(self, table: str) -> list[Row]:
         cached = self._tables.get(table)
-        if cached and self._batching:
+        if cached and self._unstored is not None:
             return cached[1]
         current = self.attributes.raw(table)
         witness = self._witness(current)
@@ -339,8 +344,10 @@ class _PortAttributes(Attributes):
             del row[name]
         else:
             row[name] = to_attribute(value, function.module.context, row.get(name))
-        if not function._batching:
+        if function._unstored is None:
             function._store_rows(table, function._rows(table))
+        else:
+            function._unstored.add(table)
 
 
 def pop_frontend_attribute(attributes: Attributes, key: str) -> Any:
