@@ -37,6 +37,8 @@ class HlopassError(Exception):
 class DoesNotFitError(HlopassError):
     """The compiler found that the program needs more memory than the device has."""
 
+    _device_kind = ""
+
 
 class ResultsDifferError(HlopassError):
     """A check found that a pass changed the program's results."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ def reporting_os_errors(path: StrPath, action: str) -> Iterator[None]:
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """Write beside `path`, and move the result into place only if the block succeeds."""
     with reporting_os_errors(path, "write"):
+        if os.fspath(path).endswith(os.sep):
+            raise IsADirectoryError(errno.EISDIR, "the name is a folder's, and one file is being written")
         if Path(path).exists() and not Path(path).is_file():  # /dev/null or a pipe: never replace those.
             with Path(path).open("wb") as stream:
                 yield stream

@@ -32,12 +32,15 @@ def storage_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def host_array(value: Any, dtype: np.dtype[Any], label: str) -> Array:
     """As NumPy. A Python number takes `dtype`, and so does an array stored wider if that loses nothing."""
-    if type(value).__module__.startswith("torch") or hasattr(value, "is_cuda"):
-        return from_torch(value)
-    if not hasattr(value, "__array__") and not isinstance(value, bool | int | float | complex):
+    is_number = isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic)
+    if not is_number and not hasattr(value, "__array__"):
         raise HlopassError(f"{label} must be an array, not a {type(value).__name__}")
-    array = np.asarray(value)
-    is_number = not hasattr(value, "__array__")
+    try:
+        array = from_torch(value) if hasattr(value, "is_cuda") else np.asarray(value)
+    except (RuntimeError, TypeError) as error:
+        raise HlopassError(f"cannot read the values of {label}: {error}") from None
+    if array.dtype.hasobject:
+        raise HlopassError(f"{label} holds what {dtype} cannot")
     if array.dtype != dtype and (is_number or array.dtype == storage_dtype(dtype)):
         with np.errstate(all="ignore"):
             narrowed = array.astype(dtype) if array.dtype.kind != "c" or dtype.kind == "c" else array
@@ -50,7 +53,7 @@ def host_array(value: Any, dtype: np.dtype[Any], label: str) -> Array:
 def from_torch(tensor: Any) -> Array:
     import torch
 
-    tensor = getattr(tensor, "global_tensor", tensor).detach().cpu().resolve_conj()
+    tensor = getattr(tensor, "global_tensor", tensor).detach().cpu().resolve_conj().resolve_neg()
     raw: Array = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
     return raw.view(dtype_named(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
 

@@ -15,35 +15,9 @@ from hlopass.backend._compile import compile
 from hlopass.backend._executable import Executable
 from hlopass.backend._report import Buffer
 from hlopass.backend._stacking import unstacked
+from hlopass.backend._tolerances import ResultComparison, Tolerances
 from hlopass.ir import Module
 from hlopass.ir._types import dtype_named
-
-# Resharding reorders sums, so results may differ by many roundings of a wide type, and a few of a narrow one.
-_TOLERANCES = {
-    "float64": 1e-9,
-    "complex128": 1e-9,
-    "float32": 1e-4,
-    "complex64": 1e-4,
-    "float16": 1e-2,
-    "bfloat16": 3e-2,
-}
-_NARROW_TOLERANCE = 0.13
-
-
-@dataclass(frozen=True)
-class ResultComparison:
-    index: int
-    type: str
-    agrees: bool
-    says_nothing: bool = False
-    """Both sides are NaN throughout."""
-    worst: float = 0.0
-    """The largest absolute difference, among the elements that disagree if there are any."""
-    detail: str = "identical"
-
-    def __str__(self) -> str:
-        verdict = "inconclusive" if self.says_nothing else "ok" if self.agrees else "DIFFERS"
-        return f"result {self.index} {self.type}: {verdict}, {self.detail}"
 
 
 @dataclass(frozen=True)
@@ -80,7 +54,7 @@ def check(
     """Run both modules on simulated CPU devices, with `inputs` or with seeded random ones.
 
     Integers must be equal. Floats must be within `atol + rtol * abs(before)`, where by default `rtol` suits
-    the dtype and `atol` is a tenth of `rtol` times the result's largest magnitude.
+    the dtype and `atol` the result's magnitudes.
     """
     return compare(compile(before), compile(after), inputs, seed=seed, rtol=rtol, atol=atol)
 
@@ -102,7 +76,8 @@ def compare(
     for arrays in attempts:
         copies = [_undonatable(array) for array in arrays]
         pairs = zip(to_host(before(*copies)), to_host(after(*copies)))
-        comparison = Comparison(tuple(_compare(index, *pair, rtol, atol) for index, pair in enumerate(pairs)))
+        tolerances = Tolerances(rtol, atol, [each for each in copies if isinstance(each, np.ndarray)])
+        comparison = Comparison(tuple(tolerances.compare(index, *pair) for index, pair in enumerate(pairs)))
         if not comparison.says_nothing:
             break
     return comparison
@@ -150,28 +125,3 @@ def _random_array(random: np.random.Generator, buffer: Buffer, *, positive: bool
     return np.asarray(values + 1j * random.standard_normal(shape) if dtype.kind == "c" else values).astype(
         dtype
     )
-
-
-def _compare(
-    index: int, before: Array, after: Array, rtol: float | None, atol: float | None
-) -> ResultComparison:
-    type = f"{before.dtype}{list(before.shape)}"
-    is_exact = before.dtype == np.bool_ or is_integer(before.dtype)
-    a, b = (each.astype(np.complex128 if each.dtype.kind == "c" else np.float64) for each in (before, after))
-    same = np.asarray((before == after) | (np.isnan(a) & np.isnan(b)))
-    if a.size and np.isnan(a).all() and same.all():
-        return ResultComparison(index, type, True, says_nothing=True, detail="all NaN on both sides")
-    if same.all():
-        return ResultComparison(
-            index, type, True, detail="identical" + ", and all zero" * (a.size > 1 and not a.any())
-        )
-    rtol = _TOLERANCES.get(before.dtype.name, _NARROW_TOLERANCE) if rtol is None else rtol
-    atol = rtol / 10 * np.abs(a[np.isfinite(a)]).max(initial=0) if atol is None else atol
-    with np.errstate(all="ignore"):
-        wrong = ~same if is_exact else ~np.isclose(b, a, rtol, atol, equal_nan=True)
-        gaps = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
-    at = np.unravel_index(int(np.argmax(np.where(wrong if wrong.any() else ~same, gaps, -1))), a.shape)
-    detail = f"worst difference {gaps[at]:.3g} at {[*map(int, at)]}: {before[at]} vs {after[at]}"
-    if wrong.any():
-        detail += f"; {np.sum(wrong)} of {a.size} elements disagree"
-    return ResultComparison(index, type, not wrong.any(), worst=float(gaps[at]), detail=detail)

@@ -98,6 +98,6 @@ def _build(program: Program, job: Job, *, verbose: bool) -> Artifact:
 
             artifact = run_job(job, program.bytecode_for_xla(target))
     except CompilerRefusal as refusal:
-        raise explain_failure(program, target, str(refusal)) from None
-    check_fit(program, target, artifact.report.memory)
+        raise explain_failure(program, target, refusal) from None
+    check_fit(program, target, artifact.report)
     return artifact._replace(environment=machine_digest(target))

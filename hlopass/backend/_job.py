@@ -24,3 +24,7 @@ class Job:
 
 class CompilerRefusal(Exception):
     """XLA's own error, still to be explained in terms of the module."""
+
+    def __init__(self, message: str, device_kind: str = "") -> None:
+        super().__init__(message)
+        self.device_kind = device_kind

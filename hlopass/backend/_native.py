@@ -28,7 +28,8 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
     if capacity is not None and job.least_argument_bytes > capacity:  # XLA takes minutes to find that out.
         need, have = format_bytes(job.least_argument_bytes), format_bytes(capacity)
         raise CompilerRefusal(
-            f"RESOURCE_EXHAUSTED: its arguments alone need {need} on each device, which has {have}"
+            f"RESOURCE_EXHAUSTED: its arguments alone need {need} on each device, which has {have}",
+            devices[0].device_kind,
         )
     started, load, is_sharded = time.perf_counter(), not target.is_topology, len(devices) > 1
 
@@ -45,7 +46,7 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         seconds = time.perf_counter() - started
         serialized = _xla.serialize(executable, devices, is_loaded=load)
     except (RuntimeError, ValueError) as error:
-        raise CompilerRefusal(str(error)) from None
+        raise CompilerRefusal(str(error), devices[0].device_kind) from None
     report = Report(
         target=target.name,
         slices=target.slices,

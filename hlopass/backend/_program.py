@@ -17,10 +17,12 @@ from hlopass.annotations._transfers import respell_memory_kinds, transfers
 from hlopass.backend._report import Buffer, Report
 from hlopass.backend._targets import Target
 from hlopass.hashing._canonical import canonical_graph, hash_of
-from hlopass.ir import MemoryKind, Module, Op, Port
+from hlopass.ir import Function, MemoryKind, Module, Op, Port
 from hlopass.ir._call_graph import erase_unused_functions
+from hlopass.ir._editing import unpack
 from hlopass.ir._function import STACKED_FROM
 from hlopass.ir._types import dtype_named, dtype_of, is_static, is_tensor, leaf_types, shape_of
+from hlopass.sharding._attributes import ShardingReader
 from hlopass.sharding._inference import infer_mesh
 from hlopass.sharding._mesh import Mesh
 
@@ -110,6 +112,7 @@ class Program:
         set_device_count(module, self.device_count)
         respell_memory_kinds(module, MemoryKind.DEVICE)
         with module.scope():
+            _flatten_results(module.main)
             pad_signature(module)
             if target.name == "cpu" and not _CPU_KNOWS_TRANSFERS:  # All its memory is the host's anyway.
                 for op in transfers(module):
@@ -125,6 +128,19 @@ class Program:
             if not function.has_body:  # XLA would crash.
                 raise function.error(f"@{function.symbol} is called, and has no body")
         return module._native_bytecode()
+
+
+def _flatten_results(main: Function) -> None:
+    if leaf_types(main.type.results) == list(main.type.results):
+        return
+    reader, rows = ShardingReader(main.module), []
+    for port in main.outputs:
+        shardings, row = reader.of_port(port), port.attributes.raw_items()
+        for index in range(len(leaf_types([port.type]))):
+            rows.append(
+                row | dict([reader.spelled(shardings[index], main.module.context)] if shardings else [])
+            )
+    main._return(unpack(main.terminator.operands, main.terminator), rows)
 
 
 def host_callback(custom_calls: Mapping[str, Op]) -> Op | None:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from hlopass._errors import DoesNotFitError, HlopassError, abridged
 from hlopass.annotations._transfers import default_kind_hint
+from hlopass.backend._job import CompilerRefusal
 from hlopass.backend._program import Program
-from hlopass.backend._report import Memory, format_bytes
+from hlopass.backend._report import Report, format_bytes
 from hlopass.backend._targets import Target
 from hlopass.ir import MemoryKind, Op, Value
 from hlopass.ir._mosaic import PALLAS_TARGET
@@ -42,10 +43,13 @@ def check_custom_calls(program: Program, target: Target) -> None:
                 )
 
 
-def explain_failure(program: Program, target: Target, message: str) -> HlopassError:
+def explain_failure(program: Program, target: Target, refusal: CompilerRefusal) -> HlopassError:
+    message = str(refusal)
     said = abridged(message.partition("Suspected Python Code Location")[0].strip(), _LONGEST_MESSAGE)
     if "RESOURCE_EXHAUSTED" in message and "vmem" not in message.lower():
-        return _does_not_fit(program, target, said.splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: "))
+        return _does_not_fit(
+            program, target, said.splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: "), refusal.device_kind
+        )
     calls = program.custom_calls
     if PALLAS_TARGET in calls and re.search(r"Mosaic.*(deserialize|version)|Unsupported version", message):
         return calls[PALLAS_TARGET].error(
@@ -70,15 +74,16 @@ def explain_failure(program: Program, target: Target, message: str) -> HlopassEr
     return program.module.error(f"the compiler for {target} refused the module: {said}", *hints)
 
 
-def check_fit(program: Program, target: Target, memory: Memory) -> None:
+def check_fit(program: Program, target: Target, report: Report) -> None:
+    memory = report.memory
     if memory.capacity is not None and memory.total > memory.capacity:
         need = (
             f"it needs {format_bytes(memory.total)} on each device, which has {format_bytes(memory.capacity)}"
         )
-        raise _does_not_fit(program, target, need)
+        raise _does_not_fit(program, target, need, report.device_kind)
 
 
-def _does_not_fit(program: Program, target: Target, reason: str) -> DoesNotFitError:
+def _does_not_fit(program: Program, target: Target, reason: str, device_kind: str) -> DoesNotFitError:
     groups: dict[tuple[int, str], list[str]] = {}
     for size, kind, place in _buffers(program):
         groups.setdefault((size, kind), []).append(place)
@@ -88,11 +93,13 @@ def _does_not_fit(program: Program, target: Target, reason: str) -> DoesNotFitEr
         + (f" and {len(places) - 1} more" if places[1:] else "")
         for (size, kind), places in largest
     )
-    return DoesNotFitError(
+    error = DoesNotFitError(
         f"the program does not fit on {target}: {reason}",
         program.module.error("").location,
         ["\n".join(["the largest buffers, as written in the module:", *lines])],
     )
+    error._device_kind = device_kind
+    return error
 
 
 def _buffers(program: Program) -> Iterator[tuple[int, str, str]]:

@@ -36,6 +36,8 @@ class Runtime:
             Slot(f"arg {index}", buffer, buffer.memory_kind, report, devices)
             for index, buffer in enumerate(report.arguments)
         ]
+        for slot, layout in zip(self._arguments, self._loaded.get_parameter_layouts()):
+            slot.layout = layout if len(slot.padded_shape) > 1 else None
         is_regular = not any(slot.is_irregular for slot in self._arguments)
         self._placing = Slot.place if is_regular else Slot.for_executable
         kinds = _xla.result_memory_kinds(self._loaded, len(report.results))

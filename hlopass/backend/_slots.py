@@ -47,29 +47,41 @@ class Slot:
         self.is_irregular = (
             self.padded_shape != buffer.shape or self._sole_holder is not None or self._is_permuted
         )
+        self.layout: Any = None
+        """The order of an argument's dimensions in memory. XLA would misread any other, and say nothing."""
+        self._fitting_layout: Any = None
         self._client = devices[0].client
         self._fitting_aval: Any = _NOTHING
         self._fitting_sharding: Any = _NOTHING
 
     def place(self, array: Any) -> Any:
-        """An array that is typed and laid out as the last one that fitted costs two comparisons."""
+        """An array that is typed and laid out as the last one that fitted costs three comparisons."""
         data = _xla.key_data(array) if hasattr(array, "_base_array") else array
-        if getattr(data, "aval", None) is self._fitting_aval and data.sharding is self._fitting_sharding:
+        if (
+            getattr(data, "sharding", None) is self._fitting_sharding
+            and data.aval is self._fitting_aval
+            and (self._fitting_layout is None or _xla.layout_of(data) == self._fitting_layout)
+        ):
             return data
+        with x64_enabled(True):
+            placed = self._on_devices(data)
+            if self.layout is not None:
+                placed = _xla.with_layout(placed, self.layout)
+        if placed is data:
+            self._fitting_aval, self._fitting_sharding = data.aval, data.sharding
+            self._fitting_layout = None if self.layout is None else _xla.layout_of(data)
+        return placed
+
+    def _on_devices(self, data: Any) -> Any:
         if isinstance(data, jax.core.Tracer):
             raise HlopassError(f"{self._label} is traced; inside jax.jit, use hlopass.jax.as_function")
-        if not isinstance(data, jax.Array):
-            return self._from_host(host_array(data, self.dtype, self._label))
         self.require_live(data)
-        is_whole = (data.shape, data.dtype) == (self.padded_shape, self.dtype)
-        if is_whole and data.sharding.is_equivalent_to(self._sharding, data.ndim):
-            self._fitting_aval, self._fitting_sharding = data.aval, data.sharding
-            return data
-        self._check(data)
-        if not is_whole or next(iter(data.devices())).client is not self._client:
-            return self._from_host(np.asarray(data))
-        with x64_enabled(True):
-            return jax.device_put(data, self._sharding)
+        if isinstance(data, jax.Array) and (data.shape, data.dtype) == (self.padded_shape, self.dtype):
+            if data.sharding.is_equivalent_to(self._sharding, data.ndim):
+                return data
+            if self.padded_shape == self._shape and next(iter(data.devices())).client is self._client:
+                return jax.device_put(data, self._sharding)
+        return self._from_host(host_array(data, self.dtype, self._label))
 
     def for_executable(self, array: Any) -> Any:
         placed = self.place(array)
@@ -103,10 +115,10 @@ class Slot:
             array = np.pad(
                 array, [(0, padded - size) for padded, size in zip(self.padded_shape, self._shape)]
             )
-        with x64_enabled(True):  # The callback is asked only for this process's shards.
-            return jax.make_array_from_callback(
-                self.padded_shape, self._sharding, lambda index: array[*index, ...]
-            )
+        # The callback is asked only for this process's shards.
+        return jax.make_array_from_callback(
+            self.padded_shape, self._sharding, lambda index: array[*index, ...]
+        )
 
 
 def _named_sharding(sharding: Sharding, kind: str, devices: Sequence[Any]) -> Any:

@@ -38,12 +38,14 @@ class Stacking:
         return [_stack(buffer, arrays) if buffer.stacked_from else next(plain) for buffer in self._arguments]
 
     def unstack_results(self, arrays: Sequence[Any]) -> list[Any]:
+        from jax.numpy import unstack  # Iterating would put every layer on one device.
+
         pairs = list(zip(self._results, arrays))
         layers = {
             index: layer
             for buffer, array in pairs
             if buffer.stacked_from
-            for index, layer in zip(buffer.stacked_from, array)
+            for index, layer in zip(buffer.stacked_from, unstack(array))
         }
         plain = [array for buffer, array in pairs if not buffer.stacked_from]
         remaining = iter(plain)

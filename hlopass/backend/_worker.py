@@ -41,8 +41,8 @@ def run_job_in_worker(job: Job, bytecode: bytes, *, verbose: bool) -> Artifact:
         (folder / _MODULE).write_bytes(bytecode)
         status = _run_worker(folder, verbose=verbose)
         if (folder / _FAILURE).exists():
-            is_explained, message, notes = json.loads((folder / _FAILURE).read_text())
-            raise HlopassError(message, notes=notes) if is_explained else CompilerRefusal(message)
+            failure = json.loads((folder / _FAILURE).read_text())
+            raise HlopassError(**failure) if "notes" in failure else CompilerRefusal(**failure)
         if status:
             raise CompilerRefusal(f"it {describe_crash(status, (folder / _LOG).read_bytes())}")
         return read_artifact(folder / _RESULT)
@@ -84,9 +84,9 @@ def _work(folder: Path) -> None:
         job = from_json(Job, json.loads((folder / _JOB).read_text()))
         write_artifact(folder / _RESULT, run_job(job, (folder / _MODULE).read_bytes()))
     except HlopassError as error:
-        (folder / _FAILURE).write_text(json.dumps([True, error.message, error.notes]))
+        (folder / _FAILURE).write_text(json.dumps({"message": error.message, "notes": error.notes}))
     except CompilerRefusal as error:
-        (folder / _FAILURE).write_text(json.dumps([False, str(error), []]))
+        (folder / _FAILURE).write_text(json.dumps({"message": str(error), "device_kind": error.device_kind}))
 
 
 if __name__ == "__main__":

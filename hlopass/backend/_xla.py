@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 from jax._src import hardware_utils, sharding_impls, xla_bridge
 from jax._src.interpreters import mlir
+from jax.experimental.layout import Format, Layout
 from jax.extend.backend import get_compile_options
 from jaxlib import xla_client
 from jaxlib.mlir import ir
@@ -110,6 +112,16 @@ def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[
     aval = jax.core.ShapedArray(tuple(shape), dtype)
     handler: Callable[..., Any] = xla_client.array_result_handler(aval, sharding, committed=True, **unchecked)
     return handler
+
+
+layout_of = operator.attrgetter("_pjrt_layout")
+
+
+def with_layout(array: Any, pjrt_layout: Any) -> Any:
+    actual, wanted = map(Layout.from_pjrt_layout, (layout_of(array), pjrt_layout))
+    if (actual.major_to_minor, actual.tiling) == (wanted.major_to_minor, wanted.tiling):
+        return array
+    return jax.device_put(array, Format(wanted, array.sharding))
 
 
 def key_data(key: Any) -> Any:

@@ -23,8 +23,9 @@ from hlopass.cli._progress import progress
 
 if TYPE_CHECKING:
     from hlopass.backend._report import Report
+    from hlopass.ir import Module
 
-    Outcomes = dict[str, Report | str]
+    Outcomes = dict[str, Report | dict[str, Any]]
 
 
 @click.command("compile")
@@ -85,7 +86,7 @@ def command(
                     )
             except DoesNotFitError as error:
                 for path in paths:
-                    outcomes[path][name] = str(error)
+                    outcomes[path][name] = _misfit(error, modules[path], name, no_cache=no_cache)
                 continue
             for path in paths:
                 executable = first if path == paths[0] else first._as_compiled_from(modules[path])
@@ -106,20 +107,26 @@ def command(
     return status
 
 
+def _misfit(error: DoesNotFitError, module: Module, target: str, *, no_cache: bool) -> dict[str, Any]:
+    """As much of a report as there is without an executable."""
+    from hlopass.backend._program import Program
+
+    program = Program(module)
+    facts = {"device_kind": error._device_kind, "num_devices": program.device_count, "hash": program.hash}
+    return {"target": target, **facts, "cache": "off" if no_cache else "miss", "error": str(error)}
+
+
 def _print(path: str, outcomes: Outcomes, *, as_json: bool) -> int:
-    misfits = [outcome for outcome in outcomes.values() if isinstance(outcome, str)]
+    misfits = [outcome for outcome in outcomes.values() if isinstance(outcome, dict)]
     if as_json:
-        for target, outcome in outcomes.items():
-            fields = {"target": target, "error": outcome} if isinstance(outcome, str) else outcome.to_json()
-            click.echo(json.dumps({"input": path, "fits": not isinstance(outcome, str), **fields}))
+        for outcome in outcomes.values():
+            fields = outcome if isinstance(outcome, dict) else outcome.to_json()
+            click.echo(json.dumps({"input": path, "fits": "error" not in fields, **fields}))
     elif len(outcomes) > 1 or not misfits:
         from hlopass.inspection._text import report_text
 
-        click.echo(
-            report_text(
-                path, {target: None if isinstance(each, str) else each for target, each in outcomes.items()}
-            )
-        )
+        reports = {target: None if isinstance(each, dict) else each for target, each in outcomes.items()}
+        click.echo(report_text(path, reports))
     for misfit in misfits:
-        click.echo(misfit, err=True)
+        click.echo(misfit["error"], err=True)
     return int(bool(misfits))

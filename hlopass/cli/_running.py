@@ -59,6 +59,10 @@ class Runner:
                 raise unknown_name("pass in this pipeline", name, [*names, "all"])
         if self.target:
             Target.parse(self.target, self.slices)
+        elif self.slices != 1 or self.options:
+            raise click.UsageError("--slices and --option are for the compiler, so they need --target")
+        if self.check_inputs and not self.check:
+            raise click.UsageError("--inputs is for --check")
 
     def check_output(self, output: str | None, *, is_test: bool, is_terminal: bool) -> None:
         if _names_executable(output) and not self.target:

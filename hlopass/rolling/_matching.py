@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from hlopass.rolling._dataflow import NO_OP, Dataflow
 from hlopass.rolling._run import Run
@@ -16,9 +16,14 @@ Layer = list[int]
 def match_layers(graph: Dataflow, spine: Spine, cuts: Sequence[int], fewest: int) -> Run | None:
     """Any one layer may be the odd one, so up to three serve as the template."""
     best: list[Layer] = []
-    for index in dict.fromkeys(max(1, len(cuts) * quarter // 4) for quarter in (2, 1, 3)):
-        if 2 * len(best) < len(cuts) and index < len(cuts):
-            template = _Template(graph, spine, cuts[index - 1], cuts[index])
+    models = [
+        index for index in dict.fromkeys(max(1, len(cuts) * n // 4) for n in (2, 1, 3)) if index < len(cuts)
+    ]
+    # What only feeds the chain may differ between layers, as `weights[i]` does. It then stays outside.
+    for is_chain_only, index in itertools.product((False, True), models):
+        if 2 * len(best) < len(cuts):
+            eligible = graph.dependents([spine.path[cuts[0]]]) if is_chain_only else range(len(graph.ops))
+            template = _Template(graph, spine, cuts[index - 1], cuts[index], eligible)
             best = max(
                 best, _longest_chain(graph, [template.match(spine.path[cut]) for cut in cuts]), key=len
             )
@@ -36,14 +41,14 @@ def match_layers(graph: Dataflow, spine: Spine, cuts: Sequence[int], fewest: int
 class _Template:
     """The ops that one layer's end needs and the end of the layer before does not."""
 
-    def __init__(self, graph: Dataflow, spine: Spine, after: int, end: int) -> None:
+    def __init__(self, graph: Dataflow, spine: Spine, after: int, end: int, eligible: Container[int]) -> None:
         self._graph = graph
         self._nodes = [spine.path[end]]
         self._index = {spine.path[end]: 0}
         for node in self._nodes:
             for producer in map(graph.producers.__getitem__, graph.inputs[node]):
                 is_inside = producer not in graph.sources and spine.stages[producer] > after
-                if is_inside and producer not in self._index:
+                if is_inside and producer in eligible and producer not in self._index:
                     self._index[producer] = len(self._nodes)
                     self._nodes.append(producer)
 

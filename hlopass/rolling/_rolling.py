@@ -23,6 +23,7 @@ LOG = logging.getLogger("hlopass.rolling")
 
 def roll_layers(module: Module, fewest: int, *, stack_arguments: bool) -> None:
     labels, on_host = Labels(module, exact_shardings=True), HostValues(module).possible()
+    loops = len(module.find("stablehlo.while")) if LOG.isEnabledFor(logging.INFO) else None
     for function in filter(lambda function: function.has_body, module.functions):
         stacks = Stacks(module)
         while _roll_one(Dataflow(function, labels, on_host, stacks.glue), stacks, fewest):
@@ -30,6 +31,8 @@ def roll_layers(module: Module, fewest: int, *, stack_arguments: bool) -> None:
             stacks.forget_erased()
         if stack_arguments and stacks.layers and function == module.main:
             stack_signature(function, stacks)
+    if loops is not None and loops == len(module.find("stablehlo.while")):
+        LOG.info("%s: remark: no layers were rolled; calls match only after dedupe-functions", module.source)
 
 
 def _roll_one(graph: Dataflow, stacks: Stacks, fewest: int) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from hlopass.jax._export import NamedArguments, Selection
 from hlopass.torch import _compat
 from hlopass.torch._call_jax import mesh_or_global
 from hlopass.torch._compat import pytree
+from hlopass.torch._live import protecting_live_tensors
 from hlopass.torch._signature import STAND_IN, Input, Traced, arrange_signature
 from hlopass.torch._sites import Recording
 from hlopass.torch._tensors import spare_operand
@@ -62,15 +62,16 @@ def export(
             torch.Tensor, lambda _: next(remaining), (arguments.values, weights)
         )
         if model is None:
-            return arguments.call(function, values)
-        return arguments.call(
-            lambda *each, **named: torch.func.functional_call(model, state, each, named), values
-        )
+            returned = arguments.call(function, values)
+        else:  # It also puts in `state` any buffer that the model assigns to.
+            returned = arguments.call(
+                lambda *each, **named: torch.func.functional_call(model, state, each, named), values
+            )
+        return returned, [*stand_ins[: len(stand_ins) - len(state)], *state.values()]
 
     recording = Recording(platform, mesh_or_global(mesh))
-    with recording.active():
+    with recording.active(), protecting_live_tensors([each.tensor for each in inputs]):
         traced = _trace(call, inputs)
-    gc.collect()  # The next sync computes every live tensor, and a stand-in cannot be computed.
     label = getattr(function, "__name__", type(function).__name__)
     module = parse(traced.bytecode, label)
     module.attributes["sym_name"] = label
@@ -93,14 +94,15 @@ def _trace(call: Callable[[Sequence[Any]], Any], inputs: Sequence[Input]) -> Tra
         for index, tensor in enumerate(each.tensor for each in inputs)
     ]
     try:
-        results = _named_results(call(stand_ins))
+        returned, finals = call(stand_ins)
     except RuntimeError as error:
         if STAND_IN not in str(error):
             raise
         raise HlopassError(
-            "the function computes a value while it is traced, as .item() or a sync does"
+            "the function computes a value while it is traced, as .item(), a sync or a CPU fallback does"
         ) from error
-    outputs = [*results.values(), *stand_ins]
+    results = _named_results(returned)
+    outputs = [*results.values(), *finals]
     if not outputs:
         raise HlopassError("the function neither takes nor returns a tensor")
     return Traced(_compat.graph_bytecode(outputs), list(results), _compat.graph_inputs(outputs))

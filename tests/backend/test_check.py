@@ -21,6 +21,15 @@ def test_rounding_agrees_and_a_change_does_not():
     assert "at [7]" in str(result)
 
 
+def test_a_wrong_update_does_not_pass_as_rounding():
+    assert compare(scaled(1.00002), scaled(0.99998)).differs
+
+
+def test_a_mask_does_not_excuse_the_other_elements():
+    x = np.float32([-1e9] * 4 + [1, 2, 3, 4])
+    assert compare(scaled(2.0), scaled([2.0] * 7 + [2.5]), [x]).differs
+
+
 def test_integers_must_be_equal():
     big = [np.full(8, 2**60)]
     assert compare(

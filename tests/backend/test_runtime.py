@@ -97,6 +97,30 @@ def test_arguments_are_placed_in_their_memory():
     assert executable(placed)[0].sum() == 8
 
 
+def test_layouts_are_honoured():
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    plain, column_major = (compiled("tensor<2x3xf32>", each) for each in ("", 'mhlo.layout_mode = "{0,1}"'))
+    [rows], [columns] = plain.place(x), column_major.place(x)
+    for executable in (plain, column_major):
+        for array in (x, rows, columns, rows):
+            np.testing.assert_array_equal(executable(array)[0], x * 2)
+
+
+def test_a_tuple_result_is_flattened():
+    text = """func.func @main(%x: tensor<f32>) -> tuple<tensor<f32>, tensor<f32>> {
+        %y = stablehlo.negate %x : tensor<f32>
+        %t = stablehlo.tuple %x, %y : tuple<tensor<f32>, tensor<f32>>
+        return %t : tuple<tensor<f32>, tensor<f32>> }"""
+    assert execute(hlopass.parse(text), 2.0) == [2, -2]
+
+
+def test_a_tracer_is_refused_after_an_ordinary_call_too():
+    executable, x = compiled(), jnp.ones(8)
+    executable(x)
+    with pytest.raises(hlopass.HlopassError, match="use hlopass.jax.as_function"):
+        jax.jit(lambda x: executable(x))(x)
+
+
 def test_typed_keys():
     key = jax.random.key(3)
     executable = hlopass.compile(

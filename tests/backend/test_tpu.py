@@ -72,7 +72,7 @@ def test_too_big_exits_1_and_lists_buffers(tmp_path, rows, size):
     status, out, err = cli(
         "compile", tmp_path / "in.mlir", "--target", "v5e:1x1", "--json", "-o", tmp_path / "out.hlox"
     )
-    assert (status, json.loads(out)["fits"]) == (1, False)
+    assert (status, json.loads(out)["fits"], json.loads(out)["device_kind"]) == (1, False, "TPU v5 lite")
     assert all(part in err for part in ("does not fit on v5e:1x1", size, "arg 0 (table)"))
     assert not (tmp_path / "out.hlox").exists()
 

@@ -98,6 +98,13 @@ def test_alternating_layers_roll_in_pairs():
     assert trip_counts(result) == [4]
 
 
+def test_weights_that_are_indexed_from_one_array():
+    def gradient(weights, x):
+        return jax.grad(lambda weights: loss([weights[i] for i in range(6)], x))(weights)
+
+    assert len(trip_counts(rolled(exported(gradient, jax.ShapeDtypeStruct((6, 8, 8), np.float32), X)))) >= 2
+
+
 def test_regions_shared_weights_constants_and_every_layers_output():
     def model(x, w, limit):
         seen = []
@@ -168,6 +175,7 @@ def test_stacked_arguments_keep_shardings_and_callers(style, tmp_path):
         np.ones((4, 8), np.float32),
     )
     assert executable(*weights, batch)[0] == executable(batch, weights)[0]
+    assert {each.sharding.shard_shape((8, 8)) for each in executable(*weights, batch)[1:]} == {(8, 2)}
 
 
 @st.composite

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import torch_xla
 from jax.sharding import PartitionSpec as P
 from torch_xla.distributed import spmd
 
@@ -67,6 +68,41 @@ def test_changes_in_place_become_results():
     torch.testing.assert_close(got[:2], [model(x), model.running_mean], atol=1e-4, rtol=1e-4)
     with pytest.raises(hlopass.HlopassError, match="cannot freeze 'running_mean'"):
         export(model, (x,), freeze_weights=True)
+
+
+def test_a_buffer_that_is_assigned_to_becomes_a_result():
+    class Average(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(2))
+
+        def forward(self, x):
+            self.mean = 0.5 * self.mean + x
+            return x * 3
+
+    module = export(Average(), (torch.ones(2),))
+    assert names(module.main.outputs) == ["result", "mean"]
+    assert results(module, torch.ones(2), torch.full((2,), 4.0))[1].tolist() == [3, 3]
+
+
+def test_the_callers_tensors_are_left_as_they_were(xla):
+    model = torch.nn.Linear(2, 1).to(xla)
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=1), model.weight.tolist()
+
+    def step(x, *, updates):
+        model(x).sum().backward()
+        return optimizer.step() if updates else model.weight.grad
+
+    assert results(export(step, (torch.ones(2),), {"updates": False}), torch.tensor([5.0, 7]))[
+        0
+    ].tolist() == [[5, 7]]
+    with pytest.raises(hlopass.HlopassError, match="changes a tensor that is not among its inputs"):
+        export(step, (torch.ones(2),), {"updates": True})
+    with pytest.raises(hlopass.HlopassError, match="optimizer that was made outside"):
+        export(lambda weight: optimizer.step(), (model.weight,))
+    gc.collect()
+    torch_xla.sync()
+    assert (model.weight.tolist(), model.weight.grad) == (before, None)
 
 
 def test_the_random_seed_is_an_argument():
