@@ -14,8 +14,8 @@ from hlopass.ir import Function, Module, Op, Port, Value
 from hlopass.ir._attributes import entries_of
 from hlopass.ir._call_graph import CallGraph, erase_unused_functions
 from hlopass.ir._editing import copy_body, pack, unpack
-from hlopass.ir._function import FRONTEND_ATTRIBUTES, pop_frontend_attribute
 from hlopass.ir._nesting import check_text_nesting
+from hlopass.ir._port import FRONTEND_ATTRIBUTES, pop_frontend_attribute
 from hlopass.ir._types import leaf_types
 from hlopass.sharding._attributes import CONSTRAINT_TARGET, GSPMD, SHARDY
 from hlopass.sharding._shardy import per_value_text, split_per_value

@@ -8,7 +8,7 @@ from jaxlib.mlir import ir
 
 from hlopass.annotations._transfers import default_kind_hint, destination, is_transfer, transfers
 from hlopass.ir import MemoryKind, Module, Op, Value
-from hlopass.ir._function import FRONTEND_ATTRIBUTES
+from hlopass.ir._port import FRONTEND_ATTRIBUTES
 from hlopass.ir._walk import blocks_of
 
 _COMPUTE_TYPE = "_xla_compute_type"

@@ -7,7 +7,7 @@ from jaxlib.mlir import ir
 
 from hlopass.dialects import stablehlo
 from hlopass.ir import Module, Op, Port
-from hlopass.ir._function import ALIASED_OUTPUT, DONOR
+from hlopass.ir._port import ALIASED_OUTPUT, DONOR
 from hlopass.ir._types import dtype_of, is_static, shape_of, with_shape
 from hlopass.sharding._attributes import GSPMD, ShardingReader
 

@@ -11,7 +11,7 @@ from hlopass._errors import HlopassError
 from hlopass.annotations._transfers import is_transfer
 from hlopass.ir import Function, Module, Op, Port
 from hlopass.ir._effects import has_own_effect
-from hlopass.ir._function import FRONTEND_ATTRIBUTES
+from hlopass.ir._port import FRONTEND_ATTRIBUTES
 from hlopass.ir._types import types_of
 from hlopass.ir._walk import walk
 from hlopass.sharding._attributes import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlopass._errors import HlopassError
 from hlopass.ir import MemoryKind, Module, Op
 from hlopass.ir._attributes import entries_of
-from hlopass.ir._function import FRONTEND_ATTRIBUTES, PLACEMENT
+from hlopass.ir._port import FRONTEND_ATTRIBUTES, PLACEMENT
 
 TRANSFER_TARGET = "annotate_device_placement"
 

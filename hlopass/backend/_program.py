@@ -20,7 +20,7 @@ from hlopass.hashing._canonical import canonical_graph, hash_of
 from hlopass.ir import Function, MemoryKind, Module, Op, Port
 from hlopass.ir._call_graph import erase_unused_functions
 from hlopass.ir._editing import unpack
-from hlopass.ir._function import STACKED_FROM
+from hlopass.ir._port import STACKED_FROM
 from hlopass.ir._types import dtype_named, dtype_of, is_static, is_tensor, leaf_types, shape_of
 from hlopass.sharding._attributes import ShardingReader
 from hlopass.sharding._inference import infer_mesh

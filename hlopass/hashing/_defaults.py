@@ -9,7 +9,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from hlopass.ir._attributes import to_python
-from hlopass.ir._function import NAME_ATTRIBUTES
+from hlopass.ir._port import NAME_ATTRIBUTES
 
 PORT, MODULE = "port", "builtin.module"
 

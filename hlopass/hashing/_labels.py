@@ -15,9 +15,9 @@ from hlopass.hashing._defaults import MODULE, PORT, implied_comparison_types, is
 from hlopass.ir import MemoryKind, Module, Op, Port
 from hlopass.ir._attributes import entries_of, to_attribute, to_python
 from hlopass.ir._effects import has_own_effect, is_constraint
-from hlopass.ir._function import FRONTEND_ATTRIBUTES, MEMORY_KIND, PLACEMENT
 from hlopass.ir._jaxlib import attributes_of
 from hlopass.ir._mosaic import PALLAS_TARGET, canonical_payload
+from hlopass.ir._port import FRONTEND_ATTRIBUTES, MEMORY_KIND, PLACEMENT
 from hlopass.ir._references import may_refer_to_functions
 from hlopass.ir._types import types_of
 from hlopass.sharding._attributes import GSPMD, SHARDY, ShardingReader, result_sharding_attribute

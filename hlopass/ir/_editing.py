@@ -8,10 +8,11 @@ from jaxlib.mlir import ir
 
 from hlopass.ir._call_graph import erase_unused_functions
 from hlopass.ir._effects import Effects, is_constraint
-from hlopass.ir._function import ALIASED_OUTPUT, BY_ARGUMENT, BY_RESULT, Function, Port
+from hlopass.ir._function import BY_ARGUMENT, BY_RESULT, Function
 from hlopass.ir._locations import reporting_diagnostics
 from hlopass.ir._module import Module
 from hlopass.ir._op import Op, Value
+from hlopass.ir._port import ALIASED_OUTPUT, Port
 from hlopass.ir._types import tuple_elements, types_of
 from hlopass.ir._walk import blocks_of, clone_op, defining_op, inputs_of, is_used, ops_in, walk
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hlopass.ir._function import NAME
 from hlopass.ir._module import Module
+from hlopass.ir._port import NAME
 
 BUNDLE_MODULE = "functions/forward.bytecode"
 _METADATA = "functions/forward.meta"

@@ -12,8 +12,8 @@ from hlopass._errors import HlopassError, unknown_name
 from hlopass.annotations._normalizing import normalize
 from hlopass.annotations._survey import Style
 from hlopass.ir import MemoryKind, Module
-from hlopass.ir._function import NAME
 from hlopass.ir._jaxlib import new_context
+from hlopass.ir._port import NAME
 from hlopass.sharding._jax import mesh_from_jax
 from hlopass.sharding._mesh import Mesh
 from hlopass.splicing._mesh_bridge import place_kernel

@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 
 from hlopass.ir import Function, Port
 from hlopass.ir._editing import erase_dead_ops
-from hlopass.ir._function import ALIASED_OUTPUT, DONOR, NAME, NAME_ATTRIBUTES, STACKED_FROM
+from hlopass.ir._port import ALIASED_OUTPUT, DONOR, NAME, NAME_ATTRIBUTES, STACKED_FROM
 from hlopass.rolling._stacks import Stacks, stacked_sharding
 from hlopass.sharding._attributes import GSPMD, SHARDY
 

@@ -19,8 +19,8 @@ from hlopass.annotations._transfers import respell_memory_kinds
 from hlopass.ir import Function, MemoryKind, Module, Op
 from hlopass.ir._call_graph import CallGraph, erase_unused_functions, import_function
 from hlopass.ir._editing import erase_dead_ops, insert_call, pack, unpack
-from hlopass.ir._function import FRONTEND_ATTRIBUTES
 from hlopass.ir._module import SymbolNames
+from hlopass.ir._port import FRONTEND_ATTRIBUTES
 from hlopass.ir._types import describe_types, leaf_types, types_of
 from hlopass.sharding._attributes import GSPMD, SHARDY, ShardingReader
 from hlopass.sharding._mesh import Mesh

@@ -13,7 +13,7 @@ from hlopass.backend._arrays import from_torch
 from hlopass.ir import Function, Op, Value
 from hlopass.ir._editing import erase_dead_ops
 from hlopass.ir._effects import is_constraint
-from hlopass.ir._function import DONOR, NAME
+from hlopass.ir._port import DONOR, NAME
 from hlopass.sharding._attributes import CONSTRAINT_TARGET, GSPMD
 from hlopass.torch import _compat
 

@@ -1,0 +1,139 @@
+"""A function's arguments and results."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from jaxlib.mlir import ir
+
+from hlopass._errors import HlopassError, SourceLocation
+from hlopass.ir._attributes import Attributes, entries_of, to_attribute, to_python
+from hlopass.ir._locations import error_at, location_name, source_location
+from hlopass.ir._memory_kind import MemoryKind
+from hlopass.ir._op import Value
+
+if TYPE_CHECKING:
+    from hlopass.ir._function import Function
+
+NAME = "hlopass.name"
+NAME_ATTRIBUTES = (NAME, "jax.arg_info", "jax.result_info")
+MEMORY_KIND = "mhlo.memory_kind"
+FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
+PLACEMENT = "_xla_buffer_placement"
+ALIASED_OUTPUT = "tf.aliasing_output"
+DONOR = "jax.buffer_donor"
+STACKED_FROM = "hlopass.stacked_from"
+
+Row = dict[str, ir.Attribute]
+
+
+class Port:
+    """An argument or a result of a function."""
+
+    __slots__ = ("_table", "function", "index", "type")
+
+    def __init__(self, function: Function, table: str, index: int, type: ir.Type) -> None:
+        self.function = function
+        self.index = index
+        self.type = type
+        self._table = table
+
+    def __repr__(self) -> str:
+        return f"{'arg' if self.is_input else 'result'} {self.index} of @{self.function.symbol}"
+
+    @property
+    def is_input(self) -> bool:
+        return self._table == "arg_attrs"
+
+    @property
+    def attributes(self) -> Attributes:
+        return _PortAttributes(self)
+
+    @property
+    def value(self) -> Value:
+        """The block argument, or the value that is returned."""
+        values = self.function.block.arguments if self.is_input else self.function.terminator.raw.operands
+        return Value(values[self.index], self.function.module)
+
+    @property
+    def name(self) -> str | None:
+        """What the user's program calls it, where the module says."""
+        for key in NAME_ATTRIBUTES:
+            if name := self.attributes.get(key):
+                return str(name)
+        return location_name(self._mlir_location) if self.is_input else None
+
+    @property
+    def memory_kind(self) -> MemoryKind | None:
+        """The kind that is spelled out, in any spelling. Setting it writes the current one."""
+        attributes = self.attributes
+        spellings = [attributes.get(MEMORY_KIND), attributes.get(FRONTEND_ATTRIBUTES, {}).get(PLACEMENT)]
+        try:
+            kinds = {MemoryKind.parse(text) for text in spellings if text not in (None, "")}
+        except HlopassError as error:
+            raise self.error(f"{self}: {error.message}") from None
+        if len(kinds) > 1:
+            raise self.error(f"{self} is in both {spellings[0]} and {spellings[1]} memory")
+        return kinds.pop() if kinds else None
+
+    @memory_kind.setter
+    def memory_kind(self, kind: MemoryKind | None) -> None:
+        pop_frontend_attribute(self.attributes, PLACEMENT)
+        if kind is None:
+            self.attributes.discard(MEMORY_KIND)
+        else:
+            self.attributes[MEMORY_KIND] = MemoryKind.parse(kind).value
+
+    @property
+    def is_donated(self) -> bool:
+        return ALIASED_OUTPUT in self.attributes or bool(self.attributes.get(DONOR))
+
+    @property
+    def location(self) -> SourceLocation:
+        return source_location(self._mlir_location, self.function.module.source)
+
+    def error(self, message: str, *notes: str) -> HlopassError:
+        return error_at(self._mlir_location, self.function.module.source, message, notes)
+
+    @property
+    def _mlir_location(self) -> ir.Location:
+        return self.value.location if self.is_input and self.function.has_body else self.function.raw.location
+
+
+class _PortAttributes(Attributes):
+    def __init__(self, port: Port) -> None:
+        self._port = port
+
+    def _row(self) -> Row:
+        return self._port.function._rows(self._port._table)[self._port.index]
+
+    def raw(self, name: str) -> ir.Attribute | None:
+        return self._row().get(name)
+
+    def _names(self) -> list[str]:
+        return list(self._row())
+
+    def _store(self, name: str, value: Any) -> None:
+        function, table, row = self._port.function, self._port._table, self._row()
+        if value is None:
+            del row[name]
+        else:
+            row[name] = to_attribute(value, function.module.context, row.get(name))
+        if function._unstored is None:
+            function._store_rows(table, function._rows(table))
+        else:
+            function._unstored.add(table)
+
+
+def pop_frontend_attribute(attributes: Attributes, key: str) -> Any:
+    """Remove and return one entry of `mhlo.frontend_attributes`, or None."""
+    dictionary = attributes.raw(FRONTEND_ATTRIBUTES)
+    if not isinstance(dictionary, ir.DictAttr) or key not in dictionary:
+        return None
+    entries = entries_of(dictionary)
+    value = to_python(entries.pop(key))
+    if entries:
+        attributes[FRONTEND_ATTRIBUTES] = entries
+    else:
+        del attributes[FRONTEND_ATTRIBUTES]
+    return value
