@@ -6,7 +6,9 @@ FOLDER holds big/llama_train_8, big/llama_train_80, pairs, jax and torch.
 """
 
 import argparse
+import multiprocessing
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,6 +29,16 @@ SECTIONS = {
 }
 
 
+def print_section(name, corpus_folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["HLOPASS_CACHE_DIR"] = scratch
+        print(f"\n## {name}\n")
+        for index, row in enumerate(SECTIONS[name](corpus_folder, Path(scratch))):
+            print("| " + " | ".join(map(str, row)) + " |", flush=True)
+            if index == 0:
+                print("|---" * len(row) + "|")
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -45,13 +57,14 @@ def main():
     )
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     for name in options.sections or SECTIONS:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["HLOPASS_CACHE_DIR"] = scratch
-            print(f"\n## {name}\n")
-            for index, row in enumerate(SECTIONS[name](options.corpus.resolve(), Path(scratch))):
-                print("| " + " | ".join(map(str, row)) + " |", flush=True)
-                if index == 0:
-                    print("|---" * len(row) + "|")
+        # A process starts with its parent's peak memory, so no section may leave its imports to the next.
+        section = multiprocessing.get_context("spawn").Process(
+            target=print_section, args=(name, options.corpus.resolve())
+        )
+        section.start()
+        section.join()
+        if section.exitcode:
+            sys.exit(f"the section {name} failed")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def dispatch(corpus, scratch):
 
     def sharded(order):
         mesh = jax.sharding.Mesh(np.array(jax.devices())[order], ("x",))
-        return jax.device_put(np.ones(64, np.float32), jax.NamedSharding(mesh, jax.P("x")))
+        return jax.device_put(np.ones((8, 8), np.float32), jax.NamedSharding(mesh, jax.P("x")))
 
     def total(*arrays):
         return [sum(arrays[1:], arrays[0] * 2)]
@@ -33,9 +33,9 @@ def dispatch(corpus, scratch):
 
     yield "Arguments", "`Executable`, µs", "`jax.jit`, µs", "Ratio"
     for name, function, arguments in (
-        ("1 array, 1 device", total, [jax.numpy.ones(64)]),
-        ("100 arrays, 1 device", total, [jax.numpy.ones(64) for _ in range(100)]),
-        ("a typed key and an array", noise, [jax.random.key(0), jax.numpy.ones(64)]),
+        ("1 array, 1 device", total, [jax.numpy.ones((8, 8))]),
+        ("100 arrays, 1 device", total, [jax.numpy.ones((8, 8)) for _ in range(100)]),
+        ("a typed key and an array", noise, [jax.random.key(0), jax.numpy.ones((8, 8))]),
         ("1 array, 8 devices", total, [sharded(list(range(8)))]),
         ("100 arrays, 8 devices", total, [sharded(list(range(8))) for _ in range(100)]),
         ("1 array, 8 permuted devices", total, [sharded([3, 6, 1, 4, 7, 0, 5, 2])]),

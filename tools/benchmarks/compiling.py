@@ -46,7 +46,7 @@ def rolling(corpus, scratch):
 
 
 def fit(corpus, scratch):
-    yield "8B step", "Mesh", "Passes", "Seconds", "Memory per device"
+    yield "8B step", "Mesh", "Passes", "Memory per device"
     path = scratch / "step.mlir"
     for target, mesh, passes in (
         ("v5e:2x2", "data=2,model=2", ""),
@@ -59,4 +59,4 @@ def fit(corpus, scratch):
         cost = once(_compile(path, target), expected_status=None)
         report = json.loads(cost.output)
         memory = f"{report['memory']['total'] / 2**30:.1f} GiB" if report["fits"] else "does not fit"
-        yield target, mesh, f"`{passes}`" if passes else "", f"{cost.seconds:.0f}", memory
+        yield target, mesh, f"`{passes}`" if passes else "", memory
