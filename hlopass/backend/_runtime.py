@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ class Runtime:
             slot.layout = layout if len(slot.padded_shape) > 1 else None
         is_regular = not any(slot.is_irregular for slot in self._arguments)
         self._placing = Slot.place if is_regular else Slot.for_executable
+        self._fitting_forms: list[Any] | None = None
         kinds = _xla.result_memory_kinds(self._loaded, len(report.results))
         results = [
             Slot(f"result {index}", buffer, kind, report, devices)
@@ -63,7 +65,7 @@ class Runtime:
     def call(self, arrays: Sequence[Any]) -> list[Any]:
         try:
             results: list[Any] = self._loaded.execute_sharded(
-                self.place(arrays, self._placing)
+                self._for_executable(arrays)
             ).consume_with_handlers(self._handlers)
         except _xla.XlaError as error:
             for slot, array in zip(self._arguments, arrays):
@@ -75,6 +77,19 @@ class Runtime:
             return results
         with x64_enabled(True):
             return self._stacking.unstack_results(results)
+
+    def _for_executable(self, arrays: Sequence[Any]) -> list[Any]:
+        """Arrays like the last that needed no placing are recognised without a Python call for each."""
+        try:
+            forms = list(map(_xla.form_of, arrays))
+        except (AttributeError, RuntimeError):  # One is not a live array on a device.
+            return self.place(arrays, self._placing)
+        if forms == self._fitting_forms:
+            return list(arrays)
+        placed = self.place(arrays, self._placing)
+        if len(placed) == len(arrays) and all(map(operator.is_, placed, arrays)):
+            self._fitting_forms = forms
+        return placed
 
     def _stacked(self, arrays: Sequence[Any]) -> Sequence[Any]:
         count, unstacked = len(self._arguments), self._stacking.argument_count

@@ -115,6 +115,7 @@ def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[
 
 
 layout_of = operator.attrgetter("_pjrt_layout")
+form_of = operator.attrgetter("_pjrt_layout", "aval", "sharding")
 
 
 def with_layout(array: Any, pjrt_layout: Any) -> Any:
