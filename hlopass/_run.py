@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from hlopass.analysis import Survey
 from hlopass.errors import HlopassError, unknown_name
+from hlopass.formats import is_jax_program, parse
 from hlopass.ir import MemoryKind, Module, require_module
-from hlopass.jax import Binding, Bindings
+from hlopass.kernels import Binding, Bindings
 from hlopass.pipeline import (
     Context,
     Pass,
@@ -20,9 +22,13 @@ from hlopass.pipeline import (
 from hlopass.sharding import Mesh, Style
 from hlopass.targets import Target
 
+if TYPE_CHECKING:
+    from jax.export import Exported
+    from jax.stages import Lowered
+
 
 def run(
-    module: Module,
+    module: Module | Lowered | Exported,
     pipeline: PipelineSpec = "bridge",
     *,
     bind: Mapping[str, Binding] | None = None,
@@ -34,13 +40,14 @@ def run(
     target: str | None = None,
     after_pass: Callable[[PassRecord], None] | None = None,
 ) -> Module:
-    """Run passes on a copy of `module`, and return the copy.
+    """Run passes on a copy of `module`, and return the copy. It may also be JAX's `Lowered` or `Exported`.
 
     `pipeline` is a pipeline's name, a string such as `"a,b{option=value}"`, a pass, or a list of those. The
     other arguments are those of `hlopass run`. `bind` takes functions, modules, `jax.export.Exported` objects
     and the strings that `--bind` takes. `target` is not compiled for; the passes see it, and kernels are
     lowered for its platform.
     """
+    module = parse(module) if is_jax_program(module) else module
     require_module(module)
     if sharding is not None and sharding not in list(Style):
         raise unknown_name("sharding style", sharding, [style.value for style in Style])

@@ -193,3 +193,9 @@ def set_location(op: ir.Operation, location: ir.Location) -> ir.Operation | None
     for old_result, new_result in zip(op.results, new.results):
         old_result.replace_all_uses_with(new_result)
     return op
+
+
+def kept_arguments_and_platforms(lowered: Any) -> tuple[list[int], tuple[str, ...]]:
+    """Return which arguments a `jax.stages.Lowered` uses, and what it was lowered for."""
+    lowering = lowered._lowering
+    return sorted(lowering.compile_args["kept_var_idx"]), tuple(lowering._platforms)

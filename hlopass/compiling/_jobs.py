@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import hlopass
+from hlopass.analysis import Survey
 from hlopass.compiling._environment import compiler_versions, digest_of, machine_digest
-from hlopass.compiling._program import Program
+from hlopass.compiling._program import Program, meshes_in_use, process_tie
 from hlopass.compiling._refusals import check_custom_calls, check_process_tie
 from hlopass.compiling._settings import compiler_flags, jax_settings
+from hlopass.hashing import canonical_graph, hash_of
+from hlopass.ir import Module
 from hlopass.reports import Job
 from hlopass.targets import Target
 
@@ -56,3 +59,10 @@ def _attached(target: Target) -> list[str]:
 
     devices = devices_of(target, 1)
     return [devices[0].client.platform_version, *(f"{device.device_kind} {device!r}" for device in devices)]
+
+
+def shared_identity(module: Module) -> str | None:
+    """Return a digest that equal programs share, or None if no other process could use the executable."""
+    survey = Survey(module)
+    identity = (hash_of(canonical_graph(survey)), survey.style.value, meshes_in_use(survey))
+    return None if process_tie(module) else digest_of(identity)

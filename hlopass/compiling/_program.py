@@ -96,9 +96,7 @@ class Program:
 
         The hash omits the style and the meshes, which steer the partitioner.
         """
-        used = dict.fromkeys(each.mesh for each in self.survey.shardings if not each.mesh.is_stand_in)
-        meshes = sorted((tuple(mesh.shape.values()), tuple(mesh.devices)) for mesh in used)
-        return self.hash, self.style.value, tuple(self.mesh_shape), tuple(meshes)
+        return self.hash, self.style.value, tuple(self.mesh_shape), meshes_in_use(self.survey)
 
     @cached_property
     def process_tie(self) -> Op | None:
@@ -177,6 +175,12 @@ class Program:
         settings = Context(module.copy(), self._target)
         run_passes(build_built_in(",".join(steps)), settings, self._observe)
         return settings.module
+
+
+def meshes_in_use(survey: Survey) -> tuple[object, ...]:
+    """Return the sizes and the devices of each mesh, without its names."""
+    used = dict.fromkeys(each.mesh for each in survey.shardings if not each.mesh.is_stand_in)
+    return tuple(sorted((tuple(mesh.shape.values()), tuple(mesh.devices)) for mesh in used))
 
 
 def process_tie(module: Module) -> Op | None:

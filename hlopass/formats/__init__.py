@@ -3,6 +3,7 @@
 It is not part of the public API.
 """
 
+from hlopass.formats._jax_objects import is_jax_program as is_jax_program
 from hlopass.formats._reading import load as load
 from hlopass.formats._reading import parse as parse
 from hlopass.formats._reading import parse_into as parse_into

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jaxlib.mlir import ir
 
@@ -13,10 +14,16 @@ from hlopass.errors import HlopassError, SourceLocation
 from hlopass.formats import _hlo, _mlir
 from hlopass.formats._hlo_proto import FIELD_1
 from hlopass.formats._hlo_text import is_hlo_text
+from hlopass.formats._jax_objects import is_jax_program, read_jax_program
 from hlopass.formats._torch_bundle import BUNDLE_MODULE, apply_bundle_metadata, is_bundle
 from hlopass.ir import BYTECODE_MAGIC, Module, check_text_nesting
 from hlopass.support import StrPath, reporting_os_errors
 
+if TYPE_CHECKING:
+    from jax.export import Exported
+    from jax.stages import Lowered
+
+_UNNAMED = "<string>"
 _ZIP_MAGIC = b"PK\x03\x04"
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _SNIFFED_BYTES = 4096
@@ -39,8 +46,11 @@ def load(path: StrPath, *, freeze_weights: bool = False) -> Module:
     return module
 
 
-def parse(data: str | bytes, source: str = "<string>") -> Module:
-    """Read a module from MLIR or HLO text, or from the bytes of any supported file."""
+def parse(data: str | bytes | Lowered | Exported, source: str = _UNNAMED) -> Module:
+    """Read a module from MLIR or HLO text, the bytes of any supported file, or JAX's `Lowered` or
+    `Exported`."""
+    if is_jax_program(data):
+        return read_jax_program(mlir.new_context(), data, None if source == _UNNAMED else source)
     if not isinstance(data, str | bytes | bytearray | memoryview):
         raise TypeError(f"parse takes text or bytes, not a {type(data).__name__}; hlopass.load takes a path")
     encoded = data.encode(errors="surrogatepass") if isinstance(data, str) else bytes(data)

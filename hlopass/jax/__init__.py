@@ -4,23 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from hlopass.jax._bindings import Binding as Binding
-from hlopass.jax._bindings import Bindings as Bindings
 from hlopass.jax._emit import emit
 from hlopass.jax._export import NamedArguments as NamedArguments
 from hlopass.jax._export import Selection as Selection
 from hlopass.jax._export import export
-from hlopass.jax._python_kernel import PythonKernel as PythonKernel
+from hlopass.jax._intercept import intercept
 from hlopass.jax._splash import splash_gradients
-from hlopass.jax._statics import function_key as function_key
-from hlopass.jax._statics import static_key as static_key
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from hlopass.ir import Module
 
-__all__ = ["as_function", "emit", "export", "splash_gradients"]
+__all__ = ["as_function", "emit", "export", "intercept", "splash_gradients"]
 
 
 def as_function(module: Module) -> Callable[..., Any]:

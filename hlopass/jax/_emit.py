@@ -10,8 +10,7 @@ from jaxlib.mlir import ir
 from hlopass.analysis import ManualScopes, Survey
 from hlopass.errors import HlopassError
 from hlopass.ir import Module, Op, Value, types_of
-from hlopass.jax._python_kernel import PythonKernel
-from hlopass.jax._statics import function_key, static_key
+from hlopass.kernels import PythonKernel, function_key, static_key
 from hlopass.passes.splice import Splicer
 from hlopass.pipeline import RUNNING, KernelRequest
 from hlopass.rewrite import MATCHED_OP

@@ -11,6 +11,7 @@ import numpy as np
 from hlopass.compat.mlir import new_context
 from hlopass.errors import HlopassError, unknown_name
 from hlopass.ir import NAME, MemoryKind, Module
+from hlopass.kernels import lower
 from hlopass.passes.normalize_shardings import normalize
 from hlopass.passes.splice import place_kernel
 from hlopass.pipeline import KernelRequest
@@ -38,8 +39,6 @@ def export(
     or number; a static one, weights included, is baked in. `mesh` becomes the ambient mesh.
     """
     import jax
-
-    from hlopass.jax._lowering import lower
 
     if platform not in _PLATFORMS:
         raise unknown_name("platform", platform, _PLATFORMS)

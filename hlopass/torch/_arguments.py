@@ -11,7 +11,7 @@ import torch
 import torch_xla
 
 from hlopass.compat.pytorch import pytree
-from hlopass.jax import static_key
+from hlopass.kernels import static_key
 from hlopass.torch._tensors import numpy_dtype, xla_tensor
 
 

@@ -15,7 +15,7 @@ from hlopass.compat.mlir import new_context
 from hlopass.compat.tracing import tracing_context
 from hlopass.errors import HlopassError
 from hlopass.ir import Module
-from hlopass.jax import PythonKernel, function_key
+from hlopass.kernels import PythonKernel, function_key
 from hlopass.passes.splice import place_kernel
 from hlopass.pipeline import KernelRequest
 from hlopass.sharding import Mesh, mesh_from_torch_xla

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hlopass
-from hlopass.jax._statics import static_key
+from hlopass.kernels import static_key
 
 
 @dataclasses.dataclass

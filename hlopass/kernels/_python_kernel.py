@@ -8,6 +8,7 @@ from typing import Any
 
 from hlopass.errors import HlopassError, suggestion
 from hlopass.ir import Module, dtype_of, is_static, shape_of
+from hlopass.kernels._lowering import lower, raised_by_user
 from hlopass.pipeline import KernelRequest
 from hlopass.sharding import Mesh
 
@@ -25,7 +26,6 @@ class PythonKernel:
         self._platform = platform
 
     def instantiate(self, request: KernelRequest) -> Module:
-        from hlopass.jax._lowering import raised_by_user
 
         for type in request.operands:
             if not is_static(type):
@@ -54,7 +54,6 @@ class PythonKernel:
         import jax
 
         from hlopass.compat.tracing import abstract_mesh
-        from hlopass.jax._lowering import lower
 
         def kernel(*operands: Any) -> Any:
             return function(*operands, **request.statics)

@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import jax
 from jaxlib.mlir import ir
 
-from hlopass.compat import tracing
 from hlopass.errors import HlopassError
 from hlopass.formats import parse_into
 from hlopass.ir import Module
@@ -33,6 +31,10 @@ def lower(
 
     With `manual_axes`, `function` sees one device's part, and is wrapped in a stand-in manual region.
     """
+    import jax
+
+    from hlopass.compat import tracing
+
     if manual_axes:
         whole = jax.sharding.PartitionSpec()
         function = jax.shard_map(

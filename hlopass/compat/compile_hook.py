@@ -1,0 +1,100 @@
+"""The private names of jax by which a program is caught on its way to the compiler."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import compilation_cache, compiler, config
+from jaxlib.mlir import ir
+
+from hlopass.errors import HlopassError
+
+_HOOKED = "compile_or_get_cached"
+_HOOKED_PARAMETERS = ["backend", "computation", "devices", "compile_options"]
+_CACHE_KEY: ContextVar[str | None] = ContextVar("cache_key", default=None)
+_LOCK = threading.Lock()
+
+
+class Request(NamedTuple):
+    """What JAX is about to compile."""
+
+    module: ir.Module
+    platform: str
+    uses_shardy: bool
+
+
+class Answer(NamedTuple):
+    bytecode: bytes
+    cache_key: str | None
+    """It stands for the module in JAX's persistent cache. With None, JAX hashes the module itself."""
+
+
+Rewriter = Callable[[Request], Answer]
+
+
+class Hook:
+    """Each rewriter has a setting of its own, which JAX adds to the key of all that it traces and
+    compiles."""
+
+    def __init__(self) -> None:
+        self._rewriters: dict[int, Rewriter] = {}
+        # Older jax has no setting for users. It has the profile version in its keys, and ignores a negative
+        # one.
+        make_setting = getattr(jax, "make_user_context", None)
+        self._setting = make_setting(0) if make_setting else config.jax_xla_profile_version
+
+    def register(self, rewriter: Rewriter) -> int:
+        with _LOCK:
+            if not self._rewriters:
+                self._install()
+            token = -1 - len(self._rewriters)
+            self._rewriters[token] = rewriter
+            return token
+
+    def activate(self, token: int) -> Any:
+        """Return a context manager within which this thread's programs go to the token's rewriter."""
+        return self._setting(token)
+
+    def _install(self) -> None:
+        compile_as_ever: Any = getattr(compiler, _HOOKED, None)
+        key_as_ever: Any = getattr(compilation_cache, "get_cache_key", None)
+        is_present = callable(compile_as_ever) and callable(key_as_ever)
+        if not is_present or list(inspect.signature(compile_as_ever).parameters)[:4] != _HOOKED_PARAMETERS:
+            raise HlopassError(
+                f"jax {jax.__version__} lacks the {compiler.__name__}.{_HOOKED} that hlopass hooks",
+                notes=["intercept is tested with jax 0.7.1, 0.10.2 and 0.12.1"],
+            )
+
+        def compile(
+            backend: Any, computation: Any, devices: Any, options: Any, *rest: Any, **named: Any
+        ) -> Any:
+            key = None
+            if rewriter := self._rewriters.get(self._setting.value):
+                uses_shardy = options.executable_build_options.use_shardy_partitioner
+                with self.activate(0):  # A pass may use JAX too.
+                    bytecode, key = rewriter(Request(computation, backend.platform, uses_shardy))
+                computation = ir.Module.parse(bytecode, computation.context)
+            token = _CACHE_KEY.set(key)
+            try:
+                return compile_as_ever(backend, computation, devices, options, *rest, **named)
+            finally:
+                _CACHE_KEY.reset(token)
+
+        def get_cache_key(module: ir.Module, *rest: Any, **named: Any) -> Any:
+            key = _CACHE_KEY.get()
+            if key and not config.compilation_cache_include_metadata_in_key.value:
+                module = ir.Module.parse(
+                    f'module @hlopass attributes {{hlopass.key = "{key}"}} {{}}', module.context
+                )
+            return key_as_ever(module, *rest, **named)
+
+        setattr(compiler, _HOOKED, compile)
+        compilation_cache.get_cache_key = get_cache_key
+
+
+HOOK = Hook()

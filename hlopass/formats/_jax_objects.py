@@ -1,0 +1,33 @@
+"""The module inside a `jax.stages.Lowered` or a `jax.export.Exported`."""
+
+from __future__ import annotations
+
+import io
+import sys
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from hlopass.compat import mlir
+from hlopass.formats._mlir import read_bytecode
+from hlopass.ir import CallingConvention, Module
+
+
+def is_jax_program(value: object) -> bool:
+    """If nothing has imported a class, the value is not one of its objects."""
+    classes = (("jax.stages", "Lowered"), ("jax.export", "Exported"))
+    return any(isinstance(value, getattr(sys.modules.get(home), name, ())) for home, name in classes)
+
+
+def read_jax_program(context: ir.Context, program: Any, source: str | None) -> Module:
+    if hasattr(program, "mlir_module_serialized"):
+        data, name = program.mlir_module_serialized, program.fun_name
+        kept, platforms = program.module_kept_var_idx, program.platforms
+    else:
+        lowered, stream = program.compiler_ir("stablehlo").operation, io.BytesIO()
+        lowered.write_bytecode(stream)
+        data, name = stream.getvalue(), lowered.attributes["sym_name"].value
+        kept, platforms = mlir.kept_arguments_and_platforms(program)
+    module = read_bytecode(context, data, source or name)
+    CallingConvention(program.in_tree.num_leaves, tuple(kept), tuple(platforms)).record(module)
+    return module

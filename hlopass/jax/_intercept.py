@@ -1,0 +1,106 @@
+"""Sends the programs that JAX compiles through the passes."""
+
+from __future__ import annotations
+
+import io
+import logging
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from hlopass._run import run
+from hlopass.errors import HlopassError, abridged
+from hlopass.formats import parse
+from hlopass.ir import STACKED_FROM, Module
+from hlopass.kernels import Binding, static_key
+from hlopass.pipeline import Pass, PipelineSpec, build_pipeline
+
+if TYPE_CHECKING:
+    from hlopass.compat.compile_hook import Answer, Request
+
+_LOG = logging.getLogger("hlopass.intercept")
+_LISTED_CAUSES = 5
+_TOKENS: dict[Hashable, int] = {}
+
+
+@contextmanager
+def intercept(
+    pipeline: PipelineSpec = "bridge", *, bind: Mapping[str, Binding] | None = None, explain: bool = False
+) -> Iterator[None]:
+    """Run the passes on every program that this thread has JAX compile. It also decorates a function.
+
+    Blocks with equal arguments share what they compiled, and share nothing with code outside them. With
+    `explain`, the logger `hlopass.intercept` warns of each function that is compiled again, and says why.
+    """
+    from hlopass.compat.compile_hook import HOOK
+
+    passes, bindings = build_pipeline(pipeline, None), dict(bind or {})
+    key = (static_key(passes), *((name, _binding_key(each)) for name, each in bindings.items()), explain)
+    if key not in _TOKENS:
+        _TOKENS[key] = HOOK.register(_Rewriter(passes, bindings, explain))
+    with HOOK.activate(_TOKENS[key]):
+        yield
+
+
+def _binding_key(binding: Any) -> Hashable:
+    """The rewriter keeps the binding alive, so its id is not used again."""
+    return binding if isinstance(binding, str) else id(binding)
+
+
+class _Rewriter:
+    def __init__(self, passes: list[Pass], bindings: Mapping[str, Binding], explain: bool) -> None:
+        self._passes, self._bindings, self._explain = passes, bindings, explain
+        self._latest: dict[str, Module] = {}
+
+    def __call__(self, request: Request) -> Answer:
+        from hlopass.compat.compile_hook import Answer
+        from hlopass.compiling import shared_identity
+
+        stream = io.BytesIO()
+        request.module.operation.write_bytecode(stream)
+        name = request.module.operation.attributes["sym_name"].value
+        before = parse(stream.getvalue(), name)
+        if self._explain:
+            self._explain_recompile(name, before)
+        target = request.platform if request.platform in ("cpu", "tpu") else "gpu"
+        # A binding that matches no site is an error, and most programs of a script have none.
+        sites = before._custom_call_targets()
+        after = run(
+            before,
+            self._passes,
+            bind={site: each for site, each in self._bindings.items() if site in sites},
+            sharding=None if request.uses_shardy else "gspmd",
+            target=target,
+        )
+        _require_same_signature(before, after)
+        return Answer(after._native_bytecode(), shared_identity(after))
+
+    def _explain_recompile(self, name: str, module: Module) -> None:
+        from hlopass.hashing import diff
+
+        if earlier := self._latest.get(name):
+            causes = [str(each) for each in diff(earlier, module)] or [
+                "the program is the same, so JAX saw a new function object, static argument or placement"
+            ]
+            more = [f"and {len(causes) - _LISTED_CAUSES} more"] * (len(causes) > _LISTED_CAUSES)
+            _LOG.warning("%s is compiled again:\n  %s", name, "\n  ".join([*causes[:_LISTED_CAUSES], *more]))
+        self._latest[name] = module
+
+
+def _require_same_signature(before: Module, after: Module) -> None:
+    """JAX has already decided what it passes, what it donates and what it gets back."""
+    old, new = (
+        [(str(port), str(port.type), port.is_donated) for port in module.main.ports]
+        for module in (before, after)
+    )
+    if old != new:
+        is_stacked = any(STACKED_FROM in port.attributes for port in after.main.ports)
+        raise HlopassError(
+            f"the passes changed the signature of {before.source}, which JAX could then not call",
+            before.error("").location,
+            [
+                f"it was {abridged(str(before.main.type))}",
+                f"it is {abridged(str(after.main.type))}",
+                *["optimize stacks arguments; name its passes, and leave stack-arguments out"] * is_stacked,
+            ],
+        )

@@ -1,0 +1,134 @@
+import logging
+from functools import partial
+
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hlopass
+from hlopass.dialects import stablehlo
+from hlopass.jax import intercept
+from support import run_python
+
+X = np.arange(8, dtype=np.float32)
+
+
+@hlopass.pattern("stablehlo.sine")
+def sine_to_cosine(op):
+    """It changes results, so a test can tell whether a program went through it."""
+    return stablehlo.cosine(op.operands[0])
+
+
+def test_inside_and_outside_share_no_executable():
+    function = jax.jit(lambda x: jnp.sin(x))
+    for _ in range(2):
+        for call in (function, jnp.sin):
+            np.testing.assert_allclose(call(X), np.sin(X), atol=1e-6)
+            with intercept(sine_to_cosine):
+                np.testing.assert_allclose(call(X), np.cos(X), atol=1e-6)
+                with intercept("cse"):
+                    np.testing.assert_allclose(call(X), np.sin(X), atol=1e-6)
+
+
+def test_equal_blocks_compile_once():
+    traces = []
+
+    @intercept("simplify")
+    @jax.jit
+    def function(x):
+        traces.append(x)
+        return x + 1
+
+    assert [function(X)[0], function(X)[0], len(traces)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("pipeline", ["bridge", "simplify", "optimize"])
+def test_transforms_donation_meshes_and_callbacks_work_as_ever(pipeline):
+    mesh, seen = jax.sharding.Mesh(np.array(jax.devices())[[3, 6, 1, 4, 7, 0, 5, 2]], "data"), []
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(state, unused, x):
+        jax.debug.callback(seen.append, x.sum())
+        x = jax.shard_map(
+            lambda a: a + jax.lax.axis_index("data"),
+            mesh=mesh,
+            out_specs=jax.P("data"),
+            in_specs=jax.P("data"),
+        )(x)
+        return {"w": state["w"] - jax.vmap(jax.grad(lambda w, a: (w * a) ** 2))(state["w"], x)}
+
+    state, x = jax.device_put(({"w": np.ones(8, np.float32)}, X), jax.NamedSharding(mesh, jax.P("data")))
+    with intercept(pipeline):
+        new = step(state, 1, x)
+    jax.effects_barrier()
+    assert new["w"].tolist() == (1 - 8 * X**2).tolist()
+    assert (new["w"].sharding, state["w"].is_deleted(), seen) == (x.sharding, True, [28])
+
+
+def test_a_site_is_bound_in_the_programs_that_have_it():
+    with intercept(bind={"my.scale": lambda x: x * 3}):
+        assert jax.ffi.ffi_call("my.scale", jax.ShapeDtypeStruct((8,), "float32"))(jnp.negative(X))[1] == -3
+
+
+def test_a_changed_signature_is_refused():
+    def layers(x, weights):
+        for each in weights:
+            x = jnp.tanh(x @ each) + x
+        return x
+
+    with (
+        intercept("roll-layers{stack-arguments}"),
+        pytest.raises(hlopass.HlopassError, match="changed the signature of jit_layers"),
+    ):
+        jax.jit(layers)(np.ones((4, 4)), [np.ones((4, 4))] * 6)
+
+
+def test_a_recompile_is_explained(caplog):
+    @partial(jax.jit, static_argnums=1)
+    def scaled(x, scale):
+        return x * scale
+
+    with intercept("cse", explain=True), caplog.at_level(logging.WARNING, "hlopass.intercept"):
+        for arguments in [(X, 2.5), (X, 2.5), (X, 3.5), (X[:4], 3.5)]:
+            scaled(*arguments)
+    constant, shape = caplog.messages
+    assert all(each in constant for each in ("jit_scaled is compiled again", "2.5", "3.5"))
+    assert "arg 0" in shape
+
+
+def test_the_persistent_cache_hits_a_renamed_function(tmp_path):
+    run_python(
+        f"""
+        import os, jax, numpy as np, hlopass
+        from jax._src import compiler
+
+        jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        def first(x): return x * 2
+        def renamed(y): return y * 2
+        def other(x): return x * 3
+
+        hook = vars(compiler).pop("compile_or_get_cached")
+        try:
+            hlopass.jax.intercept().__enter__()
+        except hlopass.HlopassError as error:
+            assert jax.__version__ in str(error)
+        else:
+            raise AssertionError("a missing hook went unnoticed")
+        compiler.compile_or_get_cached = hook
+
+        with hlopass.jax.intercept():
+            for function, result, count in [(first, 2, 1), (renamed, 2, 1), (other, 3, 2)]:
+                assert float(jax.jit(function)(np.float32(1))) == result
+                assert len(entries := os.listdir({str(tmp_path)!r})) == count, entries
+        """
+    )
+
+
+@pytest.mark.parametrize("stage", [lambda f: f.lower, jax.export.export], ids=["lowered", "exported"])
+def test_parse_and_run_take_what_jax_staged(stage):
+    staged = stage(jax.jit(lambda unused, x: x * 2))(X[:2], X)
+    assert len(hlopass.parse(staged).main.inputs) == 1
+    assert hlopass.compile(hlopass.run(staged), cache=False)(X[:2], X)[0].tolist() == (X * 2).tolist()
