@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from hlopass.compat import forks as _forks  # noqa: F401  It must be watching before the first fork.
 
 if TYPE_CHECKING:
+    from hlopass import jax as jax
+    from hlopass import torch as torch
     from hlopass._run import run
     from hlopass.checking import Adapted, Comparison, ResultComparison, check
     from hlopass.compiling import Executable, compile, estimate, load_executable

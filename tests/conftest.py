@@ -24,8 +24,11 @@ settings.load_profile("seeded")
 
 # CI names here the packages whose absence is a failure and not a skip.
 _REQUIRED = os.environ.get("HLOPASS_TEST_REQUIRE", "").split(",")
-_MISSING = [name for name in ("libtpu", "torch_xla") if importlib.util.find_spec(name) is None]
-collect_ignore = ["torch"] if "torch_xla" in _MISSING else []
+_MISSING = [
+    name for name in ("libtpu", "torch_xla", "transformers") if importlib.util.find_spec(name) is None
+]
+_NEEDS = {"torch": "torch_xla", "torch/test_stock_models.py": "transformers"}
+collect_ignore = [path for path, name in _NEEDS.items() if name in _MISSING]
 
 
 def pytest_configure():

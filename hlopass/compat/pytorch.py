@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch_xla
@@ -127,3 +127,17 @@ def scope(name: str) -> Iterator[None]:
         yield
     finally:
         del pusher
+
+
+def parameters_of(module: Any) -> dict[str, Any]:
+    """Return the dictionary in which a module keeps its own parameters."""
+    return cast("dict[str, Any]", module._parameters)
+
+
+def buffers_of(module: Any) -> dict[str, Any]:
+    return cast("dict[str, Any]", module._buffers)
+
+
+def has_started() -> bool:
+    """Whether torch_xla has opened its devices."""
+    return bool(_XLAC._xla_runtime_is_initialized())

@@ -17,6 +17,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from hlopass.compat import tracing
+from hlopass.compat.mlir import load_rare_dialects
 from hlopass.errors import HlopassError
 
 XlaError = jax.errors.JaxRuntimeError
@@ -93,8 +94,14 @@ def compile_bytecode(bytecode: bytes, devices: Sequence[Any], wanted: Options, *
     compile = client.compile_and_load if load else client.compile
     options = _compile_options(devices, wanted)
     with mlir.make_ir_context():
-        module = bytecode if jax.__version_info__ < (0, 7, 2) else ir.Module.parse(bytecode)
+        module = bytecode if jax.__version_info__ < (0, 7, 2) else _parsed(bytecode)
         return compile(module, xla_client.DeviceList(tuple(devices)), options)
+
+
+def _parsed(bytecode: bytes) -> ir.Module:
+    if b"quant" in bytecode:
+        load_rare_dialects(ir.Context.current)
+    return ir.Module.parse(bytecode)
 
 
 def serialize(executable: Any, devices: Sequence[Any], *, is_loaded: bool) -> bytes:

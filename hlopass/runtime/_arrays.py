@@ -58,6 +58,14 @@ def from_torch(tensor: Any) -> Array:
     return raw.view(dtype_named(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
 
 
+def to_torch(array: Array) -> Any:
+    import torch
+
+    raw = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
+    dtype = getattr(torch, array.dtype.name)
+    return raw.view(dtype).reshape(array.shape) if array.size else torch.empty(array.shape, dtype=dtype)
+
+
 def read_inputs(path: StrPath, signatures: Sequence[Sequence[Buffer | None]]) -> list[Array]:
     """Read the arguments for one of `signatures`, in which None stands for an argument that is ignored."""
     place = SourceLocation(str(path))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,13 @@ from hlopass.errors import HlopassError
 from hlopass.ir import dtype_named
 from hlopass.reports import Buffer
 from hlopass.runtime._arrays import host_array
+
+
+def original_numbers(buffers: Sequence[Buffer]) -> list[tuple[int, ...]]:
+    """Return, for each buffer, the numbers that its contents had before they were stacked."""
+    layered = {index for buffer in buffers for index in buffer.stacked_from or ()}
+    plain = (index for index in itertools.count() if index not in layered)
+    return [buffer.stacked_from or (next(plain),) for buffer in buffers]
 
 
 def unstacked(buffers: Sequence[Buffer]) -> list[Buffer]:

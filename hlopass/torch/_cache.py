@@ -8,9 +8,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
+
 from hlopass.hashing import canonical_hash
 from hlopass.ir import Module
 from hlopass.torch._modules import Computation
+from hlopass.torch._operator import as_operator
+from hlopass.torch._tensors import ResultTypes, result_types
+
+_REAL_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class CacheInfo(NamedTuple):
@@ -25,8 +31,14 @@ class CacheInfo(NamedTuple):
 class Trace(NamedTuple):
     """It holds nothing of the function or of its static arguments."""
 
-    run: Callable[[list[Any]], list[Any]]
+    add_to_graph: Callable[[list[Any]], list[Any]]
+    result_types: ResultTypes
     result_tree: Any
+
+    def run(self, tensors: list[Any]) -> list[Any]:
+        if all(type(each) in _REAL_TENSORS for each in tensors):
+            return self.add_to_graph(tensors)
+        return as_operator(self.add_to_graph, self.result_types, tensors)
 
 
 class TraceCache:
@@ -48,7 +60,7 @@ class TraceCache:
             digest = canonical_hash(module)
             computation = self._computations.get(digest) or Computation(module)
             self._computations[digest] = computation
-            found = self._traces[key] = Trace(computation, result_tree)
+            found = self._traces[key] = Trace(computation, result_types(module), result_tree)
             if len(self._traces) > self._maxsize:
                 self._traces.popitem(last=False)
             return found

@@ -12,27 +12,24 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
+from hlopass.torch._state import weights_of
 
-_ADVICE = (
-    "pass the tensors as arguments or in an nn.Module; make any optimizer inside the function, "
-    "and fill its state from arguments too"
-)
+_ADVICE = "pass it in state, as in state=(model, optimizer), or as an argument"
 
 
 @contextmanager
-def protecting_live_tensors(inputs: Sequence[Any]) -> Iterator[None]:
+def protecting_live_tensors(inputs: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[None]:
     """The next sync computes every live tensor, and cannot compute one that depends on a stand-in."""
-    live = [
-        each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_xla
-    ]
+    existing = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    live = [each for each in existing if each.is_xla]
     gradients = [(each, each.grad) for each in live if each.is_leaf and each.requires_grad]
     saved = [
         (each, pytorch.version_of(each), each.detach().clone()) for each in live if not each.is_inference()
     ]
-    originals = set(map(id, inputs))
+    outer = set(map(id, [*inputs, *(each for each in existing if not each.is_xla)]))
 
     def refuse_outer_optimizer(optimizer: Any, *_: Any) -> None:
-        if any(id(each) in originals for group in optimizer.param_groups for each in group["params"]):
+        if optimizer not in optimizers and not outer.isdisjoint(map(id, weights_of(optimizer))):
             raise HlopassError("the function steps an optimizer that was made outside it", notes=[_ADVICE])
 
     for tensor, _ in gradients:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,10 @@ _LIBRARIES = ("hlopass", "torch", "torch_xla")
 _STARTING_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
+def is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
 class _Place(NamedTuple):
     file: str
     line: int
@@ -34,10 +39,10 @@ class _Place(NamedTuple):
 
 
 class Places(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, model: Any) -> None:
+    def __init__(self, paths: Mapping[int, str]) -> None:
         super().__init__()
         self._places: dict[_Place, int] = {}
-        self._paths = {} if model is None else {id(each): path for path, each in model.named_modules()}
+        self._paths = dict(paths)
         self._running: list[str] = []
         self._hooked: set[Any] = set()
 
@@ -49,7 +54,6 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
             pytorch.keeping_scopes(),
             # Autograd may have no thread for an XLA device, and scopes belong to one thread anyway.
             torch.autograd.set_multithreading_enabled(False),
-            self,
         ):
             try:
                 yield
@@ -92,7 +96,7 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
 
     def _here(self) -> _Place:
         frame = inspect.currentframe()
-        while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        while frame and frame.f_back and is_library(frame):
             frame = frame.f_back
         assert frame
         return _Place(frame.f_code.co_filename, frame.f_lineno, self._running[-1] if self._running else "")

@@ -6,7 +6,7 @@ torch_xla's own arguments are whatever data its traversal met: lifted scalars, c
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
@@ -14,38 +14,29 @@ from hlopass.ir import DONOR, NAME, Function, Op, Value
 from hlopass.rewrite import erase_dead_ops
 from hlopass.runtime import from_torch
 from hlopass.sharding import GSPMD, Style, constrain, is_constraint, parse
+from hlopass.torch._seeds import derive_seeds
+from hlopass.torch._stand_ins import STAND_IN, Input
 from hlopass.torch._tensors import type_of
-
-STAND_IN = "hlopass.input"
-
-
-class Input(NamedTuple):
-    name: str
-    tensor: Any
-    is_donated: bool
-    is_frozen: bool
+from hlopass.torch._tracing import Traced
 
 
-class Traced(NamedTuple):
-    bytecode: bytes
-    """It returns the function's results, and then each stand-in as the function left it."""
-    result_names: list[str]
-    data: list[tuple[int, Any]]
-    """The id and tensor behind each of its arguments."""
-
-
-def arrange_signature(main: Function, inputs: Sequence[Input], traced: Traced) -> dict[int, int]:
+def arrange_signature(main: Function, traced: Traced) -> tuple[list[Input], dict[int, int]]:
     """Rewrite the signature.
 
-    Return, for each argument that is updated, the number of its new value's result.
+    Return the inputs that are arguments and, for each that is updated, the number of its new value's result.
     """
+    inputs = traced.inputs
     calls = {
         int(op.attributes["backend_config"]): op for op in main.find("stablehlo.custom_call", target=STAND_IN)
     }
     shardings = [_take_sharding(calls.get(index), each) for index, each in enumerate(inputs)]
     updates = _arrange_results(main, inputs, traced.result_names, calls)
 
-    seeds = [port for port, (id, _) in zip(main.inputs, traced.data) if id == pytorch.random_seed_id()]
+    seeds = [
+        (port, int(seed))
+        for port, (id, seed) in zip(main.inputs, traced.data)
+        if id == pytorch.random_seed_id()
+    ]
     for port, (id, tensor) in zip(main.inputs, traced.data, strict=True):
         if id != pytorch.random_seed_id():
             _bake_in(port.value, tensor, port.attributes.get(GSPMD), main.first_op)
@@ -61,15 +52,20 @@ def arrange_signature(main: Function, inputs: Sequence[Input], traced: Traced) -
     for (index, _, _), argument in zip(kept, arguments):
         if index in calls:
             calls[index].result.replace_uses_with(argument)
+    if seeds:
+        derive_seeds(main, seeds, traced.first_seed, main.add_input(seeds[0][0].type))
     erase_dead_ops(main.module)
-    main.keep_inputs([*range(first, first + len(kept)), *(port.index for port in seeds)])
+    main.keep_inputs(range(first, len(main.inputs)))
     with main.batch():
-        for port, (_, each, sharding) in zip(main.inputs, kept):
+        for port, (index, each, sharding) in zip(main.inputs, kept):
             port.attributes.update({NAME: each.name} | ({GSPMD: sharding} if sharding else {}))
-            port.attributes.update({DONOR: True} if each.is_donated else {})
+            port.attributes.update(
+                {DONOR: True} if each.is_donated or (each.is_state and index in updates) else {}
+            )
         for port in main.inputs[len(kept) :]:
             port.attributes[NAME] = "rng_seed"
-    return {number: updates[index] for number, (index, _, _) in enumerate(kept) if index in updates}
+    updated = {number: updates[index] for number, (index, _, _) in enumerate(kept) if index in updates}
+    return [each for _, each, _ in kept], updated
 
 
 def _take_sharding(call: Op | None, input: Input) -> str | None:

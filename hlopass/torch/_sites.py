@@ -16,10 +16,10 @@ import torch
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
 from hlopass.hashing import canonical_hash
-from hlopass.ir import Module, dtype_of, shape_of, tensor_type
+from hlopass.ir import Module, tensor_type
 from hlopass.sharding import Mesh
 from hlopass.torch._cache import Trace
-from hlopass.torch._tensors import spare_operand, torch_dtype, without_gradient, xla_tensor
+from hlopass.torch._tensors import result_types, spare_operand, without_gradient, xla_tensor
 
 RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
@@ -77,10 +77,10 @@ class Recording:
                 self._targets[digest] = next(each for each in names if each not in self.kernels)
                 self.kernels[self._targets[digest]] = kernel
             target = self._targets[digest]
-            types = [(shape_of(type), torch_dtype(dtype_of(type))) for type in kernel.main.type.results]
+            types = result_types(kernel)
 
             def run(tensors: list[Any]) -> list[Any]:
                 return pytorch.custom_call(target, tensors or [spare_operand()], types, "") if types else []
 
-            self._traces[key] = Trace(run, result_tree)
+            self._traces[key] = Trace(run, types, result_tree)
         return self._traces[key]

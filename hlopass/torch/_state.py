@@ -1,53 +1,99 @@
-"""Makes an exported step give its state back as it took it, so that the next call copies nothing."""
+"""Finds and names the state of a step: the tensors that it keeps from one call to the next.
+
+They are the weights and buffers of its modules, the state of its optimizers, and any tensors given by
+themselves.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-from hlopass.dialects import ir
-from hlopass.ir import Module, Port
-from hlopass.sharding import SHARDY, Sharding, Style, is_constraint, meshes_of, set_shardings
+import torch
+from torch.optim.lr_scheduler import LRScheduler
 
-
-def keep_state_in_place(module: Module, updates: Mapping[int, int]) -> None:
-    """`updates` gives the result that holds the new value of each argument that is changed in place."""
-    main = module.main
-    mesh = next((each for each in meshes_of(module).values() if each.size > 1), None)
-    with main.batch():
-        inputs, outputs = main.inputs, main.outputs
-        for index, result in {**_likely_updates(inputs, outputs, updates), **updates}.items():
-            old, new = inputs[index], outputs[result]
-            if (
-                mesh and old.is_donated and SHARDY not in old.attributes
-            ):  # torch_xla replicates what is unmarked.
-                everywhere = Sharding().with_rank(len(old.value.shape)).on(mesh)
-                set_shardings(old, [everywhere], Style.SHARDY)
-            if SHARDY in old.attributes:
-                new.attributes[SHARDY] = old.attributes.raw(SHARDY)
-            if old.is_donated and index in updates:
-                old.donate(new)
+from hlopass.compat import pytorch
+from hlopass.compat.pytorch import pytree
+from hlopass.errors import HlopassError
 
 
-def _likely_updates(
-    inputs: Sequence[Port], outputs: Sequence[Port], known: Mapping[int, int]
-) -> dict[int, int]:
-    """A function may also return new values. Donors pair with them in order, where their types match up."""
-    by_type: dict[ir.Type, tuple[list[int], list[int]]] = {}
-    for port in inputs:
-        if port.is_donated and port.index not in known:
-            by_type.setdefault(port.type, ([], []))[0].append(port.index)
-    taken = set(known.values())
-    for port in outputs:
-        if port.type in by_type and port.index not in taken and not _is_marked(port):
-            by_type[port.type][1].append(port.index)
-    return {
-        donor: result
-        for donors, results in by_type.values()
-        if len(donors) == len(results)
-        for donor, result in zip(donors, results)
-    }
+@dataclass
+class Entry:
+    tensor: Any
+    names: list[str] = field(default_factory=list)
+    """A tied weight has several. The first is the one that the module uses."""
+    holders: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    """The dictionaries in which its owners keep it, each with the key."""
+    weight: Any = None
+    """If it is an optimizer's state, the weight that it is about."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
 
-def _is_marked(result: Port) -> bool:
-    producer = result.value.producer
-    return SHARDY in result.attributes or (producer is not None and is_constraint(producer))
+class State:
+    def __init__(self, members: Any, root: Any = None) -> None:
+        """`root` is a module that is itself the traced function."""
+        self.optimizers: list[Any] = []
+        self._tensors: dict[str, Any] = {}
+        modules: dict[str, Any] = {}
+        for path, member in pytree.tree_leaves_with_path(members):
+            name = pytree.keystr(path).translate({ord("["): ".", ord("]"): "", ord("'"): ""})[1:]
+            if isinstance(member, torch.nn.Module):
+                modules |= {} if member is root else {name: member}
+            elif isinstance(member, torch.optim.Optimizer):
+                self.optimizers.append(member)
+            elif isinstance(member, torch.Tensor):
+                self._tensors[f"state.{name}".rstrip(".")] = member
+            elif not isinstance(member, LRScheduler | None):
+                raise HlopassError(
+                    f"state takes modules, optimizers and tensors, and not a {type(member).__name__}"
+                )
+        if root is not None or len(modules) == 1:
+            modules = {"": root, **modules} if root is not None else {"": next(iter(modules.values()))}
+        self.roots = modules
+        """The modules by the prefix of their weights' names. One alone has none."""
+
+    def modules(self) -> Iterator[tuple[str, Any]]:
+        for prefix, root in self.roots.items():
+            yield from root.named_modules(prefix=prefix, remove_duplicate=False)
+
+    def groups(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield each optimizer's parameter groups, with their names."""
+        for number, optimizer in enumerate(self.optimizers):
+            for index, group in enumerate(optimizer.param_groups):
+                yield f"optimizer{number or ''}.param_groups[{index}]", group
+
+    def entries(self) -> list[Entry]:
+        """Look afresh, since loading a checkpoint replaces an optimizer's tensors."""
+        found: dict[int, Entry] = {}
+
+        def note(name: str, tensor: Any, weight: Any = None) -> Entry:
+            entry = found.setdefault(id(tensor), Entry(tensor, weight=weight))
+            entry.names.append(name)
+            return entry
+
+        modules = list(self.modules())
+        for holder_of in (pytorch.parameters_of, pytorch.buffers_of):
+            for path, module in modules:
+                for key, tensor in (holder := holder_of(module)).items():
+                    if tensor is not None:
+                        note(f"{path}.{key}" if path else key, tensor).holders.append((holder, key))
+        for name, tensor in self._tensors.items():
+            note(name, tensor)
+        for name, group in self.groups():
+            for index, weight in enumerate(group["params"]):
+                if id(weight) not in found:
+                    note(f"{name}.params[{index}]", weight)
+        for optimizer in self.optimizers:
+            for weight in weights_of(optimizer):
+                for key, tensor in (holder := optimizer.state.get(weight, {})).items():
+                    if isinstance(tensor, torch.Tensor):
+                        note(f"{found[id(weight)].name}.{key}", tensor, weight).holders.append((holder, key))
+        return list(found.values())
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -11,7 +11,9 @@ import torch_xla
 
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
-from hlopass.ir import dtype_named, tensor_type
+from hlopass.ir import Module, dtype_named, dtype_of, shape_of, tensor_type
+
+ResultTypes = list[tuple[tuple[int, ...], Any]]
 
 # torch_xla has none of the types that are narrower than a byte, and only two of the 8-bit floats.
 _MISSING_DTYPE = re.compile(r"u?int[24]|float4.*|float8_(?!e4m3fn$|e5m2$).*")
@@ -59,3 +61,7 @@ def torch_dtype(dtype: Any) -> Any:
 
 def type_of(tensor: Any, context: Any) -> Any:
     return tensor_type(tensor.shape, numpy_dtype(tensor.dtype), context)
+
+
+def result_types(kernel: Module) -> ResultTypes:
+    return [(shape_of(type), torch_dtype(dtype_of(type))) for type in kernel.main.type.results]

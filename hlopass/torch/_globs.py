@@ -1,0 +1,85 @@
+"""Shardings that are given as globs over the names of arguments and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from hlopass.errors import HlopassError, unknown_name
+from hlopass.ir import Module
+from hlopass.sharding import SHARDY, Mesh, Sharding, Style, declare_mesh, meshes_of, set_shardings
+from hlopass.torch._stand_ins import Input
+
+Spec = Sequence[str | Sequence[str] | None]
+
+
+def shard_inputs(
+    module: Module, inputs: Sequence[Input], globs: Mapping[str, Spec], mesh: Mesh | None
+) -> None:
+    """Write the globs' shardings.
+
+    An optimizer's state takes that of its weight, where it has the same shape.
+    """
+    chosen = _shardings_by_glob(globs, inputs, mesh)
+    if mesh and chosen and mesh not in meshes_of(module).values():
+        declare_mesh(module, mesh)
+    numbers = {id(each.tensor): index for index, each in enumerate(inputs)}
+    with module.scope(), module.main.batch():
+        ports = module.main.inputs
+        for index, sharding in chosen.items():
+            set_shardings(ports[index], [sharding], Style.SHARDY)
+        for port, each in zip(ports, inputs):
+            if each.weight is not None and each.weight.shape == each.tensor.shape:
+                own = ports[numbers[id(each.weight)]].attributes
+                port.attributes.update({SHARDY: own.raw(SHARDY)} if SHARDY in own else {})
+
+
+def _shardings_by_glob(
+    globs: Mapping[str, Spec], inputs: Sequence[Input], mesh: Mesh | None
+) -> dict[int, Sharding]:
+    """Return the shardings by the number of the input. The first glob that matches an input decides."""
+    chosen: dict[int, Sharding] = {}
+    candidates = {index: each for index, each in enumerate(inputs) if each.weight is None}
+    for glob, spec in globs.items():
+        if mesh is None:
+            raise HlopassError("shardings name the axes of a mesh, so they need a mesh too")
+        matched = [
+            index for index, each in candidates.items() if any(_matches(name, glob) for name in each.names)
+        ]
+        if not matched:
+            raise HlopassError(f"'{glob}' matches no argument or weight{_nearest(glob, inputs)}")
+        chosen |= {
+            index: _sharding(glob, spec, inputs[index], mesh) for index in matched if index not in chosen
+        }
+    return chosen
+
+
+def _matches(name: str, glob: str) -> bool:
+    """Brackets are also taken as they stand, as in `batch['ids']`."""
+    return fnmatchcase(name, glob) or fnmatchcase(name, glob.replace("[", "[[]"))
+
+
+def _nearest(glob: str, inputs: Sequence[Input]) -> str:
+    """A glob is mostly the end of a name, so each name is compared by as much of its end."""
+    from difflib import SequenceMatcher
+
+    text = glob.replace("*", "")
+    names = [name for each in inputs if each.weight is None for name in each.names]
+
+    def likeness(name: str) -> float:
+        return max(SequenceMatcher(None, text, part).ratio() for part in (name, name[-len(text) :]))
+
+    return f"; the nearest name is '{max(names, key=likeness)}'" if names else ""
+
+
+def _sharding(glob: str, spec: Spec, input: Input, mesh: Mesh) -> Sharding:
+    entries, rank = [spec] if isinstance(spec, str) else list(spec), input.tensor.ndim
+    for entry in filter(None, entries):
+        for axis in [entry] if isinstance(entry, str) else entry:
+            if axis not in mesh.shape:
+                raise unknown_name("mesh axis", axis, mesh.shape)
+    if len(entries) > rank:
+        raise HlopassError(
+            f"'{glob}' shards {len(entries)} dimensions, and matches '{input.name}', which has {rank}"
+        )
+    return Sharding.from_spec(mesh, [*entries, *[None] * (rank - len(entries))])

@@ -1,0 +1,93 @@
+"""Adapts the operands of each call into PyTorch, so that code written for the CPU traces as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_xla
+from torch.overrides import TorchFunctionMode
+
+from hlopass.compat import pytorch
+
+# PyTorch reads these factors as numbers. Each is given with the operand that it multiplies.
+_FACTORS = {
+    **dict.fromkeys(["add", "add_", "sub", "sub_"], "alpha"),
+    **dict.fromkeys(["addcdiv", "addcdiv_", "addcmul", "addcmul_"], "value"),
+}
+_COMPARISONS = {
+    f"{around}{name}{around}" for name in ("eq", "ne", "lt", "le", "gt", "ge") for around in ("", "__")
+}
+_ASSIGNMENTS = (
+    "__setitem__",
+    "__set__",
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+    "__ior__",
+    "__iand__",
+)
+
+
+class Operands(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.stand_ins: dict[int, Any] = {}
+        """By the id of a tensor of the state. It reaches the references that the function holds by itself."""
+        self.signs: dict[int, float] = {}
+        """By the id of a stand-in, a number that compares with zero as its value does."""
+        self.failed_call = ""
+        self._moved: dict[int, tuple[Any, int, Any]] = {}
+
+    def has_read(self, tensor: Any) -> bool:
+        """Whether a tensor that is no input became a constant of the graph."""
+        return id(tensor) in self._moved
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if (
+            name in _COMPARISONS
+            and id(args[0]) in self.signs
+            and isinstance(args[1], int | float)
+            and not args[1]
+        ):
+            return function(torch.tensor(self.signs[id(args[0])]), args[1])
+        found: list[Any] = []
+
+        def substituted(tensor: Any) -> Any:
+            found.append(self.stand_ins.get(id(tensor), tensor))
+            return found[-1]
+
+        args, kwargs = _mapped(substituted, (args, kwargs or {}))
+        if len(found) > 1 and len({each.is_xla for each in found}) > 1:
+            is_changed = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+            kept = args[0] if is_changed else kwargs.get("out")
+            args, kwargs = _mapped(
+                lambda each: each if each is kept else self._on_device(each), (args, kwargs)
+            )
+        if name in _FACTORS and isinstance(kwargs.get(_FACTORS[name]), torch.Tensor) and len(args) > 1:
+            args = (args[0], args[1] * kwargs.pop(_FACTORS[name]), *args[2:])
+        try:
+            return function(*args, **kwargs)
+        except Exception:
+            self.failed_call = name
+            raise
+
+    def _on_device(self, tensor: Any) -> Any:
+        if not tensor.is_cpu:
+            return tensor
+        version = -1 if tensor.is_inference() else pytorch.version_of(tensor)
+        if self._moved.get(id(tensor), (None, None))[1] != version:
+            self._moved[id(tensor)] = (tensor, version, tensor.detach().to(torch_xla.device()))
+        return self._moved[id(tensor)][2]
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """It runs several times for each op, and PyTorch's own `tree_map` is ten times slower."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) in (tuple, list):
+        return type(value)([_mapped(change, each) for each in value])
+    return {key: _mapped(change, each) for key, each in value.items()} if type(value) is dict else value

@@ -1,0 +1,125 @@
+"""Takes the tensors out of a user's value, and builds the same value around other tensors.
+
+It sees into PyTorch's pytrees and into plain objects, such as a cache of keys and values.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hlopass.compat.pytorch import pytree
+from hlopass.kernels import static_key
+
+_OPAQUE = (enum.Enum, types.ModuleType, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+
+
+class Leaf(NamedTuple):
+    name: str
+    value: Any
+    is_in_object: bool
+
+
+class Structure(NamedTuple):
+    """A value without its tensors. The default stands for one tensor."""
+
+    constant: Any = None
+    """Whatever else tells two values apart: all of a leaf that is no tensor, or a node's type and keys."""
+    assemble: Callable[[list[Any]], Any] | None = None
+    children: tuple[Structure, ...] = ()
+
+    def build(self, tensors: Iterator[Any]) -> Any:
+        if self.assemble is None:
+            return next(tensors)
+        return self.assemble([child.build(tensors) for child in self.children])
+
+    def key(self) -> Hashable:
+        own = id(self.constant) if isinstance(self.constant, _OPAQUE) else static_key(self.constant)
+        return self.assemble is None, own, *(child.key() for child in self.children)
+
+
+class Tree:
+    def __init__(self, value: Any, name: str) -> None:
+        self.leaves: list[Leaf] = []
+        self.objects: list[tuple[str, Any]] = []
+        """The plain objects that are not inside another, each with its name."""
+        self.structure = self._visit(value, name, (), is_in_object=False)
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf.value, torch.Tensor)]
+
+    def _visit(self, value: Any, name: str, ancestors: tuple[int, ...], *, is_in_object: bool) -> Structure:
+        node = None if isinstance(value, torch.Tensor) or id(value) in ancestors else _node(value)
+        if node is None:
+            self.leaves.append(Leaf(name, value, is_in_object))
+            return Structure() if isinstance(value, torch.Tensor) else Structure(value, lambda _: value)
+        if node.is_object and not is_in_object:
+            self.objects.append((name, value))
+        children = tuple(
+            self._visit(
+                child, name + step, (*ancestors, id(value)), is_in_object=is_in_object or node.is_object
+            )
+            for step, child in node.children.items()
+        )
+        return Structure((type(value), list(node.children), node.context), node.assemble, children)
+
+
+class _Node(NamedTuple):
+    children: dict[str, Any]
+    assemble: Callable[[list[Any]], Any]
+    context: Any = None
+    is_object: bool = False
+
+
+def _node(value: Any) -> _Node | None:
+    kind: Any = type(value)
+    if not pytree.tree_is_leaf(value):
+        keyed, spec = pytree.tree_flatten_with_path(value, is_leaf=lambda each: each is not value)
+        return _Node({pytree.keystr(path): child for path, child in keyed}, spec.unflatten, spec.context)
+    if isinstance(
+        value, dict
+    ):  # An output class does not register itself as a pytree while PyTorch compiles.
+        keys, is_dataclass = list(value), dataclasses.is_dataclass(value)
+
+        def assemble_mapping(children: list[Any]) -> Any:
+            items = dict(zip(keys, children))
+            return kind(**items) if is_dataclass else kind(items)
+
+        return _Node({f"[{key!r}]": value[key] for key in keys}, assemble_mapping)
+    attributes = _attributes(value)
+    if attributes is None:
+        return None
+    names = list(attributes)
+    return _Node(
+        {f".{name}": each for name, each in attributes.items()},
+        lambda children: _with_attributes(kind.__new__(kind), names, children),
+        is_object=True,
+    )
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    """Return the attributes of a plain object, which are all that there is to it."""
+    kind: Any = type(value)
+    is_plain = kind.__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
+    if not is_plain or callable(value) or isinstance(value, _OPAQUE):
+        return None
+    if hasattr(value, "__dict__"):
+        return dict(vars(value))
+    is_slotted = dataclasses.is_dataclass(value)
+    return (
+        {each.name: getattr(value, each.name) for each in dataclasses.fields(value)} if is_slotted else None
+    )
+
+
+def _with_attributes(target: Any, names: Sequence[str], values: Sequence[Any]) -> Any:
+    for name, value in zip(names, values):
+        object.__setattr__(target, name, value)
+    return target
+
+
+def update_object(target: Any, source: Any) -> None:
+    attributes = _attributes(source) or {}
+    _with_attributes(target, list(attributes), list(attributes.values()))
