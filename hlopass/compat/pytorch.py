@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
+from itertools import islice
 from typing import Any, cast
 
 import torch
@@ -63,6 +64,33 @@ def _as_ordinary_tensor(result: Any, dtype: Any) -> Any:
     return view if view.dtype is dtype else view.to(dtype)
 
 
+def with_usable_indices(returned: Any) -> Any:
+    """Mend in the same way the indices that an op such as `sort` returns beside its values."""
+    if "indices" not in getattr(type(returned), "__match_args__", ()) or not returned.indices.is_xla:
+        return returned
+    return type(returned)([returned.values, _as_ordinary_tensor(returned.indices, returned.indices.dtype)])
+
+
+def within_bounds(index: Any, shape: Sequence[int]) -> Any:
+    """Return an equal index in which no slice reaches before the first element, since torch_xla refuses
+    that."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    counts = list(map(_indexed_dimensions, entries))
+    sizes = iter(shape)
+    for position, (entry, count) in enumerate(zip(entries, counts)):
+        taken = list(islice(sizes, max(len(shape) - sum(counts), 0) if entry is ... else count))
+        if isinstance(entry, slice) and taken:
+            ends = (max(end, -taken[0]) if isinstance(end, int) else end for end in (entry.start, entry.stop))
+            entries[position] = slice(*ends, entry.step)
+    return tuple(entries) if isinstance(index, tuple) else entries[0]
+
+
+def _indexed_dimensions(entry: Any) -> int:
+    if isinstance(entry, torch.Tensor) and entry.dtype is torch.bool:
+        return int(entry.ndim)
+    return int(entry is not None and entry is not ... and not isinstance(entry, bool))
+
+
 def require_exact_dtypes(dtypes: Iterable[Any] | None = None) -> None:
     """Refuse the settings under which a tensor's dtype is not that of its data. None stands for any dtype."""
     for variable, narrowed in _NARROWING_SETTINGS.items():
@@ -76,6 +104,13 @@ def require_exact_dtypes(dtypes: Iterable[Any] | None = None) -> None:
 
 def untagged(target: str) -> str:
     return target.partition(_TAG)[0]
+
+
+def as_graph_output(tensor: Any) -> Any:
+    """torch_xla leaves a tensor that no op has made out of a graph's results."""
+    on_device = plain_tensor(tensor).to(torch_xla.device())
+    [is_made] = _XLAC._check_tensor_need_materialization([on_device])
+    return on_device if is_made else torch.view_copy(on_device, on_device.shape)
 
 
 def graph_bytecode(outputs: Sequence[Any]) -> bytes:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table
 from torch.utils import _pytree as pytree
 from torch.utils import checkpoint
 from torch_xla import _XLAC
@@ -21,7 +21,7 @@ from hlopass.support import replacing_attribute
 
 # The replacements here hold for the whole process, so one thread traces at a time.
 LOCK = threading.RLock()
-_LOWERING_KEYS = ("XLA", "AutogradXLA", "CompositeImplicitAutograd")
+_LOWERING_KEYS = ("XLA", "AutogradXLA", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
 _AUTOCAST_SETTINGS = (
     "is_autocast_enabled",
     "set_autocast_enabled",
@@ -38,14 +38,19 @@ def as_if_compiling() -> AbstractContextManager[None]:
 @cache
 def missing_lowerings() -> dict[str, Callable[..., Any]]:
     """Return PyTorch's decompositions of the ops for which torch_xla has no lowering."""
-    keys = (*_LOWERING_KEYS, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     return {
         op.name(): decomposition
         for op, decomposition in core_aten_decompositions().items()
         if torch._C._dispatch_has_kernel(op.name())
         and not op._schema.is_mutable
-        and not any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+        and not any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in _LOWERING_KEYS)
     }
+
+
+def missing_interpolations() -> dict[str, Callable[..., Any]]:
+    """Return those that `torch.export` keeps whole. Their gradients have no decomposition of their own."""
+    ops = (torch.ops.aten.upsample_bicubic2d.default, torch.ops.aten.upsample_linear1d.default)
+    return {op.name(): decomposition_table[op] for op in ops}
 
 
 def plain_quantization() -> dict[str, Callable[..., Any]]:
@@ -94,20 +99,29 @@ def autocasting_as_on_the_cpu() -> Iterator[None]:
 
 
 @contextmanager
-def checkpoints_that_recompute(resumed: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+def checkpoints_that_recompute(
+    resumed: Callable[[], AbstractContextManager[Any]], gradients: Callable[[], Sequence[Any]]
+) -> Iterator[None]:
     """Make `torch.utils.checkpoint` repeat its random draws, behind a barrier that keeps XLA from undoing it.
 
-    The backward pass runs outside every function mode, so each recomputation enters `resumed()`.
+    The backward pass runs outside every function mode, so each recomputation enters `resumed()`. The
+    barrier also takes the `gradients()` that have just arrived, so that it cannot be passed before they have.
     """
 
     def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = pytree.tree_map_only(torch.Tensor, _behind_a_barrier, (args, kwargs))
+        # The barrier works in place, and the forward pass must keep its tensors as they were.
+        args, kwargs = pytree.tree_map_only(_is_activation, torch.clone, (args, kwargs))
+        held = {
+            id(each): each for each in pytree.tree_leaves((args, kwargs, gradients())) if _is_activation(each)
+        }
+        if held:
+            xla_model.optimization_barrier_(list(held.values()))
         with resumed():
             return function(*args, **kwargs)
 
-    def backward(context: Any, *gradients: Any) -> Any:
+    def backward(context: Any, *arrived: Any) -> Any:
         with replacing_attribute(context, "run_function", partial(recompute, context.run_function)):
-            return reentrant.backward(context, *gradients)
+            return reentrant.backward(context, *arrived)
 
     # PyTorch looks for the state of a device's generator in a module named after the device.
     device_module = SimpleNamespace(
@@ -129,13 +143,9 @@ def checkpoints_that_recompute(resumed: Callable[[], AbstractContextManager[Any]
         yield
 
 
-def _behind_a_barrier(tensor: Any) -> Any:
-    """The barrier works in place, and the rest of the graph must keep the tensor as it was."""
-    if not (tensor.is_xla and tensor.is_floating_point()):  # A pass can still prove what a mask is.
-        return tensor
-    copy = tensor.clone()
-    xla_model.optimization_barrier_([copy])
-    return copy
+def _is_activation(value: Any) -> bool:
+    """A mask stays outside the barrier, so that a pass can still prove what it is."""
+    return bool(torch.is_tensor(value) and value.is_xla and value.is_floating_point())
 
 
 @contextmanager

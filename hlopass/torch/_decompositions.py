@@ -28,7 +28,9 @@ def decomposing() -> Iterator[None]:
         torch_tracing.registering(
             torch_tracing.missing_lowerings() | torch_tracing.plain_quantization() | own, "XLA"
         ),
-        torch_tracing.registering(own, "AutogradXLA"),
+        torch_tracing.registering(
+            own | torch_tracing.missing_interpolations() | {"aten::batch_norm": _batch_norm}, "AutogradXLA"
+        ),
         torch_tracing.registering(
             {"aten::scaled_dot_product_attention": _attention_under_autocast}, "AutocastXLA"
         ),
@@ -57,6 +59,32 @@ def _grouped_matmul(
     position = torch.arange(len(rows), device=rows.device)
     is_own = (functional.pad(offs[:-1], (1, 0))[:, None] <= position) & (position < offs[:, None])
     return torch.bmm(torch.where(is_own[..., None], rows, 0), matrices).sum(0).to(out_dtype or rows.dtype)
+
+
+def _batch_norm(
+    values: Any,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    _cudnn: bool,
+) -> Any:
+    """torch_xla's own averages the biased variance, and has no gradient outside training."""
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    if training:
+        others = [0, *range(2, values.ndim)]
+        running, (variance, mean) = (mean, variance), torch.var_mean(wide, others, correction=0)
+        count = values.numel() // values.shape[1]
+        for average, new in zip(running, (mean, variance * count / (count - 1))):
+            if average is not None:
+                average.lerp_(new.detach().to(average.dtype), momentum)
+    channels = [-1, *[1] * (values.ndim - 2)]
+    result = (wide - mean.view(channels)) * torch.rsqrt(variance.view(channels) + eps)
+    result = result if weight is None else result * weight.view(channels)
+    return (result if bias is None else result + bias.view(channels)).to(values.dtype)
 
 
 def _attention_under_autocast(*args: Any, **kwargs: Any) -> Any:

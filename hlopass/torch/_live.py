@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,9 @@ def protecting_live_tensors(inputs: Sequence[Any], optimizers: Sequence[Any]) ->
     try:
         with register_optimizer_step_pre_hook(refuse_outer_optimizer):
             yield
+    except Exception as error:
+        _drop_locals(error)
+        raise
     finally:
         changed = [
             (tensor, value) for tensor, version, value in saved if pytorch.version_of(tensor) != version
@@ -49,3 +53,10 @@ def protecting_live_tensors(inputs: Sequence[Any], optimizers: Sequence[Any]) ->
         gc.collect()
     if changed:
         raise HlopassError("the function changes a tensor that is not among its inputs", notes=[_ADVICE])
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """A notebook keeps the last exception, whose frames would keep the traced tensors alive."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -69,11 +69,14 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
             )
         if name in _FACTORS and isinstance(kwargs.get(_FACTORS[name]), torch.Tensor) and len(args) > 1:
             args = (args[0], args[1] * kwargs.pop(_FACTORS[name]), *args[2:])
+        if name in ("__getitem__", "__setitem__") and args[0].is_xla:
+            args = (args[0], pytorch.within_bounds(args[1], args[0].shape), *args[2:])
         try:
-            return function(*args, **kwargs)
+            returned = function(*args, **kwargs)
         except Exception:
             self.failed_call = name
             raise
+        return pytorch.with_usable_indices(returned)
 
     def _on_device(self, tensor: Any) -> Any:
         if not tensor.is_cpu:

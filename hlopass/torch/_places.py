@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
@@ -45,6 +45,8 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
         self._paths = dict(paths)
         self._running: list[str] = []
         self._hooked: set[Any] = set()
+        self.gradients: Sequence[Any] = ()
+        """What the node of autograd's graph that is now running was given."""
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -58,7 +60,7 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
             try:
                 yield
             finally:
-                self._hooked.clear()  # The nodes keep the traced tensors alive.
+                self._hooked, self.gradients = set(), ()  # They keep the traced tensors alive.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _STARTING_BACKWARD:
@@ -108,7 +110,8 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
         """Have each new node of autograd's graph open the scope again when it runs."""
         pending, stack = [last], ExitStack()
 
-        def enter(_gradients: Any) -> None:
+        def enter(gradients: Any) -> None:
+            self.gradients = gradients
             stack.enter_context(self._scope(place))
 
         while pending:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch_xla
 
 from hlopass.compat import pytorch, torch_tracing
 from hlopass.errors import HlopassError
@@ -90,7 +89,7 @@ def trace(call: Call, places: Places) -> Traced:
         optimizers.require_state_among([*(leaf.value for leaf in returned.tensors), *finals])
     changed = _changed(objects)
     results, sources = _results(returned, list(changed.values()), finals, operands)
-    outputs = [*(pytorch.plain_tensor(each).to(torch_xla.device()) for each in results.values()), *finals]
+    outputs = list(map(pytorch.as_graph_output, [*results.values(), *finals]))
     if not outputs:
         raise HlopassError("the function neither takes nor returns a tensor")
     structures = [(number, tree.structure) for number, tree in changed.items()]
@@ -109,7 +108,7 @@ def _tracing_ordinary_code(places: Places, operands: Operands) -> Iterator[None]
     with (
         torch_tracing.as_if_compiling(),
         torch_tracing.autocasting_as_on_the_cpu(),
-        torch_tracing.checkpoints_that_recompute(modes),
+        torch_tracing.checkpoints_that_recompute(modes, lambda: places.gradients),
         torch_tracing.kernels_for_a_tpu(call_jax),
         decomposing(),
         modes(),

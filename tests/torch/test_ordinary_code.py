@@ -8,6 +8,7 @@ import torch_xla.experimental.quantized  # noqa: F401
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch_xla.core import xla_builder
 from torch_xla.experimental.custom_kernel import flash_attention
 from torch_xla.experimental.scan import scan
 from torch_xla.utils.checkpoint import checkpoint as xla_checkpoint
@@ -60,15 +61,16 @@ def quantized(x):
     "function",
     [
         quantized,
+        lambda x: (x[-9:], x[None, ..., -9:-2], x[1, :-9], x[x.sort(0).indices[:, 0]]),
         lambda x: (x.histc(5, -1, 1), x.histc(3), torch.ones_like(x).histc(3)),
         lambda x: (x.heaviside(x), x.sinc(), x.logaddexp(x), x.nansum(0)),
         lambda x: torch._grouped_mm(
             x.bfloat16(), x.repeat(4, 1).view(2, 8, 8).bfloat16(), torch.tensor([1, 4], dtype=torch.int32)
         ),
     ],
-    ids=["quantized", "histc", "decomposed", "grouped"],
+    ids=["quantized", "indices", "histc", "decomposed", "grouped"],
 )
-def test_an_op_without_a_lowering_is_decomposed(function):
+def test_an_op_that_torch_xla_lacks_or_gets_wrong_gives_pytorchs_result(function):
     assert_close(jit(function, cache=False)(X), function(X))
 
 
@@ -116,7 +118,9 @@ def scaled_sine(x, y):
 
 @pytest.mark.parametrize("save_residuals", [False, True])
 @pytest.mark.parametrize("around", ["nothing", "compile", "scan", "checkpoint"])
-def test_call_jax_has_its_gradient_inside(around, save_residuals, xla):
+def test_call_jax_has_its_gradient_inside(around, save_residuals, xla, monkeypatch):
+    monkeypatch.setattr(xla_builder, "call_jax", call_jax)  # The backward pass of scan would need torchax.
+
     def layer(carry, row):
         carry = call_jax(scaled_sine, (carry, row), save_residuals=save_residuals)["value"] + 1
         return carry, carry
