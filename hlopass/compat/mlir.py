@@ -72,6 +72,7 @@ attributes_of: Callable[[ir.Operation], NamedAttributes] = (
 )
 
 
+_CAPSULE_NAMES: dict[type, int] = {}
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -80,8 +81,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def address_of(item: ir.Operation | ir.Value) -> int:
     """Return its identity. In newer jaxlibs `hash(op)` is structural, and changes when the op is edited."""
-    capsule = item._CAPIPtr
-    address: int = _capsule_pointer(capsule, _capsule_name(capsule))
+    capsule, kind = item._CAPIPtr, type(item)
+    name = _CAPSULE_NAMES.get(kind) or _CAPSULE_NAMES.setdefault(kind, _capsule_name(capsule))
+    address: int = _capsule_pointer(capsule, name)
     return address
 
 

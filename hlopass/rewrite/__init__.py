@@ -9,6 +9,7 @@ from hlopass.rewrite._driver import MATCHED_OP as MATCHED_OP
 from hlopass.rewrite._driver import Rewrite, apply_patterns
 from hlopass.rewrite._functions import copy_for_each_scope, import_function
 from hlopass.rewrite._moving import extract, inline, inlining_obstacle, outline
+from hlopass.rewrite._ordering import in_order, restore_order
 from hlopass.rewrite._patterns import Pattern, pattern, rule
 from hlopass.rewrite._replacing import replace_op, resized
 
@@ -23,11 +24,13 @@ __all__ = [
     "erase_unused_functions",
     "extract",
     "import_function",
+    "in_order",
     "inline",
     "inlining_obstacle",
     "outline",
     "pattern",
     "replace_op",
     "resized",
+    "restore_order",
     "rule",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 
 from hlopass.analysis import Effects
@@ -28,6 +27,7 @@ from hlopass.ir import (
     types_of,
 )
 from hlopass.rewrite._dead_code import erase_unused_functions
+from hlopass.rewrite._ordering import in_order
 
 _LOST_BY_INLINING = ("sdy.sharding", "mhlo.sharding", "mhlo.memory_kind", FRONTEND_ATTRIBUTES)
 
@@ -65,7 +65,7 @@ def _verify_before_copying(op: Op) -> None:
 
 def outline(ops: Sequence[Op], symbol: str) -> Op:
     """Move ops of one block into a new private function, and return the call that replaces them."""
-    ordered = _in_order(ops)
+    ordered = _outlinable(ops)
     chosen, last = set(ordered), ordered[-1]
     _require_nothing_between(ordered)
     defined: dict[Value, None] = {}
@@ -84,18 +84,14 @@ def outline(ops: Sequence[Op], symbol: str) -> Op:
     return call
 
 
-def _in_order(ops: Sequence[Op]) -> list[Op]:
+def _outlinable(ops: Sequence[Op]) -> list[Op]:
     if not ops:
         raise ValueError("nothing to outline")
     if ops[0].parent in (None, ops[0].module.op):
         raise ops[0].error("can only outline ops that are in a function")
     if any(op.raw.block != ops[0].raw.block or op.name in TERMINATORS for op in ops):
         raise ops[0].error("can only outline ops of one block, and not its terminator")
-    return sorted(set(ops), key=functools.cmp_to_key(_compare_places))
-
-
-def _compare_places(first: Op, second: Op) -> int:
-    return -1 if first.is_before(second) else 1
+    return in_order(ops)
 
 
 def _require_nothing_between(ordered: Sequence[Op]) -> None:

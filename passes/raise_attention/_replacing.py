@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import hlopass
@@ -18,6 +17,7 @@ from hlopass.passes.raise_attention._matching import (
 )
 from hlopass.passes.raise_attention._plan import Form, Plan, Pulled, Wanted
 from hlopass.passes.raise_attention._views import View
+from hlopass.rewrite import in_order
 from hlopass.sharding import Mesh
 
 
@@ -126,7 +126,7 @@ def replace_attention(attention: Attention, plan: Plan) -> None:
             ]
     for view, value in replaced:
         view.value.replace_uses_with(value)
-    _restore_order(replaced[0][1].region, [value for _, value in replaced])
+    _move_up(replaced[0][1].region, [value for _, value in replaced])
 
 
 def _wanted(view: View) -> Wanted:
@@ -137,15 +137,14 @@ def _place_after(inputs: Sequence[Value], results: Sequence[View]) -> Op:
     """Return the first of the ops to be replaced that all inputs reach, or else the end of their region."""
     region = results[0].value.region
     producers = [each.producer for each in inputs if each.producer and each.region == region]
-    places = sorted(filter(None, (view.value.producer for view in results)), key=_ORDER)
+    places = in_order(filter(None, (view.value.producer for view in results)))
     return next((op for op in places if all(each.is_before(op) for each in producers)), region.terminator)
 
 
-def _restore_order(region: Region, values: Sequence[Value]) -> None:
+def _move_up(region: Region, values: Sequence[Value]) -> None:
     """One kernel now gives results that were computed far apart, so it moves up to the first that is read."""
     for value in values:
-        users = [_within(user, region) for user in value.users]
-        first = min(users, key=_ORDER, default=None)
+        first = next(iter(in_order(_within(user, region) for user in value.users)), None)
         late, pending = set[Op](), [value]
         while first and pending:
             op = pending.pop().producer
@@ -155,17 +154,10 @@ def _restore_order(region: Region, values: Sequence[Value]) -> None:
                 late.add(op)
                 pending += op.reads
         if first:
-            move_ops(sorted(late, key=_ORDER), first)
+            move_ops(in_order(late), first)
 
 
 def _within(op: Op, region: Region) -> Op:
     while op.region != region and op.parent:
         op = op.parent
     return op
-
-
-def _compare_places(first: Op, second: Op) -> int:
-    return -1 if first.is_before(second) else 1
-
-
-_ORDER = functools.cmp_to_key(_compare_places)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlopass.ir import Op, Value, has_dtype, move_ops
+from hlopass.ir import Op, Value, has_dtype
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._run import Column, Run
 from hlopass.passes.roll_layers._stacks import Stacks, stack_type, stacked_sharding
@@ -73,11 +73,9 @@ def batch(run: Run, stacks: Stacks) -> None:
     for column in sorted(run.columns):
         [results] = run.results_of(column)
         for layer, value in enumerate(results):
-            if run.readers_outside(value):
-                graph.values[value].replace_uses_with(stacks.take_out(known[results], layer, end))
-    move_ops([graph.ops[node] for node in sorted(run.dependents - run.members - {graph.terminator})], end)
-    for node in sorted(run.members, reverse=True):
-        graph.ops[node].erase()
+            if readers := run.readers_outside(value):
+                graph.redirect(value, stacks.take_out(known[results], layer, end), readers, column[layer])
+    graph.erase_rolled(run.members)
 
 
 def _batched(model: Op, operands: Sequence[Value], count: int, before: Op) -> Value:

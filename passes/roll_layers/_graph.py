@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Collection, Container, Hashable, Iterable
 
 from hlopass.analysis import Dataflow, Effects, EqualOps
-from hlopass.ir import Function, Value, is_transfer
+from hlopass.ir import Function, Op, Value, is_transfer
 from hlopass.sharding import shardings_of
 
 NO_OP = Dataflow.ARGUMENT
 
 
 class LayerGraph:
-    """Ops with equal labels compute the same from their inputs. An op that must not be rolled has its own."""
+    """Ops with equal labels compute the same from their inputs. An op that must not be rolled has its own.
+
+    Reading a function is slow, so the graph outlasts a rewrite: the ops that were rolled stay in it, as
+    sources.
+    """
 
     def __init__(
         self, function: Function, equal: EqualOps, on_host: Container[Value], opaque: Container[Value]
     ) -> None:
-        flow, count = Dataflow(function), len(function.ops)
+        flow = Dataflow(function)
+        count = len(flow.body.nodes)
         self.function = function
         self.ops, self.results = flow.ops[:count], flow.results[:count]
-        self.values, self.producers, self.number_of = flow.values, flow.producers, flow.number_of
+        self.values, self.producers = flow.values, flow.producers
         self.argument_shardings = [shardings_of(port) for port in function.inputs]
         self.labels: list[int] = []
         self.inputs: list[list[int]] = []
@@ -29,6 +34,10 @@ class LayerGraph:
         """The producers of an op's inputs and, for a side effect, the one before it."""
         self.sources = {NO_OP}
         """What feeds a layer and is no part of it: arguments, constants, and the layers of stacks."""
+        self._replacements: dict[Value, int] = {}
+        self._number_as_read = flow.number_of
+        self._rolled: set[int] = set()
+        self._last_rolled = NO_OP
         self._label(flow, equal, on_host, opaque)
         self._pin_offloading()
 
@@ -71,10 +80,68 @@ class LayerGraph:
     def terminator(self) -> int:
         return len(self.ops) - 1
 
-    def dependents(self, nodes: Iterable[int]) -> set[int]:
-        """Return the nodes, and all that must run after any of them."""
-        found = set(nodes)
-        for node in range(min(found), len(self.ops)):
-            if not found.isdisjoint(self.predecessors[node]):
+    def number_of(self, value: Value) -> int | None:
+        return self._replacements.get(value, self._number_as_read(value))
+
+    def redirect(self, value: int, replacement: Value, readers: list[int], producer: int) -> None:
+        """Have these ops read another value, both here and in the function."""
+        number = self._replacements[replacement] = len(self.values)
+        self.values.append(replacement)
+        self.producers.append(producer)
+        self.users.append(readers)
+        self.users[value] = [user for user in self.users[value] if user not in readers]
+        for user in readers:
+            self.inputs[user] = [number if each == value else each for each in self.inputs[user]]
+        chosen = {self.ops[user] for user in readers}
+        for use in self.values[value].readers:
+            if _directly_in(self.function, use.op) in chosen:
+                use.set(replacement)
+
+    def erase_rolled(self, nodes: Collection[int]) -> None:
+        for node in sorted(nodes, reverse=True):
+            self.ops[node].erase()
+            self.labels[node] = -1 - node
+        self.sources.update(nodes)
+        self._rolled.update(nodes)
+        self._last_rolled = max(self._last_rolled, *nodes)
+
+    def is_outdated_for(self, dependents: Dependents) -> bool:
+        """A loop's results depend on all its inputs, which the graph does not show.
+
+        So nothing may feed one.
+        """
+        return not self._rolled.isdisjoint(dependents.up_to(self._last_rolled))
+
+
+def _directly_in(function: Function, op: Op) -> Op:
+    while (parent := op.parent) and parent != function:
+        op = parent
+    return op
+
+
+class Dependents:
+    """Some ops, and all that must run after any of them. It looks only as far ahead as it is asked about."""
+
+    def __init__(self, graph: LayerGraph, nodes: Iterable[int]) -> None:
+        self._graph, self._roots = graph, set(nodes)
+        self._found, self._next = set(self._roots), min(self._roots)
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, int) and node in self.up_to(node)
+
+    def up_to(self, last: int) -> set[int]:
+        """Return a set that is complete as far as the op `last`."""
+        found, predecessors = self._found, self._graph.predecessors
+        for node in range(self._next, last + 1):
+            if not found.isdisjoint(predecessors[node]):
                 found.add(node)
+        self._next = max(self._next, last + 1)
         return found
+
+    def with_those_of(self, nodes: Iterable[int]) -> Dependents:
+        return Dependents(self._graph, self._roots.union(nodes))
+
+    def add_feeders(self, nodes: Collection[int]) -> None:
+        """Add ops whose readers are all here already."""
+        self._roots.update(nodes)
+        self._found.update(nodes)

@@ -47,14 +47,15 @@ def _add_readers(run: Run) -> None:
     while pending:
         for column in reader_columns(run.graph, pending.pop(), run):
             # One that did not depend on the run before could feed it, and so close a cycle.
-            if run.can_add(column) and (run.dependents.issuperset(column) or _widens_safely(run, column)):
+            if run.can_add(column) and (
+                all(node in run.dependents for node in column) or _widens_safely(run, column)
+            ):
                 run.add(column)
                 pending += run.results_of(column)
 
 
 def _widens_safely(run: Run, column: Column) -> bool:
-    graph, before = run.graph, run.dependents
-    run.dependents = before | graph.dependents(column)
+    before, run.dependents = run.dependents, run.dependents.with_those_of(column)
     if all(run.first_fault(each) is None for each in (*run.columns, column)):
         return True
     run.dependents = before
@@ -85,7 +86,7 @@ def _add_producers(run: Run) -> None:
             continue
         if all(_is_read_only_in_step(run, results) for results in run.results_of(column)):
             run.add(column)
-            run.dependents.update(column)
+            run.dependents.add_feeders(column)
             pending += run.inputs_of(column)
 
 

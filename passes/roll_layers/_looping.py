@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hlopass.dialects import stablehlo
-from hlopass.ir import Op, Value, clone_ops, has_dtype, move_ops, with_shape
+from hlopass.ir import Op, Value, clone_ops, has_dtype, with_shape
+from hlopass.passes.roll_layers._growing import is_heavy
 from hlopass.passes.roll_layers._run import Column, Run
 from hlopass.passes.roll_layers._stacks import Span, Stacks, stack_type
 
@@ -22,7 +23,12 @@ class Loop:
         inputs = run.inputs()
         self._carried = [values for values in inputs if run.carried_from(values)]
         self.stacked = [values for values in inputs if run.is_from_outside(values) and len(set(values)) > 1]
-        results = [values for column in sorted(run.columns) for values in run.results_of(column)]
+        self.copied = _derived_from_outside(run)
+        """Later ops go on reading these as they are, since to compute them again is cheaper than to stack
+        them."""
+        results = [
+            values for column in sorted(run.columns.keys() - self.copied) for values in run.results_of(column)
+        ]
         self.filled = [values for values in results if any(map(run.readers_outside, values[:-1]))]
         self._updates = [run.carried_from(values) or () for values in self._carried]
         # A backward pass wants what went into each layer, so a carried value is stacked on its way in.
@@ -71,9 +77,7 @@ class Loop:
         body.set_returned(self._step(body.create_body(types), spans, body.terminator))
         self._stacks.plumbing.update(loop.results)
         self._hand_over(loop.results[1:], place)
-        move_ops([graph.ops[node] for node in sorted(run.dependents - run.members - {graph.terminator})], end)
-        for node in sorted(run.members, reverse=True):
-            graph.ops[node].erase()
+        graph.erase_rolled(run.members.difference(*self.copied))
         place.erase()
 
     def _step(self, state: list[Value], spans: list[Span], end: Op) -> list[Value]:
@@ -121,20 +125,34 @@ class Loop:
                 if run.readers_outside(value):
                     index = run.length - 1 - layer if self._is_reversed else layer
                     replacements[value] = self._stacks.take_out(stack, index, before)
+        producer = max(run.members.difference(*self.copied))
         for value, replacement in replacements.items():
-            if graph.producers[value] in run.members:
-                graph.values[value].replace_uses_with(replacement)
-                continue
-            later = {graph.ops[user] for user in run.readers_outside(value) if user in run.dependents}
-            for use in graph.values[value].readers:
-                if use.op in later:
-                    use.set(replacement)
+            # What enters the first layer has earlier readers too, which cannot wait for the loop.
+            is_own = graph.producers[value] in run.members
+            readers = [user for user in run.readers_outside(value) if is_own or user in run.dependents]
+            graph.redirect(value, replacement, readers, producer)
 
     def _values(self, column: Column) -> list[Value]:
         return [self._graph.values[value] for value in column]
 
     def _example(self, column: Column) -> Value:
         return self._graph.values[column[0]]
+
+
+def _derived_from_outside(run: Run) -> list[Column]:
+    """Return the cheap columns that need no other kind, as a weight's cast does, if later ops read any of
+    them."""
+    graph, carried = run.graph, set(map(run.carried_from, run.inputs()))
+    columns: list[Column] = []
+    derived: set[Column] = set()
+    for column in sorted(run.columns):
+        inputs, results = run.inputs_of(column), list(run.results_of(column))
+        is_derived = all(values in derived or run.is_from_outside(values) for values in inputs)
+        if is_derived and not is_heavy(graph, column) and carried.isdisjoint(results):
+            columns.append(column)
+            derived.update(results)
+    readers = {user for values in derived for value in values for user in run.readers_outside(value)}
+    return columns if readers - {graph.terminator} and len(columns) < len(run.columns) else []
 
 
 def _cloned(model: Op, inputs: Sequence[Value], before: Op) -> Op:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Hashable, Sequence
 
-from hlopass.passes.roll_layers._graph import NO_OP, LayerGraph
+from hlopass.passes.roll_layers._graph import NO_OP, Dependents, LayerGraph
 from hlopass.passes.roll_layers._run import Run
 from hlopass.passes.roll_layers._spine import Spine
 
@@ -22,7 +22,9 @@ def match_layers(graph: LayerGraph, spine: Spine, cuts: Sequence[int], fewest: i
     # What only feeds the chain may differ between layers, as `weights[i]` does. It then stays outside.
     for is_chain_only, index in itertools.product((False, True), models):
         if 2 * len(best) < len(cuts):
-            eligible = graph.dependents([spine.path[cuts[0]]]) if is_chain_only else range(len(graph.ops))
+            eligible: Container[int] = (
+                Dependents(graph, [spine.path[cuts[0]]]) if is_chain_only else range(len(graph.ops))
+            )
             template = _Template(graph, spine, cuts[index - 1], cuts[index], eligible)
             best = max(
                 best, _longest_chain(graph, [template.match(spine.path[cut]) for cut in cuts]), key=len

@@ -1,4 +1,4 @@
-"""Rolls one run at a time, and looks again: each loop changes what the next can reuse."""
+"""Rolls all the runs that one reading of a function shows, and reads it again until there are none."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hlopass.passes.roll_layers._signature import stack_signature
 from hlopass.passes.roll_layers._spine import Spine
 from hlopass.passes.roll_layers._stacks import Stacks
 from hlopass.pipeline import Context
-from hlopass.rewrite import erase_dead_ops
+from hlopass.rewrite import erase_dead_ops, restore_order
 
 
 def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool:
@@ -23,7 +23,8 @@ def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool
     equal, on_host = EqualOps(module), HostValues(module).possible()
     for function in filter(lambda function: function.has_body, module.functions):
         stacks = Stacks()
-        while _roll_one(LayerGraph(function, equal, on_host, stacks.plumbing), stacks, fewest, context):
+        while _roll_all(LayerGraph(function, equal, on_host, stacks.plumbing), stacks, fewest, context):
+            restore_order(function.body)
             erase_dead_ops(module)
             stacks.forget_erased()
             is_changed = True
@@ -34,21 +35,26 @@ def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool
     return is_changed
 
 
-def _roll_one(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) -> bool:
+def _roll_all(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) -> bool:
+    """The new ops go at the function's end, where all their inputs exist."""
+    function, is_changed = graph.function, False
     for run, is_chain in _candidates(graph, stacks, fewest):
         grow(run, is_chain=is_chain)
-        loop, function = Loop(run, stacks), graph.function
+        if graph.is_outdated_for(run.dependents):
+            break
         if not is_chain and len(run.columns) > 2 and can_batch(run):
             context.remark(function, f"applied {len(run.columns)} ops to stacks of {run.length} layers")
             batch(run, stacks)
-            return True
-        if loop.is_possible and _pays(run, loop, is_chain=is_chain):
+            is_changed = True
+        elif (loop := Loop(run, stacks)).is_possible and _pays(run, loop, is_chain=is_chain):
             context.remark(
                 function, f"rolled {run.length} layers of {len(run.columns)} ops in @{function.symbol}"
             )
             loop.build()
-            return True
-    return False
+            is_changed = True
+            if loop.copied:  # The graph would show them as feeding the loop, which has its own.
+                break
+    return is_changed
 
 
 def _candidates(graph: LayerGraph, stacks: Stacks, fewest: int) -> Iterator[tuple[Run, bool]]:
@@ -62,7 +68,11 @@ def _candidates(graph: LayerGraph, stacks: Stacks, fewest: int) -> Iterator[tupl
         numbers = (graph.number_of(layer) for _, layer in sorted(layers.items()))
         values = tuple(number for number in numbers if number is not None)
         for column in reader_columns(graph, values) if len(values) >= fewest else ():
-            if len(set(column)) == len(column) and (run := Run(graph, [column])).first_fault(column) is None:
+            if (
+                graph.labels[column[0]] >= 0
+                and len(set(column)) == len(column)
+                and (run := Run(graph, [column])).first_fault(column) is None
+            ):
                 yield run, False
 
 

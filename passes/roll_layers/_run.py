@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from hlopass.passes.roll_layers._graph import NO_OP, LayerGraph
+from hlopass.passes.roll_layers._graph import NO_OP, Dependents, LayerGraph
 
 Column = tuple[int, ...]
 
@@ -24,7 +24,7 @@ class Run:
         self._by_head: dict[Column, Column] = {}
         for column in columns:
             self.add(column)
-        self.dependents = graph.dependents(self.members)
+        self.dependents = Dependents(graph, self.members)
         self.length = len(next(iter(self.columns)))
 
     def add(self, column: Column) -> None:

@@ -33,6 +33,9 @@ class Spine:
         for node in reversed(range(len(graph.ops))):
             for before in graph.predecessors[node]:
                 self.stages[before] = min(self.stages[before], self.stages[node])
+        self._by_stage: list[list[int]] = [[] for _ in range(len(self.path) + 1)]
+        for node, stage in enumerate(self.stages):
+            self._by_stage[stage].append(node)
 
     def repeats(self, fewest: int) -> Iterator[Repeat]:
         """Earlier stretches first, so that a backward pass finds its activations already stacked."""
@@ -56,17 +59,17 @@ class Spine:
     def cuts(self, repeat: Repeat) -> range:
         """The positions where layers end: at the phase that the fewest values cross, as a residual does."""
         graph, stages, (start, end, period) = self._graph, self.stages, repeat
-        crossing = np.zeros(len(self.path) + 1, int)
-        for node, stage in enumerate(stages):
-            for value in graph.results[node] if start <= stage < end else ():
+        crossing = np.zeros(end - start + period + 1, int)
+        for stage in range(start, end):
+            for value in (each for node in self._by_stage[stage] for each in graph.results[node]):
                 reach = max(
                     (stages[user] for user in graph.users[value] if stages[user] <= stage + period),
                     default=stage,
                 )
-                crossing[stage] += 1
-                crossing[reach] -= 1
+                crossing[stage - start] += 1
+                crossing[reach - start] -= 1
         live = np.cumsum(crossing)
-        middle = start + (end - start) // period // 2 * period
+        middle = (end - start) // period // 2 * period
 
         def cost(first: int) -> tuple[int, int]:
             whole_layers = (end - first - 1) // period + (first == start + period - 1)
