@@ -53,7 +53,10 @@ class Effects(Analysis):
         self._functions: dict[str, bool] = {}
 
     def __contains__(self, op: Op) -> bool:
-        has_effect, callees = _own_and_callees(op.raw)
+        raw = op.raw
+        if not len(raw.regions) and not may_refer_to_functions(raw):
+            return has_own_effect(raw)
+        has_effect, callees = _own_and_callees(raw)
         return has_effect or any(map(self._function_has_effect, callees))
 
     def _function_has_effect(self, symbol: str) -> bool:

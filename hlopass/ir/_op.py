@@ -201,7 +201,11 @@ class Op:
 
     def move_before(self, other: Op) -> None:
         """Move this op within its function. Its inputs must still reach it, and its results their readers."""
-        if other.module is not self.module or other == self or other.is_inside(self):
+        if (
+            other.module is not self.module
+            or other == self
+            or (len(self.raw.regions) and other.is_inside(self))
+        ):
             raise self.error(f"cannot move '{self.name}' there")
         if self.raw.block != other.raw.block:
             for value in inputs_of(self._raw):

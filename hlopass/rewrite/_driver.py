@@ -60,10 +60,13 @@ def apply_patterns(
     driver = _Driver(module, patterns, max_rounds)
     while driver.sweep():
         pass
+    # A private pattern is one of a pass's many rules, and that pass says what they did.
+    shown = {each.name: None for each in patterns if not each.name.startswith("_")}
     for each in driver.rewrites if LOG.isEnabledFor(logging.INFO) else ():
-        LOG.info("%s: remark: %s rewrote this %s", each.location, each.pattern, each.op)
+        if each.pattern in shown:
+            LOG.info("%s: remark: %s rewrote this %s", each.location, each.pattern, each.op)
     counts = Counter(each.pattern for each in driver.rewrites)
-    for name in (each.name for each in patterns):
+    for name in shown:
         LOG.info("%s: %d rewritten, %d declined", name, counts[name], driver.declined[name])
     return driver.rewrites
 

@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Iterable
 
 from hlopass.analysis import Effects
-from hlopass.ir import Op, Region
+from hlopass.ir import Op, Region, inputs_of
 
 
 def in_order(ops: Iterable[Op]) -> list[Op]:
@@ -22,28 +22,28 @@ def restore_order(region: Region) -> None:
 
     So a pass may insert its new ops at the region's end, and call this once.
     """
-    *ops, terminator = region.ops
-    effects, last_effect = Effects(terminator.module), None
-    unplaced, missing = set(ops), dict[int, int]()
-    waiting: dict[Op, list[int]] = {}
-    for position, (op, following) in enumerate(zip(ops, [*ops[1:], terminator])):
-        needs = {value.producer for value in op.reads}
-        if op in effects:
-            needs, last_effect = {*needs, last_effect}, op
-        if awaited := unplaced.intersection(needs):
-            missing[position] = len(awaited)
-            for each in awaited:
-                waiting.setdefault(each, []).append(position)
-            continue
-        ready = [position]
+    ops = region.ops
+    effects, last_effect = Effects(ops[-1].module), -1
+    unplaced = {value: position for position, op in enumerate(ops) for value in op.raw.results}
+    missing: dict[int, int] = {}
+    waiting: dict[int, list[int]] = {}
+    for position, op in enumerate(ops[:-1]):
+        awaited = {unplaced[value] for value in inputs_of(op.raw) if value in unplaced}
+        if (awaited or last_effect in missing) and op in effects:
+            awaited, last_effect = awaited | ({last_effect} & missing.keys()), position
+        missing[position] = len(awaited)
+        for each in awaited:
+            waiting.setdefault(each, []).append(position)
+        ready = [] if awaited else [position]
         while ready:  # The earliest goes first, so that the ops which waited keep their order.
-            each = ops[heapq.heappop(ready)]
-            unplaced.remove(each)
-            if each is not op:
-                each.move_before(following)
-            for reader in waiting.pop(each, ()):
+            del missing[placed := heapq.heappop(ready)]
+            for value in ops[placed].raw.results:
+                del unplaced[value]
+            if placed != position:
+                ops[placed].move_before(ops[position + 1])
+            for reader in waiting.pop(placed, ()):
                 missing[reader] -= 1
                 if not missing[reader]:
                     heapq.heappush(ready, reader)
-    for op in filter(unplaced.__contains__, ops):
-        raise op.error(f"this '{op.name}' depends on its own result")
+    for position in missing:
+        raise ops[position].error(f"this '{ops[position].name}' depends on its own result")

@@ -27,7 +27,7 @@ class Step:
     """The entry's own ops, as the nodes and the values of its `Dataflow`."""
 
     def __init__(self, module: Module) -> None:
-        flow = self.flow = Dataflow(module.main)
+        flow = self.flow = Dataflow.of(module.main)
         self.nodes = flow.body.nodes[:-1]
         self.names = [flow.ops[node].name for node in self.nodes]
         roles, ports = Roles.of(module), module.main.inputs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
+from hlopass.ir import has_dtype
 from hlopass.passes.roll_layers._batching import is_batchable
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._run import Column, Run
@@ -65,14 +66,21 @@ def _widens_safely(run: Run, column: Column) -> bool:
 def _shed_cheap_leaves(run: Run, core: set[Column], *, is_chain: bool) -> None:
     """What only prepares a value for later, as a backward pass transposes an activation, belongs there.
 
-    An optimizer's update leaves a loop too, since ops on whole stacks can do it in place.
+    An optimizer's update leaves a loop too, since ops on whole stacks can do it in place. A scalar, such as
+    the norm of a gradient, is as cheap to stack as anything.
     """
     graph = run.graph
     for column in reversed(list(run.columns)):
         users = {user for values in run.results_of(column) for value in values for user in graph.users[value]}
         may_leave = graph.terminator not in users or (is_chain and is_batchable(graph, column))
         is_leaf = run.members.isdisjoint(users) and may_leave
-        if is_leaf and column not in core and not is_heavy(graph, column):
+        is_scalar = not any(has_dtype(type) and type.shape for type in graph.ops[column[0]].result_types)
+        if (
+            is_leaf
+            and column not in core
+            and not is_heavy(graph, column)
+            and (graph.terminator in users or not is_scalar)
+        ):
             run.remove(column)
 
 

@@ -41,7 +41,9 @@ def _roll_all(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) 
     for run, is_chain in _candidates(graph, stacks, fewest):
         grow(run, is_chain=is_chain)
         if graph.is_outdated_for(run.dependents):
-            break
+            if is_chain:  # The next reading comes before any lesser match of the same layers.
+                break
+            continue
         if not is_chain and len(run.columns) > 2 and can_batch(run):
             context.remark(function, f"applied {len(run.columns)} ops to stacks of {run.length} layers")
             batch(run, stacks)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from hlopass.ir import Module
@@ -29,8 +30,11 @@ class Simplify(Pass):
         rules = [*CONSTANT_RULES, *SHAPE_RULES, *ALGEBRA_RULES, *BOOLEAN_RULES, *DOT_RULES]
         is_changed = erase_dead_ops(module) | merge_equal_ops(module)
         # Merging equal ops lets more rules match, and each round leaves fewer ops.
-        while apply_patterns(module, rules):
-            is_changed = True
+        applied = Counter[str]()
+        while rewrites := apply_patterns(module, rules):
+            applied.update(each.pattern.lstrip("_") for each in rewrites)
             if not erase_dead_ops(module) | merge_equal_ops(module):
                 break
-        return is_changed
+        counts = ", ".join(f"{name} {count} times" for name, count in applied.most_common())
+        context.remark(module.op, f"applied {counts or 'no rule'}")
+        return is_changed or bool(applied)

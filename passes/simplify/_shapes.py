@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from hlopass.passes.simplify._looking import element_of, is_simple, plain, witho
 from hlopass.rewrite import pattern
 from hlopass.sharding import has_sharding
 
+_PIECES_PER_SOURCE = 4
 _REARRANGING = ("reshape", "transpose", "broadcast_in_dim")
 _ELEMENTWISE = """
     abs add and compare convert divide exponential log logistic maximum minimum multiply negate not or power
@@ -161,6 +163,27 @@ def _drop_empty_pieces(op: Op) -> Value | None:
     return _redone(op, pieces, op) if 0 < len(pieces) < len(op.operands) else None
 
 
+@pattern("stablehlo.concatenate", name="_gather-pieces")
+def _gather_pieces(op: Op) -> Value | None:
+    """Pick many elements of a few vectors at once, as clipping does with the norms of rolled layers."""
+    if len(op.result.shape) != 1 or op.result.shape[0] != len(op.operands) or not is_simple(op):
+        return None
+    cuts = (plain(each, "slice") for each in op.operands)
+    picks = [
+        (cut.operands[0], cut.attributes["start_indices"][0]) if cut else (each, 0)
+        for each, cut in zip(op.operands, cuts)
+    ]
+    sources = list(dict.fromkeys(source for source, _ in picks))
+    *starts, size = itertools.accumulate((each.shape[0] for each in sources), initial=0)
+    is_regular = all(each.shape == (1,) for each in op.operands) and size <= len(picks)
+    if not is_regular or len(sources) * _PIECES_PER_SOURCE > len(picks):
+        return None
+    start_of = dict(zip(sources, starts))
+    indices = op.insert_constant(np.array([[start_of[source] + index] for source, index in picks], np.int32))
+    dimensions = stablehlo.GatherDimensionNumbers.get([], [0], [], [], [0], 1)
+    return op.module.value(stablehlo.gather(stablehlo.concatenate(sources, 0), indices, dimensions, [1]))
+
+
 @pattern("stablehlo.pad", name="_drop-idle-padding")
 def _drop_idle_padding(op: Op) -> Value | None:
     amounts = (op.attributes[name] for name in ("edge_padding_low", "edge_padding_high", "interior_padding"))
@@ -179,6 +202,7 @@ SHAPE_RULES = [
     _widen_iota,
     _join_slices,
     _drop_empty_pieces,
+    _gather_pieces,
     _drop_idle_padding,
     _unpack_tuple,
 ]
