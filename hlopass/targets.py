@@ -23,16 +23,19 @@ class _Generation(NamedTuple):
     most_chips: int
     ring: int
     """A side of this length closes into a ring. In three dimensions, all do if each is a multiple of it."""
+    devices_per_chip: int
+    gibibytes: int
+    """The published memory of a device. The compiler reserves some of it."""
 
 
 _GENERATIONS = {
-    "v2": _Generation(2, 2, 256, 16),
-    "v3": _Generation(2, 2, 1024, 32),
-    "v4": _Generation(3, 2, 4096, 4),
-    "v5e": _Generation(2, 1, 256, 16),
-    "v5p": _Generation(3, 2, 8960, 4),
-    "v6e": _Generation(2, 1, 256, 16),
-    "tpu7x": _Generation(3, 2, 9216, 4),
+    "v2": _Generation(2, 2, 256, 16, 2, 8),
+    "v3": _Generation(2, 2, 1024, 32, 2, 16),
+    "v4": _Generation(3, 2, 4096, 4, 1, 32),
+    "v5e": _Generation(2, 1, 256, 16, 1, 16),
+    "v5p": _Generation(3, 2, 8960, 4, 1, 96),
+    "v6e": _Generation(2, 1, 256, 16, 1, 32),
+    "tpu7x": _Generation(3, 2, 9216, 4, 2, 96),
 }
 _EXAMPLES = (*_LOCAL, "v4:2x2x1", "v5e:2x4", "v5p:2x2x2", "v6e:2x4", "tpu7x:2x2x1", "v5litepod-8")
 
@@ -86,9 +89,22 @@ class Target(NamedTuple):
         return tuple(map(int, self.name.partition(":")[2].split("x")))
 
     @property
+    def device_count(self) -> int:
+        """How many devices a topology has. In some generations a chip is two."""
+        return math.prod(self.sides) * self.slices * self._generation.devices_per_chip
+
+    @property
+    def _most_bytes(self) -> int:
+        return self._generation.gibibytes << 30
+
+    @property
+    def _generation(self) -> _Generation:
+        return _GENERATIONS[self.name.partition(":")[0]]
+
+    @property
     def wraparound(self) -> tuple[bool, ...]:
         """For each of three dimensions, whether a link joins its last chip to its first."""
-        generation = _GENERATIONS[self.name.partition(":")[0]]
+        generation = self._generation
         if generation.rank == 3:
             return (all(side % generation.ring == 0 for side in self.sides),) * 3
         return (*(side == generation.ring for side in self.sides), False)

@@ -22,6 +22,7 @@ from hlopass.cli import (
     _hash,
     _inspect,
     _passes,
+    _plan,
     _run,
 )
 from hlopass.cli._failures import failure_of
@@ -51,7 +52,20 @@ def app() -> None:
     """
 
 
-for _module in (_run, _estimate, _compile, _exec, _check, _hash, _dedupe, _diff, _inspect, _passes, _cache):
+for _module in (
+    _run,
+    _estimate,
+    _plan,
+    _compile,
+    _exec,
+    _check,
+    _hash,
+    _dedupe,
+    _diff,
+    _inspect,
+    _passes,
+    _cache,
+):
     app.add_command(_module.command)
 
 

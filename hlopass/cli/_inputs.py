@@ -111,7 +111,7 @@ plugin_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 jobs_option = click.option(
-    "-j", "--jobs", type=click.IntRange(1), help="How many inputs to work on at once.  [default: one a core]"
+    "-j", "--jobs", type=click.IntRange(1), help="How many processes to work in.  [default: one a core]"
 )
 verbose_option = click.option(
     "-v",

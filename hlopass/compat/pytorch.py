@@ -80,8 +80,10 @@ def within_bounds(index: Any, shape: Sequence[int]) -> Any:
     for position, (entry, count) in enumerate(zip(entries, counts)):
         taken = list(islice(sizes, max(len(shape) - sum(counts), 0) if entry is ... else count))
         if isinstance(entry, slice) and taken:
-            ends = (max(end, -taken[0]) if isinstance(end, int) else end for end in (entry.start, entry.stop))
-            entries[position] = slice(*ends, entry.step)
+            start, stop = (
+                max(end, -taken[0]) if isinstance(end, int) else end for end in (entry.start, entry.stop)
+            )
+            entries[position] = slice(start, stop, entry.step)
     return tuple(entries) if isinstance(index, tuple) else entries[0]
 
 

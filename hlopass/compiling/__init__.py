@@ -10,3 +10,4 @@ from hlopass.compiling._executable import Executable as Executable
 from hlopass.compiling._jobs import shared_identity as shared_identity
 from hlopass.compiling._loading import load_executable as load_executable
 from hlopass.compiling._program import Program as Program
+from hlopass.compiling._program import least_argument_bytes as least_argument_bytes

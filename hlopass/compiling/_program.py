@@ -17,6 +17,7 @@ from hlopass.ir import (
     OPTIMIZED,
     STACKED_FROM,
     CallingConvention,
+    Function,
     MemoryKind,
     Module,
     Op,
@@ -30,7 +31,7 @@ from hlopass.ir import (
 )
 from hlopass.pipeline import Context, PassRecord, build_built_in, run_passes
 from hlopass.reports import TOKEN, Buffer, Report
-from hlopass.sharding import Mesh, infer_mesh, shardings_of
+from hlopass.sharding import Mesh, Sharding, infer_mesh, shardings_of
 from hlopass.targets import Target
 
 Observer = Callable[[PassRecord], None]
@@ -138,17 +139,7 @@ class Program:
 
     @property
     def least_argument_bytes(self) -> int:
-        """The least that the arguments take on each device. An open sharding may yet use all
-        the devices, and narrow types may be packed."""
-        total = 0
-        for port, buffer in zip(self.main.inputs, self.arguments):
-            if buffer.memory_kind == MemoryKind.DEVICE and buffer.dtype != TOKEN:
-                sharding = next(iter(shardings_of(port)), None)
-                is_known = sharding is not None and not sharding.is_open
-                parts = math.prod(sharding.tiles) if sharding and is_known else self.device_count
-                size = item_size(buffer.dtype)
-                total += math.prod(buffer.shape) * size // parts // (8 if size == 1 else 1)
-        return total
+        return least_argument_bytes(self.main, self.device_count, lambda sharding: math.prod(sharding.tiles))
 
     def with_own_names(self, report: Report) -> Report:
         """Return the report, which may be that of an equal module, with this one's argument and mesh
@@ -175,6 +166,20 @@ class Program:
         settings = Context(module.copy(), self._target)
         run_passes(build_built_in(",".join(steps)), settings, self._observe)
         return settings.module
+
+
+def least_argument_bytes(main: Function, device_count: int, parts_of: Callable[[Sharding], int]) -> int:
+    """Return the least that the arguments take on each device.
+
+    An open sharding may yet use all the devices, and narrow types may be packed.
+    """
+    total = 0
+    for port in main.inputs:
+        if is_static(port.type) and port.memory_kind in (None, MemoryKind.DEVICE):
+            sharding, size = next(iter(shardings_of(port)), None), item_size(dtype_name_of(port.type))
+            parts = parts_of(sharding) if sharding and not sharding.is_open else device_count
+            total += math.prod(shape_of(port.type)) * size // parts // (8 if size == 1 else 1)
+    return total
 
 
 def meshes_in_use(survey: Survey) -> tuple[object, ...]:

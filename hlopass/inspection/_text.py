@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from hlopass.inspection._estimates import (
     NO_SCOPE,
     buffer_rows,
     collective_rows,
+    format_seconds,
     memory_by_category,
     time_figures,
     verdict,
 )
 from hlopass.inspection._figures import figures, layouts
 from hlopass.inspection._summary import Summary, sharding_text
-from hlopass.reports import Estimate, Report, format_bytes
+from hlopass.reports import Candidate, Estimate, Plan, Report, format_bytes
 
 _LISTED = 8
 
@@ -88,4 +90,39 @@ def estimate_text(title: str, estimate: Estimate) -> str:
         _table("time, by a model that no TPU has checked", time_figures(estimate).items()),
         _table("collectives", collective_rows(estimate, _LISTED)),
     ]
+    return "\n\n".join(filter(None, tables))
+
+
+def plan_text(title: str, plan: Plan) -> str:
+    def sizes(mesh: Mapping[str, int]) -> str:
+        return ",".join(f"{name}={size}" for name, size in mesh.items()) or "none"
+
+    def row(each: Candidate) -> list[str]:
+        memory = f"{format_bytes(each.peak_bytes)} of {format_bytes(each.capacity_bytes)}"
+        step = "unknown" if each.step_seconds is None else format_seconds(each.step_seconds)
+        time = [step, f"{each.mfu:.0%}", each.bound] if each.fits else ["does not fit", "", ""]
+        return [each.target, sizes(each.mesh), memory, *time, each.pipeline]
+
+    header = ["pod", "mesh", "memory a chip", "modelled step", "MFU", "bound by", "pipeline"]
+    ruled_out = ((each.target, sizes(each.mesh), each.reason.partition("\n")[0]) for each in plan.ruled_out)
+    tables = [
+        _table(title, [header, *map(row, plan.candidates)] if plan.candidates else []),
+        _table("ruled out", ruled_out),
+    ]
+    if plan.fits:
+        best = plan.candidates[0]
+        command = ["hlopass", "run", title, "--passes", best.pipeline, "--target", best.target]
+        tables.append(_table("the best, by a model of time that no TPU has checked", [[shlex.join(command)]]))
+    elif plan.candidates:
+        nearest = plan.candidates[0]
+        category, size = nearest.largest
+        lacking = format_bytes(nearest.peak_bytes - nearest.capacity_bytes)
+        lines = [
+            f"{nearest.target} with {sizes(nearest.mesh)} needs {lacking} more on each chip",
+            f"the largest part of its peak is {category}, with {format_bytes(size)}",
+            *nearest.findings,
+        ]
+        tables.append(_table("nothing fits; the nearest", ([line] for line in lines)))
+    else:
+        tables.append("nothing fits: no mesh of these pods suits the module")
     return "\n\n".join(filter(None, tables))

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from hlopass._run import run
+import hlopass
 from hlopass.errors import HlopassError, abridged
 from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, Module
@@ -65,7 +65,7 @@ class _Rewriter:
         target = request.platform if request.platform in ("cpu", "tpu") else "gpu"
         # A binding that matches no site is an error, and most programs of a script have none.
         sites = before._custom_call_targets()
-        after = run(
+        after = hlopass.run(
             before,
             self._passes,
             bind={site: each for site, each in self._bindings.items() if site in sites},
@@ -101,6 +101,6 @@ def _require_same_signature(before: Module, after: Module) -> None:
             [
                 f"it was {abridged(str(before.main.type))}",
                 f"it is {abridged(str(after.main.type))}",
-                *["optimize stacks arguments; name its passes, and leave stack-arguments out"] * is_stacked,
+                *["optimize{roll-layers.stack-arguments=false} keeps the arguments as they are"] * is_stacked,
             ],
         )

@@ -71,9 +71,19 @@ def _build_step(
         raise HlopassError(error.message) from None
     if not isinstance(found, Pipeline):
         return [instantiate(found, options, mesh)]
-    if options or any(found is each for each in within):
-        raise HlopassError(f"the pipeline '{name}' {'takes no options' if options else 'contains itself'}")
-    return build_pipeline(found.steps, mesh, (*within, found))
+    if any(found is each for each in within):
+        raise HlopassError(f"the pipeline '{name}' contains itself")
+    steps = [each for text in found.steps for each in parse_pipeline(text)]
+    for key, value in options.items():
+        step, _, option = key.partition(".")
+        if not option or not (chosen := [each for each in steps if each.name == step]):
+            raise HlopassError(
+                f"the pipeline '{name}' takes no options but those of its passes",
+                notes=[f"write PASS.OPTION=VALUE, where PASS is one of {', '.join(dict(steps))}"],
+            )
+        for each in chosen:
+            each.options[option] = value
+    return [each for step in steps for each in _build_step(step.name, step.options, mesh, (*within, found))]
 
 
 def run_passes(

@@ -9,7 +9,7 @@ from hlopass.errors import HlopassError, abridged
 
 _WRAPPER = re.compile(r"\s*builtin\.module\s*\((.*)\)\s*", re.DOTALL)
 _NAME = re.compile(r"\s*([A-Za-z_][\w-]*)\s*")
-_OPTION = re.compile(r"""([A-Za-z_][\w-]*)(?:=(?:"([^"]*)"|'([^']*)'|\{([^{}]*)\}|([^\s{}"']*)))?\s*""")
+_OPTION = re.compile(r"""([A-Za-z_][\w.-]*)(?:=(?:"([^"]*)"|'([^']*)'|\{([^{}]*)\}|([^\s{}"']*)))?\s*""")
 _SPACE = re.compile(r"\s*")
 
 

@@ -16,6 +16,9 @@ from hlopass.reports._estimate import layer_of as layer_of
 from hlopass.reports._estimate import module_of as module_of
 from hlopass.reports._job import CompilerRefusal as CompilerRefusal
 from hlopass.reports._job import Job as Job
+from hlopass.reports._plan import Candidate as Candidate
+from hlopass.reports._plan import Plan as Plan
+from hlopass.reports._plan import RuledOut as RuledOut
 from hlopass.reports._profile import PROFILE_FORMAT as PROFILE_FORMAT
 from hlopass.reports._profile import Chip as Chip
 from hlopass.reports._profile import Profile as Profile

@@ -12,9 +12,11 @@ from hlopass.ir import Op, Region, inputs_of
 
 def in_order(ops: Iterable[Op]) -> list[Op]:
     """Return ops of one region, each once, in the order in which they stand there."""
-    return sorted(
-        set(ops), key=functools.cmp_to_key(lambda first, second: -1 if first.is_before(second) else 1)
-    )
+    return sorted(set(ops), key=functools.cmp_to_key(_compare_places))
+
+
+def _compare_places(first: Op, second: Op) -> int:
+    return -1 if first.is_before(second) else 1
 
 
 def restore_order(region: Region) -> None:

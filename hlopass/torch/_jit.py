@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch_xla import runtime
 
-from hlopass._run import run
+import hlopass
 from hlopass.compat import pytorch
 from hlopass.compiling import Executable, compile
 from hlopass.errors import HlopassError
@@ -106,7 +106,7 @@ class Jitted:
         if self._target.platform == "tpu":
             _leave_the_tpu_to_jax()
         exported = export_call(call, self._mesh, self._shardings, self._target.platform)
-        module = run(exported.module, self._pipeline, target=self._target.name)
+        module = hlopass.run(exported.module, self._pipeline, target=self._target.name)
         step = CompiledStep(exported, compile(module, self._target.name, cache=self._cache))
         for optimizer, weight, key, tensor in exported.outcome.new_state:
             optimizer.state[weight][key] = tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+import json
+
+import click
+
+from hlopass.cli._batch import in_parallel, report_failures
+from hlopass.cli._failures import Failure
+from hlopass.cli._inputs import PATH, jobs_option, json_option, read_module
+from hlopass.targets import Target
+
+
+@click.command("plan")
+@click.argument("path", type=PATH, metavar="IN")
+@click.option(
+    "--target", "targets", required=True, multiple=True, help="A TPU topology such as v5e:4x4. Repeatable."
+)
+@click.option("--no-cache", is_flag=True, help="Neither read nor write the cache of estimates.")
+@jobs_option
+@json_option
+def command(path: str, targets: tuple[str, ...], no_cache: bool, jobs: int | None, as_json: bool) -> int:
+    """Rank the pods, mesh sizes and amounts of recomputation with which a module fits.
+
+    Each row is the TPU compiler's memory and the modelled time of the module that its pipeline makes. Exits 1
+    if nothing fits.
+    """
+    from hlopass.inspection import plan_text
+    from hlopass.planning import Search
+    from hlopass.reports import Plan, RuledOut
+
+    search = Search(read_module(path), list(map(Target.parse, targets)), cache=not no_cache)
+    outcomes = in_parallel(search.judge, search.layouts, jobs, "judging meshes")
+    if outcomes and all(isinstance(each, Failure) for each in outcomes):
+        return report_failures(dict.fromkeys(outcomes))
+    failed = [
+        RuledOut(target.name, layout.sizes, each.message)
+        for layout, each in zip(search.layouts, outcomes)
+        if isinstance(each, Failure)
+        for target in layout.targets
+    ]
+    judged = [candidate for each in outcomes if not isinstance(each, Failure) for candidate in each]
+    plan = Plan.of([*judged, *search.ruled_out, *failed])
+    click.echo(json.dumps({"input": path, **plan.to_json()}) if as_json else plan_text(path, plan))
+    return int(not plan.fits)
