@@ -13,18 +13,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import calls, compiling, corpus, models, passes
+from benchmarks import calls, compiling, corpus, models, passes, scaling
 
 SECTIONS = {
     "optimize": models.optimize,
     "estimate": models.estimate,
+    "plan": models.plan,
     "passes": passes.against_the_floor,
-    "scaling": passes.scaling,
+    "scaling": scaling.scaling,
     "constants": passes.large_constants,
     "cache": compiling.cache_hits,
     "rolling": compiling.rolling,
     "steps": calls.step_time,
     "dispatch": calls.dispatch,
+    "intercept": calls.intercept,
     "call_jax": calls.call_jax,
     "pairs": corpus.pairs,
     "collectives": corpus.collectives,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Container, Hashable, Iterable
 
 from hlopass.analysis import Dataflow, Effects, EqualOps
@@ -19,7 +20,12 @@ class LayerGraph:
     """
 
     def __init__(
-        self, function: Function, equal: EqualOps, on_host: Container[Value], opaque: Container[Value]
+        self,
+        function: Function,
+        equal: EqualOps,
+        effects: Effects,
+        on_host: Container[Value],
+        opaque: Container[Value],
     ) -> None:
         flow = Dataflow(function)
         count = len(flow.body.nodes)
@@ -38,16 +44,22 @@ class LayerGraph:
         self._number_as_read = flow.number_of
         self._rolled: set[int] = set()
         self._last_rolled = NO_OP
-        self._label(flow, equal, on_host, opaque)
+        self._label(flow, equal, effects, on_host, opaque)
         self._pin_offloading()
+        self._label_counts = Counter(self.labels)
 
     def _label(
-        self, flow: Dataflow, equal: EqualOps, on_host: Container[Value], opaque: Container[Value]
+        self,
+        flow: Dataflow,
+        equal: EqualOps,
+        effects: Effects,
+        on_host: Container[Value],
+        opaque: Container[Value],
     ) -> None:
         interned: dict[Hashable, int] = {}
         constants: dict[int, range] = {}
         first_copies: dict[int, int] = {}
-        effects, last_effect = Effects(self.function.module), NO_OP
+        last_effect = NO_OP
         for node, op in enumerate(self.ops):
             inputs = [first_copies.get(value, value) for value in flow.inputs[node]]
             results, has_effect = [self.values[each] for each in self.results[node]], op in effects
@@ -80,6 +92,9 @@ class LayerGraph:
     def terminator(self) -> int:
         return len(self.ops) - 1
 
+    def has_equals(self, node: int) -> bool:
+        return self.labels[node] >= 0 and self._label_counts[self.labels[node]] > 1
+
     def number_of(self, value: Value) -> int | None:
         return self._replacements.get(value, self._number_as_read(value))
 
@@ -90,12 +105,15 @@ class LayerGraph:
         self.producers.append(producer)
         self.users.append(readers)
         self.users[value] = [user for user in self.users[value] if user not in readers]
-        for user in readers:
-            self.inputs[user] = [number if each == value else each for each in self.inputs[user]]
-        chosen = {self.ops[user] for user in readers}
+        chosen = {self.ops[user]: user for user in readers}
         for use in self.values[value].readers:
-            if _directly_in(self.function, use.op) in chosen:
-                use.set(replacement)
+            if use.op in chosen:
+                self.inputs[chosen[use.op]][use.position] = number
+            elif (user := chosen.get(_directly_in(self.function, use.op))) is not None:
+                self.inputs[user] = [number if each == value else each for each in self.inputs[user]]
+            else:
+                continue
+            use.set(replacement)
 
     def erase_rolled(self, nodes: Collection[int]) -> None:
         for node in sorted(nodes, reverse=True):

@@ -26,6 +26,8 @@ def grow(run: Run, *, is_chain: bool) -> None:
     core = set(run.columns)
     _add_readers(run)
     _shed_cheap_leaves(run, core, is_chain=is_chain)
+    if is_chain:
+        _shed_summaries(run, core)
     _add_producers(run)
 
 
@@ -34,7 +36,7 @@ def reader_columns(graph: LayerGraph, values: Column, run: Run | None = None) ->
     by_layer = []
     for value in values:
         alike: dict[Hashable, list[int]] = {}
-        for user in run.readers_outside(value) if run else graph.users[value]:
+        for user in filter(graph.has_equals, run.readers_outside(value) if run else graph.users[value]):
             look: Hashable = (graph.labels[user], tuple(each == value for each in graph.inputs[user]))
             alike.setdefault(look, []).append(user)
         by_layer.append(alike)
@@ -71,7 +73,7 @@ def _shed_cheap_leaves(run: Run, core: set[Column], *, is_chain: bool) -> None:
     """
     graph = run.graph
     for column in reversed(list(run.columns)):
-        users = {user for values in run.results_of(column) for value in values for user in graph.users[value]}
+        users = _users(run, column)
         may_leave = graph.terminator not in users or (is_chain and is_batchable(graph, column))
         is_leaf = run.members.isdisjoint(users) and may_leave
         is_scalar = not any(has_dtype(type) and type.shape for type in graph.ops[column[0]].result_types)
@@ -82,6 +84,35 @@ def _shed_cheap_leaves(run: Run, core: set[Column], *, is_chain: bool) -> None:
             and (graph.terminator in users or not is_scalar)
         ):
             run.remove(column)
+
+
+def _shed_summaries(run: Run, core: set[Column]) -> None:
+    """What is computed only from values that are stacked anyway, as a gradient's norm is, can wait for the
+    stack.
+
+    In the loop, it would cost a collective in each layer.
+    """
+    graph, derived = run.graph, set[Column]()
+    summaries = []
+
+    def is_at_hand(values: Column) -> bool:
+        return (
+            values in derived
+            or len(set(values)) == 1
+            or (run.is_computed(values) and all(map(run.readers_outside, values)))
+        )
+
+    for column in sorted(run.columns.keys() - core):
+        if is_batchable(graph, column) and all(map(is_at_hand, run.inputs_of(column))):
+            summaries.append(column)
+            derived.update(run.results_of(column))
+    for column in reversed(summaries):
+        if run.members.isdisjoint(_users(run, column)):
+            run.remove(column)
+
+
+def _users(run: Run, column: Column) -> set[int]:
+    return {user for values in run.results_of(column) for value in values for user in run.graph.users[value]}
 
 
 def _add_producers(run: Run) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlopass.analysis import EqualOps, HostValues
+from hlopass.analysis import Effects, EqualOps, HostValues
 from hlopass.passes.roll_layers._batching import batch, can_batch
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._growing import grow, is_heavy, reader_columns
@@ -20,10 +20,12 @@ from hlopass.rewrite import erase_dead_ops, restore_order
 
 def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool:
     module, is_changed = context.module, False
-    equal, on_host = EqualOps(module), HostValues(module).possible()
+    equal, effects, on_host = EqualOps(module), Effects(module), HostValues(module).possible()
     for function in filter(lambda function: function.has_body, module.functions):
         stacks = Stacks()
-        while _roll_all(LayerGraph(function, equal, on_host, stacks.plumbing), stacks, fewest, context):
+        while _roll_all(
+            LayerGraph(function, equal, effects, on_host, stacks.plumbing), stacks, fewest, context
+        ):
             restore_order(function.body)
             erase_dead_ops(module)
             stacks.forget_erased()
@@ -44,7 +46,11 @@ def _roll_all(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) 
             if is_chain:  # The next reading comes before any lesser match of the same layers.
                 break
             continue
-        if not is_chain and len(run.columns) > 2 and can_batch(run):
+        if (
+            not is_chain
+            and (len(run.columns) > 2 or any(is_heavy(graph, each) for each in run.columns))
+            and can_batch(run)
+        ):
             context.remark(function, f"applied {len(run.columns)} ops to stacks of {run.length} layers")
             batch(run, stacks)
             is_changed = True

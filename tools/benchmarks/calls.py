@@ -48,6 +48,23 @@ def dispatch(corpus, scratch):
         yield name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"
 
 
+def intercept(corpus, scratch):
+    import jax
+
+    import hlopass
+
+    call = functools.partial(_finished, jax.jit(lambda x: [x * 2]), [jax.numpy.ones((8, 8))])
+
+    def intercepted():
+        with hlopass.jax.intercept("simplify"):
+            return timeit.timeit(call, number=2000)
+
+    rounds = [(intercepted(), timeit.timeit(call, number=2000)) for _ in range(25)]
+    inside, outside = (min(times) / 2000 * 1e6 for times in zip(*rounds))
+    yield "Cached call", "In `intercept`, µs", "Outside, µs", "Ratio"
+    yield "1 array, 1 device", f"{inside:.1f}", f"{outside:.1f}", f"{inside / outside:.2f}"
+
+
 def step_time(corpus, scratch):
     import llama
 

@@ -46,6 +46,8 @@ def optimize(corpus, scratch):
         ("Stock PyTorch after `optimize`", _after("optimize", corpus, "llama3_8b_train", scratch)),
     ):
         peak, step = _peak(corpus, path, "--whole")[0], _estimate(path)[0]["step_seconds"]
+        if not peak["compiles"]:
+            sys.exit(f"{path} does not compile")
         figures = (peak["peak_gib"], passes + peak["compile_seconds"], step)
         baseline = baseline or figures
         memory, waiting, time = (f"{own / other:.2f}" for own, other in zip(figures, baseline))
@@ -59,17 +61,54 @@ def optimize(corpus, scratch):
             f"{step:.2f} s",
             time,
         )
-    path, passes = _after("optimize", corpus, "llama3_8b_prefill", scratch)
-    found = _estimate(path)[0]
-    step = f"{found['step_seconds']:.2f} s"
+    stock = _peak(corpus, _after("bridge", corpus, "llama3_8b_train", scratch)[0])[0]["peak_gib"]
     yield (
-        "Its prefill of 4 x 32,768 padded tokens",
-        _peak(corpus, path)[0]["peak_gib"],
+        "Stock PyTorch as exported",
+        f"{stock:,.0f}",
+        f"{stock / baseline[0]:.0f}",
+        "",
+        "does not fit",
+        "",
+        "",
+        "",
+    )
+    path, passes = _after("optimize", corpus, "llama3_8b_prefill", scratch)
+    peak, step = _peak(corpus, path)[0]["peak_gib"], _estimate(path)[0]["step_seconds"]
+    yield (
+        "Its prefill of 4 x 32,768 padded tokens, after `optimize`",
+        peak,
         "",
         f"{passes:.0f} s",
         "",
         "",
-        step,
+        f"{step:.2f} s",
+        "",
+    )
+
+
+def plan(corpus, scratch):
+    by_hand, source = _by_hand(corpus, scratch), corpus / "models/llama3_8b_train/in.mlirbc"
+    baseline, step = (
+        _peak(corpus, by_hand, "--whole")[0]["compile_seconds"],
+        _estimate(by_hand)[0]["step_seconds"],
+    )
+    cost = once([HLOPASS, "plan", source, "--target", "v5e:2x2", "--target", TARGET, "--json"])
+    yield "Pod", "Mesh", "Saved", "GiB a chip", "Modelled step", "Against the step by hand"
+    for each in json.loads(cost.output)["candidates"]:
+        mesh = ",".join(f"{name}={size}" for name, size in each["mesh"].items())
+        budget = each["pipeline"].partition("budget=")[2].rstrip("}") or "nothing"
+        time = (
+            (f"{each['step_seconds']:.2f} s", f"{each['step_seconds'] / step:.2f}")
+            if each["fits"]
+            else ("does not fit", "")
+        )
+        yield each["target"], mesh, budget, f"{each['peak_bytes'] / 2**30:.2f}", *time
+    yield (
+        f"The plan took {cost.seconds:.0f} s",
+        f"{cost.seconds / baseline:.2f} compiles of the step by hand",
+        "",
+        "",
+        "",
         "",
     )
 
