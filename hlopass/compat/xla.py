@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import compiler, config, dispatch, hardware_utils, sharding_impls, xla_bridge
-from jax._src.interpreters import mlir
+from jax._src import compiler, config, dispatch, hardware_utils, sharding_impls, tree_util, xla_bridge
+from jax._src.interpreters import mlir, pxla
 from jax.experimental.layout import Format, Layout
 from jax.extend.backend import get_compile_options
-from jaxlib import xla_client
+from jaxlib import _jax, xla_client
 from jaxlib.mlir import ir
 
 from hlopass.compat import tracing
@@ -152,7 +152,39 @@ def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[
 
 
 layout_of = operator.attrgetter("_pjrt_layout")
-form_of = operator.attrgetter("_pjrt_layout", "aval", "sharding")
+
+
+def native_dispatcher(
+    loaded: Any, call: Callable[[Sequence[Any]], tuple[list[Any], bool]]
+) -> Callable[..., list[Any]]:
+    """Return a function of arrays that goes through JAX's own native dispatch, as a `jax.jit` does.
+
+    `call` gives the results, and whether the executable took the arrays as they were and gave just those
+    results. Later arrays of the same types, shardings and layouts then skip Python.
+    """
+
+    def on_miss(*arrays: Any) -> tuple[list[Any], Any, bool]:
+        results, is_direct = call(arrays)
+        if not is_direct:
+            return results, None, False
+        shortcut = pxla.MeshExecutableFastpathData(
+            xla_executable=loaded,
+            out_pytree_def=tree_util.dispatch_registry.flatten(results)[1],
+            in_shardings=[key_data(each).sharding for each in arrays],
+            out_shardings=[each.sharding for each in results],
+            out_avals=[each.aval for each in results],
+            out_committed=[True] * len(results),
+            kept_var_bitvec=[True] * len(arrays),
+            in_device_local_layouts=[None] * len(arrays),
+            const_args=[],
+        )
+        return results, shortcut, False
+
+    keys = pxla.JitGlobalCppCacheKeys()
+    dispatcher: Callable[..., list[Any]] = _jax.pjit(
+        "hlopass", None, on_miss, [], [], keys, tree_util.dispatch_registry, pxla.cc_shard_arg
+    )
+    return dispatcher
 
 
 def with_layout(array: Any, pjrt_layout: Any) -> Any:

@@ -43,7 +43,11 @@ class Executable:
 
     def __call__(self, *arrays: Any) -> list[Any]:
         """Run on NumPy, JAX or torch arrays, and return one `jax.Array` for each result."""
-        return self._runtime.call(arrays)
+        runtime = self._runtime
+        try:
+            return runtime.dispatch(*arrays)
+        except (RuntimeError, ValueError) as error:
+            raise runtime.failure(error, arrays) from None
 
     def place(self, *arrays: Any) -> list[Any]:
         """The arguments as a call would put them on the devices, so that later calls copy nothing."""

@@ -44,7 +44,6 @@ class Runtime:
             slot.layout = layout if len(slot.padded_shape) > 1 else None
         is_regular = not any(slot.is_irregular for slot in self._arguments)
         self._placing = Slot.place if is_regular else Slot.for_executable
-        self._fitting_forms: list[Any] | None = None
         kinds = xla.result_memory_kinds(self._loaded, len(report.results))
         results = [
             Slot(f"result {index}", buffer, kind, report, devices)
@@ -55,6 +54,8 @@ class Runtime:
         ]
         self._irregular = [(index, slot) for index, slot in enumerate(results) if slot.is_irregular]
         self._stacking = Stacking(report.arguments, report.results)
+        self.dispatch = xla.native_dispatcher(self._loaded, self._call)
+        """It takes the arrays, and returns the results. Give what it raises to `failure`."""
 
     def place(self, arrays: Sequence[Any], how: Callable[[Slot, Any], Any] = Slot.place) -> list[Any]:
         if len(arrays) != len(self._arguments):
@@ -65,34 +66,21 @@ class Runtime:
             error.location = self._place
             raise
 
-    def call(self, arrays: Sequence[Any]) -> list[Any]:
-        try:
-            results: list[Any] = self._loaded.execute_sharded(
-                self._for_executable(arrays)
-            ).consume_with_handlers(self._handlers)
-        except xla.XlaError as error:
-            for slot, array in zip(self._arguments, arrays):
-                slot.require_live(array)
-            raise HlopassError(f"the program failed: {error}", self._place) from None
+    def failure(self, error: Exception, arrays: Sequence[Any]) -> HlopassError:
+        for slot, array in zip(self._arguments, arrays):
+            slot.require_live(array)
+        return HlopassError(f"the program failed: {error}", self._place)
+
+    def _call(self, arrays: Sequence[Any]) -> tuple[list[Any], bool]:
+        placed = self.place(arrays, self._placing)
+        results: list[Any] = self._loaded.execute_sharded(placed).consume_with_handlers(self._handlers)
         for index, slot in self._irregular:
             results[index] = slot.regular(results[index])
-        if not self._stacking.has_stacked_results or len(arrays) != self._stacking.argument_count:
-            return results
-        with x64_enabled(True):
-            return self._stacking.unstack_results(results)
-
-    def _for_executable(self, arrays: Sequence[Any]) -> list[Any]:
-        """Arrays like the last that needed no placing are recognised without a Python call for each."""
-        try:
-            forms = list(map(xla.form_of, arrays))
-        except (AttributeError, RuntimeError):  # One is not a live array on a device.
-            return self.place(arrays, self._placing)
-        if forms == self._fitting_forms:
-            return list(arrays)
-        placed = self.place(arrays, self._placing)
-        if len(placed) == len(arrays) and all(map(operator.is_, placed, arrays)):
-            self._fitting_forms = forms
-        return placed
+        if self._stacking.has_stacked_results and len(arrays) == self._stacking.argument_count:
+            with x64_enabled(True):
+                return self._stacking.unstack_results(results), False
+        is_as_given = len(placed) == len(arrays) and all(map(operator.is_, placed, map(xla.key_data, arrays)))
+        return results, is_as_given and not self._irregular
 
     def _is_own_platform_index(self, array: Any) -> bool:
         """A caller may still pass the argument that compiling made a constant."""
