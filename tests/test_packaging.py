@@ -1,6 +1,7 @@
 import importlib
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -48,11 +49,16 @@ def test_the_public_api_is_the_pinned_one(request):
     }
     has_torch = importlib.util.find_spec("torch_xla") is not None
     found, pinned = flags | public_api(PUBLIC + ["hlopass.torch"] * has_torch), DATA / "public-api.txt"
+    lines = {line for line in pinned.read_text().splitlines() if has_torch or "hlopass.torch" not in line}
     if has_torch and request.config.getoption("--update-goldens"):
-        pinned.write_text("".join(f"{line}\n" for line in sorted(found)))
-    assert found == {
-        line for line in pinned.read_text().splitlines() if has_torch or "hlopass.torch" not in line
-    }
+        pinned.write_text("".join(f"{line}\n" for line in sorted(lines := lines | found)))
+    assert found <= lines
+    # An earlier signature still holds if a later one only adds parameters with defaults.
+    assert [
+        line
+        for line in lines - found
+        if not any(re.fullmatch(rf"{re.escape(line[:-1])}(, \w+=[^,]+)+\)", each) for each in found)
+    ] == []
 
 
 def test_the_wheel_holds_the_whole_package_and_runs(tmp_path):
