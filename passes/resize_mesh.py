@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hlopass.analysis import Survey
 from hlopass.errors import HlopassError, suggestion
-from hlopass.ir import Module, Op, Port, is_static, leaf_types, shape_of
+from hlopass.ir import Module, Op, Port, is_static, leaf_types
 from hlopass.pipeline import Context, Pass
 from hlopass.sharding import Axis, ManualRegion, Mesh, Sharding, declare_mesh, meshes_of, set_device_count
 
@@ -60,7 +60,7 @@ def obstacles_to_resizing(module: Module, old: Mesh, new: Mesh) -> Iterator[Hlop
         for holder, shardings in survey.annotated:
             types = leaf_types([holder.type] if isinstance(holder, Port) else holder.result_types)
             for sharding, type in zip(shardings, types):
-                shape = shape_of(type) if is_static(type) else ()
+                shape = tuple(type.shape) if is_static(type) else ()
                 yield from _obstacles_in(holder, sharding, shape, old, new)
 
 

@@ -19,6 +19,8 @@ from hlopass.cli._app import exit_status_of
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 EXAMPLES = ROOT / "examples"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|sh)( torch)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 HLOPASS = [sys.executable, "-m", "hlopass"]
 
 

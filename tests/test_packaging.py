@@ -51,7 +51,8 @@ def test_the_public_api_is_the_pinned_one(request):
     found, pinned = flags | public_api(PUBLIC + ["hlopass.torch"] * has_torch), DATA / "public-api.txt"
     lines = {line for line in pinned.read_text().splitlines() if has_torch or "hlopass.torch" not in line}
     if has_torch and request.config.getoption("--update-goldens"):
-        pinned.write_text("".join(f"{line}\n" for line in sorted(lines := lines | found)))
+        lines |= found
+        pinned.write_text("".join(f"{line}\n" for line in sorted(lines)))
     assert found <= lines
     # An earlier signature still holds if a later one only adds parameters with defaults.
     assert [

@@ -7,8 +7,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+
+from hlopass.support import in_background
 
 _TERMINAL_SECONDS = 0.5
 _LOG_SECONDS = 10.0
@@ -20,11 +22,10 @@ def _write(text: str) -> None:
         os.write(sys.stderr.fileno(), text.encode(errors="replace"))
 
 
-@contextmanager
-def progress(describe: Callable[[], str]) -> Iterator[None]:
-    started, done, is_terminal = time.monotonic(), threading.Event(), sys.stderr.isatty()
+def progress(describe: Callable[[], str]) -> AbstractContextManager[None]:
+    started, is_terminal = time.monotonic(), sys.stderr.isatty()
 
-    def show() -> None:
+    def show(done: threading.Event) -> None:
         for tick in itertools.count():
             if done.wait(_TERMINAL_SECONDS if is_terminal else _LOG_SECONDS * min(tick + 1, 6)):
                 _write("\r\x1b[K" if is_terminal and tick else "")
@@ -32,10 +33,4 @@ def progress(describe: Callable[[], str]) -> Iterator[None]:
             line = f"{describe()} ({time.monotonic() - started:.0f} s)"
             _write(f"\r\x1b[K{line}" if is_terminal else f"{line}\n")
 
-    thread = threading.Thread(target=show, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return in_background(show)

@@ -9,9 +9,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+from hlopass.support import in_background
 
 _BEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0
@@ -29,7 +32,7 @@ def taking_turns(stem: Path) -> Iterator[None]:
             lock = FileLock(stem.with_suffix(".lock"))
             if _acquire(lock, heart):
                 stack.callback(lock.release)
-                stack.enter_context(_beating(heart))
+                stack.enter_context(in_background(partial(_beat, heart)))
         yield
 
 
@@ -46,20 +49,8 @@ def _acquire(lock: FileLock, heart: Path) -> bool:
     return False
 
 
-@contextmanager
-def _beating(heart: Path) -> Iterator[None]:
-    done = threading.Event()
-
-    def beat() -> None:
-        with suppress(OSError):
-            while not done.wait(_BEAT_SECONDS):
-                heart.touch()
-            heart.unlink(missing_ok=True)
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+def _beat(heart: Path, done: threading.Event) -> None:
+    with suppress(OSError):
+        while not done.wait(_BEAT_SECONDS):
+            heart.touch()
+        heart.unlink(missing_ok=True)

@@ -20,6 +20,7 @@ from hlopass.ir._constants import stored_bytes as stored_bytes
 from hlopass.ir._constants import to_array as to_array
 from hlopass.ir._convention import CallingConvention
 from hlopass.ir._dimensions import ConvolutionDimensions, DotDimensions, GatherDimensions, ScatterDimensions
+from hlopass.ir._dot_side import DotSide
 from hlopass.ir._function import BY_ARGUMENT as BY_ARGUMENT
 from hlopass.ir._function import BY_RESULT as BY_RESULT
 from hlopass.ir._function import LISTING_PORTS as LISTING_PORTS
@@ -99,6 +100,7 @@ __all__ = [
     "CallingConvention",
     "ConvolutionDimensions",
     "DotDimensions",
+    "DotSide",
     "Function",
     "GatherDimensions",
     "MemoryKind",

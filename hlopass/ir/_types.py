@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -68,7 +69,9 @@ def dtype_name_of(type: ir.Type) -> str:
 
 
 def item_size(dtype: str) -> int:
-    return 2 if dtype == "bfloat16" else dtype_named(dtype).itemsize
+    """Each name holds its number of bits, but for bool's. A type of fewer than eight takes a whole byte."""
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1
 
 
 def has_dtype(type: ir.Type) -> bool:

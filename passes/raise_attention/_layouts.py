@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlopass.ir import Op, Value
+from hlopass.ir import DotSide, Op
 from hlopass.sharding import is_constraint
 
 # The features of a query or a value are no axis of the scores, so they get a stride beyond all of those.
@@ -126,20 +126,8 @@ def result_layout(op: Op, layout: Layout) -> Layout:
     return joined(dims[dim] for dim in order)
 
 
-class DotSide(NamedTuple):
-    """One operand of a matmul, with its dimensions by their parts in it."""
-
-    value: Value
-    batch: Sequence[int]
-    summed: Sequence[int]
-
-    @classmethod
-    def both(cls, dot: Op) -> list[DotSide]:
-        return list(map(cls, dot.operands, dot.dimensions[:2], dot.dimensions[2:]))
-
-    @property
-    def free(self) -> list[int]:
-        return [dim for dim in range(len(self.value.shape)) if dim not in (*self.batch, *self.summed)]
+class Side(DotSide):
+    """One operand of a matmul, whose dimensions can be given layouts."""
 
     def layout(self, batch: Sequence[Layout], summed: Sequence[Layout], free: Sequence[Layout]) -> Layout:
         placed = dict(zip((*self.batch, *self.summed, *self.free), (*batch, *summed, *free), strict=True))
@@ -152,7 +140,7 @@ class DotSide(NamedTuple):
 
 def product_layouts(dot: Op, layout: Layout) -> list[Layout]:
     """Return the layouts of the operands of a matmul that sums over features, given that of its result."""
-    left, right = DotSide.both(dot)
+    left, right = Side.both(dot)
     dims, start = by_dimension(layout, dot.result.shape), len(left.batch)
     batch, middle = dims[:start], start + len(left.free)
     return [

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from hlopass.ir import Op, Use
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
 from hlopass.passes.raise_attention._layouts import (
-    DotSide,
     Factor,
     Layout,
     Obstacle,
+    Side,
     by_dimension,
     covers,
     cut,
@@ -62,7 +62,7 @@ class Matcher:
         self._scores, self._keys, self._ungroups = scores, scores.keys, ungroups
         product, whole = scores.product, scores.layouts[scores.product.result]
         queries, keys = self._queries_and_keys(product, whole)
-        side = next(each for each in DotSide.both(product) if each.value == queries.value)
+        side = next(each for each in Side.both(product) if each.value == queries.value)
         dims = by_dimension(queries.layout, side.value.shape)
         free = [factor for dim in side.free for factor in dims[dim]]
         self._queries = max(free, key=lambda factor: factor.size, default=Factor(1, 1))
@@ -183,7 +183,7 @@ class Matcher:
 
     def _other_and_result(self, use: Use) -> tuple[View, View, bool]:
         """Return a matmul's other operand and its result, and whether it sums over the keys."""
-        sides = DotSide.both(use.op)
+        sides = Side.both(use.op)
         own, other = sides[use.position], sides[1 - use.position]
         dims = by_dimension(self._scores.layouts[own.value], own.value.shape)
         batch, summed, free = ([dims[dim] for dim in each] for each in (own.batch, own.summed, own.free))

@@ -9,10 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 from hlopass.dialects import stablehlo
-from hlopass.ir import DotDimensions, Op, Value, with_shape
+from hlopass.ir import DotSide, Op, Value, with_shape
 from hlopass.passes.simplify._looking import plain, without_shape_notes
 from hlopass.rewrite import pattern
 
@@ -21,15 +20,15 @@ from hlopass.rewrite import pattern
 def _absorb_transposed_operand(op: Op) -> Value | None:
     if not plain(op.result, "dot_general"):
         return None
-    sides = _sides(op)
+    sides = DotSide.both(op)
     for index, side in enumerate(sides):
         if transpose := plain(side.value, "transpose"):
             order = transpose.attributes["permutation"]
-            batch, contracting, free = (
-                [order[dim] for dim in dims] for dims in (side.batch, side.contracting, side.free)
+            batch, summed, free = (
+                [order[dim] for dim in dims] for dims in (side.batch, side.summed, side.free)
             )
             if free == sorted(free):
-                sides[index] = _Side(transpose.operands[0], batch, contracting)
+                sides[index] = DotSide(transpose.operands[0], batch, summed)
                 return _dot(op, *sides)
     return None
 
@@ -41,7 +40,7 @@ def _swap_operands(op: Op) -> Value | None:
         return None
     if len(set(map(str, dot.attributes.get("precision_config", ())))) > 1:
         return None
-    left, right = _sides(dot)
+    left, right = DotSide.both(dot)
     first, second = len(left.batch), len(left.batch) + len(left.free)
     swapped = [*range(first), *range(second, len(op.result.shape)), *range(first, second)]
     return _dot(dot, right, left) if op.attributes["permutation"] == swapped else None
@@ -54,10 +53,10 @@ def _unflatten_operands(op: Op) -> Value | None:
         user.name != "stablehlo.reshape" for user in op.result.users
     ):
         return None
-    left, right = sides = _sides(op)
+    left, right = sides = DotSide.both(op)
     parts = [_parts(side.value) for side in sides]
     for side, own in zip(sides, parts):
-        for dim in side.contracting:
+        for dim in side.summed:
             own[dim] = [side.value.shape[dim]]
     both_are_reshaped = all(plain(side.value, "reshape") for side in sides)
     for left_dim, right_dim in zip(left.batch, right.batch):
@@ -65,38 +64,19 @@ def _unflatten_operands(op: Op) -> Value | None:
         parts[0][left_dim] = parts[1][right_dim] = shared
     if all(len(sizes) == 1 for own in parts for sizes in own):
         return None
-    unflattened = _dot(op, *(side.split(own, op) for side, own in zip(sides, parts)))
+    unflattened = _dot(op, *(_split(side, own, op) for side, own in zip(sides, parts)))
     return op.insert_before("stablehlo.reshape", [unflattened], op.result_types).result
 
 
-class _Side(NamedTuple):
-    """One operand of a matmul."""
-
-    value: Value
-    batch: Sequence[int]
-    contracting: Sequence[int]
-
-    @property
-    def free(self) -> list[int]:
-        return [dim for dim in range(len(self.value.shape)) if dim not in (*self.batch, *self.contracting)]
-
-    def split(self, parts: Sequence[Sequence[int]], before: Op) -> _Side:
-        """Return the operand with each dimension split into its parts."""
-        starts = [0, *accumulate(map(len, parts))]
-        type = with_shape(self.value.type, [size for sizes in parts for size in sizes])
-        batch, contracting = (
-            [new for dim in dims for new in range(starts[dim], starts[dim + 1])]
-            for dims in (self.batch, self.contracting)
-        )
-        return _Side(
-            before.insert_before("stablehlo.reshape", [self.value], [type]).result, batch, contracting
-        )
-
-
-def _sides(op: Op) -> list[_Side]:
-    dims = op.dimensions
-    assert isinstance(dims, DotDimensions)
-    return list(map(_Side, op.operands, dims[:2], dims[2:]))
+def _split(side: DotSide, parts: Sequence[Sequence[int]], before: Op) -> DotSide:
+    """Return the operand with each dimension split into its parts."""
+    starts = [0, *accumulate(map(len, parts))]
+    type = with_shape(side.value.type, [size for sizes in parts for size in sizes])
+    batch, summed = (
+        [new for dim in dims for new in range(starts[dim], starts[dim + 1])]
+        for dims in (side.batch, side.summed)
+    )
+    return DotSide(before.insert_before("stablehlo.reshape", [side.value], [type]).result, batch, summed)
 
 
 def _parts(value: Value) -> list[list[int]]:
@@ -115,11 +95,11 @@ def _parts(value: Value) -> list[list[int]]:
     return parts
 
 
-def _dot(model: Op, left: _Side, right: _Side) -> Value:
+def _dot(model: Op, left: DotSide, right: DotSide) -> Value:
     shape = [left.value.shape[dim] for dim in (*left.batch, *left.free)]
     type = with_shape(model.result.type, shape + [right.value.shape[dim] for dim in right.free])
     numbers = stablehlo.DotDimensionNumbers.get(
-        *map(list, (left.batch, right.batch, left.contracting, right.contracting))
+        *map(list, (left.batch, right.batch, left.summed, right.summed))
     )
     attributes = without_shape_notes(model) | {"dot_dimension_numbers": numbers}
     return model.insert_before(model.name, [left.value, right.value], [type], attributes).result

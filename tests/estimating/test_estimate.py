@@ -61,6 +61,23 @@ def test_a_kernel_counts_only_the_blocks_that_it_runs():
     assert hlopass.estimate(module, TARGET).flops == 3 * 2 * 128**3
 
 
+def test_an_all_gather_before_a_kernel_is_found():
+    def double(x_ref, out_ref):
+        out_ref[...] = x_ref[...] * 2
+
+    x, block = array((8192, 1024), dtype="f4"), pl.BlockSpec((128, 1024), lambda i: (i, 0))
+    module = hlopass.run(
+        exported(pl.pallas_call(double, x, grid=(64,), in_specs=[block], out_specs=block), x),
+        mesh={"data": 4},
+    )
+    hlopass.sharding.set_shardings(
+        module.main.input(0),
+        [hlopass.sharding.Sharding.from_spec(hlopass.sharding.Mesh({"data": 4}), ["data", None])],
+    )
+    findings = {each.kind: each.bytes for each in hlopass.estimate(module, TARGET).findings}
+    assert findings["all-gather before a kernel"] == 32 * MIB
+
+
 def attention(scope):
     def attend(x, weight):
         with jax.named_scope(scope):

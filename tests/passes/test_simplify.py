@@ -67,3 +67,14 @@ def test_no_constant_grows():
     after = hlopass.run(module, "simplify")
     assert max(op.result.constant.size for op in after.find("stablehlo.constant")) == 4
     assert (execute(after, np.zeros((512, 4), "f4"))[0][-1] == [0, 2, 4, 6]).all()
+
+
+def test_many_picked_elements_become_one_gather():
+    def interleave(a, b, c):
+        return lax.concatenate([c, *(each[i : i + 1] for i in reversed(range(6)) for each in (a, b))], 0)
+
+    arrays = np.arange(6.0, dtype="f4"), np.array([-0.0, np.nan, 7, 8, 9, 10], "f4"), np.ones(1, "f4")
+    before = exported(interleave, *arrays)
+    after = hlopass.run(before, "simplify")
+    assert (len(after.find("stablehlo.slice")), len(after.find("stablehlo.gather"))) == (0, 1)
+    assert execute(after, *arrays)[0].tobytes() == execute(before, *arrays)[0].tobytes()

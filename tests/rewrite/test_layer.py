@@ -181,3 +181,27 @@ def test_emit_warns_when_a_kernel_would_gather(caplog):
     with caplog.at_level(logging.WARNING):
         hlopass.run(sharded_sine(), by_bare_kernel)
     assert "outside shard_map" in caplog.text
+
+
+def test_restore_order_moves_readers_and_keeps_effects_in_order():
+    effect = "stablehlo.custom_call @{}({}) {{has_side_effect = true}} : (T) -> ()"
+    body = [
+        "%a = stablehlo.sine %x : T",
+        effect.format("first", "%a"),
+        effect.format("second", "%x"),
+        "%y = stablehlo.tanh %x : T",
+    ]
+    module = hlopass.parse(unary("\n".join(body)))
+    sine, *_, tanh, _ = module.main.ops
+    sine.set_operand(0, tanh.result)
+    hlopass.rewrite.restore_order(module.main.body)
+    assert [op.target or op.name for op in module.main.ops[:-1]] == [
+        "stablehlo.tanh",
+        "stablehlo.sine",
+        "first",
+        "second",
+    ]
+    assert hlopass.rewrite.in_order([sine, tanh, sine]) == [tanh, sine]
+    tanh.set_operand(0, sine.result)
+    with pytest.raises(hlopass.HlopassError, match="depends on its own result"):
+        hlopass.rewrite.restore_order(module.main.body)

@@ -232,3 +232,24 @@ def test_random_programs_keep_their_results(text, stack):
     assert hlopass.check(
         module, hlopass.run(module, f"roll-layers{{min-layers=2 stack-arguments={str(stack).lower()}}}")
     )
+
+
+def test_what_comes_from_weights_alone_is_not_stacked_for_the_backward_pass():
+    def step(weights, x):
+        return jax.value_and_grad(lambda each: loss([w.astype("f4").T for w in each], x))(weights)
+
+    module = rolled(
+        exported(step, [jax.ShapeDtypeStruct((8, 8), np.float16)] * 5, X), "roll-layers{recompute=false}"
+    )
+    assert trip_counts(module)[0] == 5
+    assert "tensor<5x8x8xf32>" not in map(str, module.find("stablehlo.while")[0].result_types)
+
+
+def test_each_of_many_stages_becomes_a_loop():
+    def stages(x, weights):
+        for index in range(6):
+            x = forward(x, weights[4 * index : 4 * index + 4]) * (index + 2.0)
+            x = jax.lax.reduce_precision(x, 8, 23 - index)
+        return x
+
+    assert trip_counts(rolled(exported(stages, X, [W] * 24))) == [4] * 6
