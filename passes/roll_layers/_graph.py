@@ -123,6 +123,16 @@ class LayerGraph:
         self._rolled.update(nodes)
         self._last_rolled = max(self._last_rolled, *nodes)
 
+    def detach_from_rolled(self, nodes: Iterable[int]) -> None:
+        """Note that a loop has its own copies of these ops, and so reads their inputs and not their
+        results."""
+        for node in sorted(nodes, reverse=True):
+            for value in self.results[node]:
+                for user in self._rolled.intersection(self.users[value]):
+                    self.users[value].remove(user)
+                    others = [each for each in self.predecessors[user] if each != node]
+                    self.predecessors[user] = [*others, *self.predecessors[node]]
+
     def is_outdated_for(self, dependents: Dependents) -> bool:
         """A loop's results depend on all its inputs, which the graph does not show.
 

@@ -23,11 +23,13 @@ class Loop:
         inputs = run.inputs()
         self._carried = [values for values in inputs if run.carried_from(values)]
         self.stacked = [values for values in inputs if run.is_from_outside(values) and len(set(values)) > 1]
-        self.copied = _derived_from_outside(run)
+        self._copied = _derived_from_outside(run)
         """Later ops go on reading these as they are, since to compute them again is cheaper than to stack
         them."""
         results = [
-            values for column in sorted(run.columns.keys() - self.copied) for values in run.results_of(column)
+            values
+            for column in sorted(run.columns.keys() - self._copied)
+            for values in run.results_of(column)
         ]
         self.filled = [values for values in results if any(map(run.readers_outside, values[:-1]))]
         self._updates = [run.carried_from(values) or () for values in self._carried]
@@ -77,7 +79,8 @@ class Loop:
         body.set_returned(self._step(body.create_body(types), spans, body.terminator))
         self._stacks.plumbing.update(loop.results)
         self._hand_over(loop.results[1:], place)
-        graph.erase_rolled(run.members.difference(*self.copied))
+        graph.erase_rolled(run.members.difference(*self._copied))
+        graph.detach_from_rolled(node for column in self._copied for node in column)
         place.erase()
 
     def _step(self, state: list[Value], spans: list[Span], end: Op) -> list[Value]:
@@ -125,7 +128,7 @@ class Loop:
                 if run.readers_outside(value):
                     index = run.length - 1 - layer if self._is_reversed else layer
                     replacements[value] = self._stacks.take_out(stack, index, before)
-        producer = max(run.members.difference(*self.copied))
+        producer = max(run.members.difference(*self._copied))
         for value, replacement in replacements.items():
             # What enters the first layer has earlier readers too, which cannot wait for the loop.
             is_own = graph.producers[value] in run.members
@@ -151,8 +154,15 @@ def _derived_from_outside(run: Run) -> list[Column]:
         if is_derived and not is_heavy(graph, column) and carried.isdisjoint(results):
             columns.append(column)
             derived.update(results)
-    readers = {user for values in derived for value in values for user in run.readers_outside(value)}
-    return columns if readers - {graph.terminator} and len(columns) < len(run.columns) else []
+    kept: list[Column] = []
+    wanted: set[Column] = set()
+    for column in reversed(columns if len(columns) < len(run.columns) else []):
+        results = list(run.results_of(column))
+        readers = {user for values in results for value in values for user in run.readers_outside(value)}
+        if readers - {graph.terminator} or not wanted.isdisjoint(results):
+            kept.append(column)
+            wanted.update(run.inputs_of(column))
+    return kept
 
 
 def _cloned(model: Op, inputs: Sequence[Value], before: Op) -> Op:

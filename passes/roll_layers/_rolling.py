@@ -60,8 +60,6 @@ def _roll_all(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) 
             )
             loop.build()
             is_changed = True
-            if loop.copied:  # The graph would show them as feeding the loop, which has its own.
-                break
     return is_changed
 
 

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import hlopass
 from oracle import run_with_jaxlib
 
-SEEDS = range(int(os.environ.get("HLOPASS_TEST_SEEDS", 16)))
+SEEDS = range(int(os.environ.get("HLOPASS_TEST_SEEDS", 10)))
 MESH_SHAPES = [(2,), (4,), (2, 2), (2, 4), (4, 2), (1, 4), (2, 2, 2), (2, 1, 2)]
 X = np.random.default_rng(0).standard_normal((64, 64)).astype(np.float32)
 

@@ -1,6 +1,6 @@
 """Fine-tunes the pretrained DistilGPT2 for a few steps on eight simulated devices, beside eager PyTorch.
 
-    python examples/finetune_distilgpt2.py [MODEL]
+    python examples/finetuning/distilgpt2.py [MODEL]
 
 MODEL is a name on the Hugging Face hub, or a folder. It needs the `models` extra.
 """
