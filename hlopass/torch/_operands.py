@@ -69,6 +69,8 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
             )
         if name in _FACTORS and isinstance(kwargs.get(_FACTORS[name]), torch.Tensor) and len(args) > 1:
             args = (args[0], args[1] * kwargs.pop(_FACTORS[name]), *args[2:])
+        if name == "addmm" and args[0].is_xla and len(args) == 3 and kwargs.keys() & {"alpha", "beta"}:
+            return _scaled_matmul(*args, **kwargs)
         if name in ("__getitem__", "__setitem__") and args[0].is_xla:
             args = (args[0], pytorch.within_bounds(args[1], args[0].shape), *args[2:])
         try:
@@ -85,6 +87,12 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
         if self._moved.get(id(tensor), (None, None))[1] != version:
             self._moved[id(tensor)] = (tensor, version, tensor.detach().to(torch_xla.device()))
         return self._moved[id(tensor)][2]
+
+
+def _scaled_matmul(bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """torch_xla lowers `addmm` only without its factors."""
+    product = alpha * (left @ right)
+    return product + beta * bias if beta else product
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:

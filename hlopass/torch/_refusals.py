@@ -16,6 +16,7 @@ _BRANCH = "choose with torch.where in place of a branch, or pass a Python number
 _READ = "return the tensor, and read it after the call"
 _SHAPE = "its shape would depend on the data; keep the shape, and mask with torch.where"
 _DEVICE = "a tensor on the CPU cannot take traced values; create it with the device of an input"
+_OPTIMIZER = "the optimizer, or its closure, reads a value; AdamW, SGD and most others do not"
 _FALLBACK = "torch_xla computes it on the CPU; write it with other ops, or in JAX with call_jax"
 _REMEDIES = {
     "__bool__": _BRANCH,
@@ -66,7 +67,10 @@ def locating_refusals(operands: Operands) -> Iterator[None]:
         counts = torch_tracing.fallback_counts()
         fallen = [name for name in counts if counts[name] != before.get(name) and "_local_scalar" not in name]
         op = fallen[-1] if fallen and call not in _REMEDIES else call
-        remedy = _REMEDIES.get(call, _FALLBACK if fallen else _READ)
+        is_in_place = call.endswith("_") and not call.endswith("__")
+        remedy = _REMEDIES.get(call, _FALLBACK if fallen else _DEVICE if is_in_place else _READ)
+        packages = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_tb(error.__traceback__))
+        remedy = _OPTIMIZER if remedy == _READ and "torch.optim" in packages else remedy
         refusal = HlopassError(f"the function computes a value while it is traced, in {op}", notes=[remedy])
         raise _located(refusal, error) from None
 

@@ -143,8 +143,7 @@ class Loop:
 
 
 def _derived_from_outside(run: Run) -> list[Column]:
-    """Return the cheap columns that need no other kind, as a weight's cast does, if later ops read any of
-    them."""
+    """Return the cheap columns that later ops need and that no layer's work feeds, as a weight's cast."""
     graph, carried = run.graph, set(map(run.carried_from, run.inputs()))
     columns: list[Column] = []
     derived: set[Column] = set()

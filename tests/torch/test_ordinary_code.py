@@ -63,7 +63,13 @@ def quantized(x):
         quantized,
         lambda x: (x[-9:], x[None, ..., -9:-2], x[1, :-9], x[x.sort(0).indices[:, 0]]),
         lambda x: (x.histc(5, -1, 1), x.histc(3), torch.ones_like(x).histc(3)),
-        lambda x: (x.heaviside(x), x.sinc(), x.logaddexp(x), x.nansum(0)),
+        lambda x: (
+            x.heaviside(x),
+            x.sinc(),
+            x.logaddexp(x),
+            x.nansum(0),
+            torch.addmm(x[0], x.T, x, beta=0.5, alpha=3),
+        ),
         lambda x: torch._grouped_mm(
             x.bfloat16(), x.repeat(4, 1).view(2, 8, 8).bfloat16(), torch.tensor([1, 4], dtype=torch.int32)
         ),
@@ -79,6 +85,7 @@ def test_an_op_that_torch_xla_lacks_or_gets_wrong_gives_pytorchs_result(function
     [
         (lambda x: x if x.sum() > 0 else -x, "__bool__", "torch.where"),
         (lambda x: x * x.max().item(), "item", "after the call"),
+        (lambda x: torch.zeros(4, 8).add_(x), "add_", "create it with the device"),
         (lambda x: x[x > 0], "__getitem__", "shape would depend"),
         (lambda x: x.kthvalue(1)[0].mode(0)[0], "aten::mode", "call_jax"),
     ],
