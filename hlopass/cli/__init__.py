@@ -14,7 +14,8 @@ from hlopass.cli._supervisor import fork_supervisor
 def main() -> NoReturn:
     reopen_closed_streams()
     fork_supervisor(verbose="--verbose" in sys.argv or "-v" in sys.argv)
-    gc.set_threshold(200_000, 50, 100)  # Most of what is allocated is imports, which never become garbage.
+    # Most of what is allocated is imports and graphs, which never become garbage.
+    gc.set_threshold(2_000_000, 50, 100)
     from hlopass.cli._app import exit_status_of
 
     os._exit(exit_status_of(sys.argv[1:]))  # Freeing a large module op by op would only cost time.

@@ -374,7 +374,7 @@ class Module:
         self._history.revision += 1
         self._history.meshes += op.name == "sdy.mesh"
         nothing = grave.arguments[0]
-        for nested in walk(op):
+        for nested in walk(op) if len(op.regions) else (op,):
             operands = nested.operands
             for index in range(len(operands)):
                 operands[index] = nothing
