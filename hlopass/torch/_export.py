@@ -41,9 +41,9 @@ def export(
     """Trace a function or an `nn.Module`. Each `call_jax` becomes a site and a kernel for `platform`.
 
     The module takes the tensors in the arguments, in order and under their names; then the parameters and
-    buffers of an `nn.Module` and of `state`, unless `freeze_weights` makes them constants; then the learning
-    rates and the state of the optimizers in `state`; then `rng_seed`, if the graph draws random numbers. It
-    returns the function's tensors, then the new value of each input that was changed in place. Any other
+    buffers of an `nn.Module` and of `state`, unless `freeze_weights` makes them constants; then the state
+    and the learning rates of the optimizers in `state`; then `rng_seed`, if the graph draws random numbers.
+    It returns the function's tensors, then the new value of each input that was changed in place. Any other
     tensor that the function reads is baked in. Of an input, only the shape, dtype and sharding are read, so
     meta tensors will do.
 

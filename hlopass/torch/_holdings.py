@@ -34,15 +34,17 @@ class Holding:
 
     def write_back(self) -> None:
         """A tensor that the user has changed since, as loading a checkpoint does, keeps that value."""
-        if self.is_ahead:
+        behind = [
+            index
+            for index, each in enumerate(self.tensors)
+            if self.is_ahead and _mark(each) == self._marks[index]
+        ]
+        if behind:
             values = to_torch(*to_host([self.array]))
-            for index, (tensor, value) in enumerate(
-                zip(self.tensors, values if self.is_stacked else [values])
-            ):
-                if _mark(tensor) == self._marks[index]:
-                    tensor.detach().copy_(value)
-                    self._marks[index] = _mark(tensor)
-            self.is_ahead = False
+            for index in behind:
+                self.tensors[index].detach().copy_(values[index] if self.is_stacked else values)
+                self._marks[index] = _mark(self.tensors[index])
+        self.is_ahead = False
 
 
 def holding_for(tensors: Sequence[Any], *, is_stacked: bool) -> Holding:

@@ -38,7 +38,8 @@ def initial_states(optimizer: Any) -> dict[int, dict[str, Any]]:
         for weight in group["params"]:
             if weight.requires_grad and not optimizer.state.get(weight):
                 if (kind := (weight.ndim, weight.dtype)) not in recipes:
-                    recipes[kind] = _recipes(optimizer, group, *kind)
+                    with torch.device("cpu"):
+                        recipes[kind] = _recipes(optimizer, group, *kind)
                 states[id(weight)] = {key: each.made_for(weight) for key, each in recipes[kind].items()}
     return states
 
@@ -55,11 +56,13 @@ class _FirstValues(dict[str, Any]):
 def _recipes(optimizer: Any, group: Mapping[str, Any], rank: int, dtype: Any) -> dict[str, _Recipe]:
     zeros, watched = torch.zeros([size + 2 for size in range(rank)], dtype=dtype), _FirstValues()
     _step(optimizer, group, zeros, watched)
-    first = {key: value for key, value in watched.first.items() if isinstance(value, torch.Tensor)}
+    for key, value in (first := watched.first).items():
+        if not isinstance(value, torch.Tensor):
+            raise HlopassError(f"{type(optimizer).__name__} keeps its '{key}' in Python, and not in a tensor")
     recipes = {
         key: _Recipe(each.flatten()[0].item(), each.dtype, tuple(each.shape)) for key, each in first.items()
     }
-    given = watched.first | {key: recipe.made_for(zeros).clone() for key, recipe in recipes.items()}
+    given = {key: recipe.made_for(zeros).clone() for key, recipe in recipes.items()}
     if not torch.equal(_step(optimizer, group, zeros + 1, {}), _step(optimizer, group, zeros + 1, given)):
         raise HlopassError(
             f"the first step of this {type(optimizer).__name__} is another computation than its later ones",

@@ -10,6 +10,7 @@ import torch_xla
 from torch.overrides import TorchFunctionMode
 
 from hlopass.compat import pytorch
+from hlopass.errors import HlopassError
 
 # PyTorch reads these factors as numbers. Each is given with the operand that it multiplies.
 _FACTORS = {
@@ -19,16 +20,9 @@ _FACTORS = {
 _COMPARISONS = {
     f"{around}{name}{around}" for name in ("eq", "ne", "lt", "le", "gt", "ge") for around in ("", "__")
 }
-_ASSIGNMENTS = (
-    "__setitem__",
-    "__set__",
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__itruediv__",
-    "__ior__",
-    "__iand__",
-)
+_ASSIGNMENTS = {
+    f"__{name}__" for name in ("setitem", "set", "iadd", "isub", "imul", "itruediv", "ior", "iand")
+}
 
 
 class Operands(TorchFunctionMode):  # type: ignore[misc]
@@ -81,11 +75,16 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
         return pytorch.with_usable_indices(returned)
 
     def _on_device(self, tensor: Any) -> Any:
-        if not tensor.is_cpu:
+        if tensor.is_xla:
             return tensor
+        # As a constant, a weight would miss every update.
+        if tensor.is_meta or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+            raise HlopassError(
+                "the function reads a weight that is not an input", notes=["put its module in state"]
+            )
         version = -1 if tensor.is_inference() else pytorch.version_of(tensor)
         if self._moved.get(id(tensor), (None, None))[1] != version:
-            self._moved[id(tensor)] = (tensor, version, tensor.detach().to(torch_xla.device()))
+            self._moved[id(tensor)] = (tensor, version, tensor.to(torch_xla.device()))
         return self._moved[id(tensor)][2]
 
 

@@ -41,6 +41,10 @@ class CompiledStep:
             _Group.of, (executable.report.arguments, executable.report.results)
         )
         self._holdings: dict[_Group, Holding] = {}
+        main = exported.module.main
+        for groups, ports in ((self._arguments, main.inputs), (self._results, main.outputs)):
+            if sum(len(each.numbers) for each in groups) != len(ports):
+                raise exported.module.error("the passes changed the signature by more than stacking")
 
     def __call__(self, inputs: list[Any], objects: Sequence[Any]) -> Any:
         """`objects` are the plain objects among the arguments."""

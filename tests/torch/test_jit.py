@@ -140,6 +140,8 @@ def test_state_that_is_left_out_or_cannot_be_foreseen_is_refused():
     loop, damped = Loop(), Loop(partial(optim.SGD, momentum=0.9, dampening=0.5))
     with pytest.raises(hlopass.HlopassError, match=r"state=\(model, optimizer\)"):
         jit(loop, state=loop.model)(X)
+    with pytest.raises(hlopass.HlopassError, match="a weight that is not an input"):
+        jit(lambda x: loop.model(x))(X)
     with pytest.raises(hlopass.HlopassError, match="take one step eagerly"):
         jit(damped, state=damped.state)(X)
 
