@@ -1,12 +1,14 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 
 import click
 
 from hlopass.cli._batch import in_parallel, report_failures
 from hlopass.cli._failures import Failure
 from hlopass.cli._inputs import PATH, jobs_option, json_option, read_module
+from hlopass.cli._progress import progress
 from hlopass.targets import Target
 
 
@@ -29,7 +31,9 @@ def command(path: str, targets: tuple[str, ...], no_cache: bool, jobs: int | Non
     from hlopass.reports import Plan, RuledOut
 
     search = Search(read_module(path), list(map(Target.parse, targets)), cache=not no_cache)
-    outcomes = in_parallel(search.judge, search.layouts, jobs, "judging meshes")
+    # Several meshes show their own progress.
+    with nullcontext() if search.layouts[1:] else progress(lambda: "judging the one mesh"):
+        outcomes = in_parallel(search.judge, search.layouts, jobs, "judging meshes")
     if outcomes and all(isinstance(each, Failure) for each in outcomes):
         return report_failures(dict.fromkeys(outcomes))
     failed = [

@@ -35,15 +35,21 @@ def intercept(
     from hlopass.compat.compile_hook import HOOK
 
     passes, bindings = build_pipeline(pipeline, None), dict(bind or {})
-    key = (static_key(passes), *((name, _binding_key(each)) for name, each in bindings.items()), explain)
+    key = (*map(_pass_key, passes), *((name, _binding_key(each)) for name, each in bindings.items()), explain)
     if key not in _TOKENS:
         _TOKENS[key] = HOOK.register(_Rewriter(passes, bindings, explain))
     with HOOK.activate(_TOKENS[key]):
         yield
 
 
+def _pass_key(instance: Pass) -> Hashable:
+    """A pass that holds something mutable, such as a list of what it saw, equals only itself."""
+    is_mutable = not all(isinstance(each, Hashable) for each in vars(instance).values())
+    return id(instance) if is_mutable else (type(instance), static_key(vars(instance)))
+
+
 def _binding_key(binding: Any) -> Hashable:
-    """The rewriter keeps the binding alive, so its id is not used again."""
+    """The rewriter keeps each pass and binding alive, so no id is used again."""
     return binding if isinstance(binding, str) else id(binding)
 
 

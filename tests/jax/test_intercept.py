@@ -1,4 +1,5 @@
 import logging
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -42,6 +43,21 @@ def test_equal_blocks_compile_once():
         return x + 1
 
     assert [function(X)[0], function(X)[0], len(traces)] == [1, 1, 1]
+
+
+def test_a_pass_that_keeps_notes_is_not_taken_for_its_twin():
+    @dataclass(frozen=True)
+    class NoteNames(hlopass.Pass):
+        names: list
+
+        def apply(self, module, context):
+            self.names.append(module.name)
+            return False
+
+    for names in ([], []):
+        with intercept(NoteNames(names)):
+            jnp.cos(X)
+        assert names == ["jit_cos"]
 
 
 @pytest.mark.parametrize("pipeline", ["bridge", "simplify", "optimize"])

@@ -57,10 +57,10 @@ def intercept(corpus, scratch):
 
     def intercepted():
         with hlopass.jax.intercept("simplify"):
-            return timeit.timeit(call, number=2000)
+            return timeit.timeit(call, number=500)
 
-    rounds = [(intercepted(), timeit.timeit(call, number=2000)) for _ in range(25)]
-    inside, outside = (min(times) / 2000 * 1e6 for times in zip(*rounds))
+    rounds = [(intercepted(), timeit.timeit(call, number=500)) for _ in range(200)]
+    inside, outside = (min(times) / 500 * 1e6 for times in zip(*rounds))
     yield "Cached call", "In `intercept`, µs", "Outside, µs", "Ratio"
     yield "1 array, 1 device", f"{inside:.1f}", f"{outside:.1f}", f"{inside / outside:.2f}"
 
