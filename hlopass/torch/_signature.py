@@ -113,7 +113,10 @@ def _passes_through(op: Op) -> bool:
 def _bake_in(value: Value, tensor: Any, sharding: str | None, before: Op) -> None:
     if tensor.is_meta:
         raise HlopassError("cannot freeze a weight on the meta device: it has no values")
-    constant = before.insert_constant(from_torch(tensor).astype(value.dtype))
+    # It is made beside an op that reads it, so that it has that op's line.
+    constant = next(iter(value.users), before).insert_constant(from_torch(tensor).astype(value.dtype))
+    assert constant.producer
+    constant.producer.move_before(before)
     if value.shape and sharding not in (None, "{unknown}"):
         constant = constrain(constant, parse(str(sharding)), before, Style.GSPMD)
     value.replace_uses_with(constant)
