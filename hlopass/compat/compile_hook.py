@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 from hlopass.errors import HlopassError
 
 _HOOKED = "compile_or_get_cached"
-_HOOKED_PARAMETERS = ["backend", "computation", "devices", "compile_options"]
+_HOOKED_PARAMETERS = {"backend", "computation", "compile_options"}
 _CACHE_KEY: ContextVar[str | None] = ContextVar("cache_key", default=None)
 _LOCK = threading.Lock()
 
@@ -64,24 +64,26 @@ class Hook:
         compile_as_ever: Any = getattr(compiler, _HOOKED, None)
         key_as_ever: Any = getattr(compilation_cache, "get_cache_key", None)
         is_present = callable(compile_as_ever) and callable(key_as_ever)
-        if not is_present or list(inspect.signature(compile_as_ever).parameters)[:4] != _HOOKED_PARAMETERS:
+        if not is_present or _HOOKED_PARAMETERS - inspect.signature(compile_as_ever).parameters.keys():
             raise HlopassError(
                 f"jax {jax.__version__} lacks the {compiler.__name__}.{_HOOKED} that hlopass hooks",
-                notes=["intercept is tested with jax 0.7.1, 0.10.2 and 0.12.1"],
+                notes=["intercept is tested with jax 0.7.1, 0.10.2 and 0.12"],
             )
 
-        def compile(
-            backend: Any, computation: Any, devices: Any, options: Any, *rest: Any, **named: Any
-        ) -> Any:
-            key = None
+        signature = inspect.signature(compile_as_ever)
+
+        def compile(*args: Any, **kwargs: Any) -> Any:
+            # They go by name, since their order differs between versions.
+            given, key = signature.bind(*args, **kwargs).arguments, None
             if rewriter := self._rewriters.get(self._setting.value):
-                uses_shardy = options.executable_build_options.use_shardy_partitioner
+                module, options = given["computation"], given["compile_options"].executable_build_options
+                request = Request(module, given["backend"].platform, options.use_shardy_partitioner)
                 with self.activate(0):  # A pass may use JAX too.
-                    bytecode, key = rewriter(Request(computation, backend.platform, uses_shardy))
-                computation = ir.Module.parse(bytecode, computation.context)
+                    bytecode, key = rewriter(request)
+                given["computation"] = ir.Module.parse(bytecode, module.context)
             token = _CACHE_KEY.set(key)
             try:
-                return compile_as_ever(backend, computation, devices, options, *rest, **named)
+                return compile_as_ever(**given)
             finally:
                 _CACHE_KEY.reset(token)
 

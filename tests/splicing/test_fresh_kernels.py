@@ -28,6 +28,12 @@ def test_a_shard_map_that_jax_has_tied_to_another_mesh_is_refused():
     kernel = add_rank()
     with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"), axis_types=(AxisType.Auto,) * 2)):
         jax.eval_shape(kernel, ONES)
+    if jax.__version_info__ >= (0, 12, 2):  # It no longer ties one.
+        tied, fresh = (
+            hlopass.run(HOST, bind={"k": each}, mesh={"data": 4, "model": 2}) for each in (kernel, add_rank())
+        )
+        assert hlopass.canonical_hash(tied) == hlopass.canonical_hash(fresh)
+        return
     with pytest.raises(hlopass.HlopassError, match="already traced on"):
         hlopass.run(HOST, bind={"k": kernel}, mesh={"data": 4, "model": 2})
 
