@@ -39,6 +39,7 @@ Observer = Callable[[PassRecord], None]
 # XLA calls these back while it compiles. The executable is then free of them.
 PARTITIONING_HOOKS = ("CustomSPMDPartitioning", "InspectSharding")
 _CALLBACK = re.compile(r"python.*callback|^xla_\w*callback|^(SendToHost|RecvFromHost)$")
+_ABORTS_ON_UNREDUCED_RESULTS = jaxlib.version.__version_info__ >= (0, 12, 2)
 _CPU_KNOWS_TRANSFERS = jaxlib.version.__version_info__ >= (0, 10)
 
 
@@ -73,6 +74,9 @@ class Program:
                 raise port.error(f"{port} is a {port.type}", "hlopass run --arg-types makes its shape static")
             if leaf_types([port.type]) != [port.type]:
                 raise port.error(f"{port} is a tuple; export the module with flat arguments")
+        for port in self.main.outputs if _ABORTS_ON_UNREDUCED_RESULTS else ():
+            if any(each.unreduced for each in shardings_of(port)):
+                raise port.error(f"{port} is unreduced, which this jaxlib cannot return", "jax 0.12.1 can")
 
     def _check_body(self) -> None:
         if OPTIMIZED in self.module.attributes and (fused := self.module.find("mhlo.fusion", "mhlo.bitcast")):

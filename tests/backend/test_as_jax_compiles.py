@@ -134,7 +134,7 @@ def test_a_result_that_is_unreduced_everywhere():
       return %1 : T
     }"""
     module = parse(typed(text, "tensor<2x2xf32>"))
-    if jax.__version_info__ < (0, 8):
+    if not (0, 8) <= jax.__version_info__ < (0, 12, 2):
         with pytest.raises(hlopass.HlopassError, match="is unreduced, which this jaxlib cannot return"):
             hlopass.compile(module)
         return
