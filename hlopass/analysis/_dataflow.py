@@ -33,6 +33,7 @@ class Dataflow:
         self.regions: list[tuple[Body, ...]] = []
         self._ops: list[ir.Operation] = []
         self._numbers: dict[ir.Value, int] = {}
+        self._live_at = len(function.module._erased)
         try:
             self.body = self._read(function.block)
         except KeyError:  # An edit left a use before its definition, and the verifier says where.
@@ -48,12 +49,18 @@ class Dataflow:
     @cached_property
     def ops(self) -> list[Op]:
         module = self.function.module
+        if len(module._erased) == self._live_at:
+            return module._live_ops(self._ops)
         return [Op(op, module) for op in self._ops]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [op.name for op in self._ops]
 
     @cached_property
     def values(self) -> list[Value]:
         module = self.function.module
-        return [Value(value, module) for value in self._numbers]
+        return [Value(value, module, self._live_at) for value in self._numbers]
 
     def number_of(self, value: ir.Value) -> int | None:
         return self._numbers.get(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 
 from hlopass.analysis._analysis import Analysis
@@ -10,7 +10,7 @@ from hlopass.analysis._digests import ElidedConstantError
 from hlopass.analysis._labels import Labels
 from hlopass.analysis._merkle import GraphBuilder
 from hlopass.dialects import ir
-from hlopass.ir import Function, Module, Op, blocks_of, captures, walk
+from hlopass.ir import Function, Module, Op, blocks_of, ops_in
 
 
 class EqualOps(Analysis):
@@ -29,7 +29,7 @@ class EqualOps(Analysis):
         raw = op.raw
         try:
             label = self._labels.of_op(raw)
-            return label.digest, label.symbols, self._regions_key(raw) if len(raw.regions) else None
+            return label.digest, label.symbols, self._regions_key(raw, {}) if len(raw.regions) else None
         except ElidedConstantError:
             return None
 
@@ -44,15 +44,18 @@ class EqualOps(Analysis):
     def _graphs(self) -> GraphBuilder:
         return GraphBuilder(self.module.functions, self._labels)
 
-    def _regions_key(self, op: ir.Operation) -> Hashable:
-        numbers = {value: number for number, value in enumerate(captures(op))}
-        steps = []
-        for index, nested in enumerate(walk(op)):
-            label = self._labels.of_op(nested)
-            operands = tuple(numbers[operand] for operand in nested.operands) if index else ()
-            blocks = list(blocks_of(nested))
-            for value in (*nested.results, *(argument for block in blocks for argument in block.arguments)):
-                numbers[value] = len(numbers)
-            shape = tuple((len(block.operations), *block.arguments.types) for block in blocks)
-            steps.append((label.digest, label.symbols, operands, shape))
-        return tuple(steps)
+    def _regions_key(self, op: ir.Operation, numbers: dict[ir.Value, int]) -> Hashable:
+        """Values are numbered as they are met, so the captures take theirs in the order of `Op.reads`."""
+
+        def numbered(values: Iterable[ir.Value]) -> tuple[int, ...]:
+            return tuple([numbers.setdefault(value, len(numbers)) for value in values])
+
+        def step(op: ir.Operation) -> Hashable:
+            label, operands = self._labels.of_op(op), numbered(op.operands)
+            regions = self._regions_key(op, numbers) if len(op.regions) else None
+            return label.digest, label.symbols, operands, regions, numbered(op.results)
+
+        return tuple(
+            (numbered(block.arguments), *block.arguments.types, *map(step, ops_in(block)))
+            for block in blocks_of(op)
+        )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from hlopass.analysis._analysis import Analysis
+from hlopass.dialects import ir
 from hlopass.ir import (
     FRONTEND_ATTRIBUTES,
     MemoryKind,
@@ -13,9 +15,9 @@ from hlopass.ir import (
     Value,
     blocks_of,
     default_kind_hint,
-    find_transfers,
     is_transfer,
     transfer_destination,
+    walk,
 )
 
 _COMPUTE_TYPE = "_xla_compute_type"
@@ -31,10 +33,17 @@ class HostValues(Analysis):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self._functions = {function.symbol: function for function in module.functions}
-        self._callers = module.symbol_users()
+        marked = [Op(op, module) for each in module.functions for op in walk(each.raw, _may_place_values)]
+        self._computed = [value for op in marked if _computes_on_host(op) for value in op.results]
         self._transferred = [
-            op.result for op in find_transfers(module) if transfer_destination(op) is not MemoryKind.DEVICE
+            op.result
+            for op in filter(is_transfer, marked)
+            if transfer_destination(op) is not MemoryKind.DEVICE
         ]
+
+    @cached_property
+    def _callers(self) -> dict[str, list[Op]]:
+        return self.module.symbol_users()
 
     def possible(self) -> set[Value]:
         """Return every value that might be on the host. It errs towards more."""
@@ -43,8 +52,7 @@ class HostValues(Analysis):
         pending = [
             port.value for function in functions for port in function.ports if port.memory_kind in kinds
         ]
-        pending += [value for op in self.module.find() if _computes_on_host(op) for value in op.results]
-        pending += self._transferred
+        pending += [*self._computed, *self._transferred]
         found: set[Value] = set()
         while pending:
             if (value := pending.pop()) not in found:
@@ -117,6 +125,10 @@ class HostValues(Analysis):
             yield op.result, calls, culprit
         elif _is_plain_compute(op):
             yield from ((result, calls, culprit or op) for result in op.results)
+
+
+def _may_place_values(op: ir.Operation) -> bool:
+    return op.name == "stablehlo.custom_call" or FRONTEND_ATTRIBUTES in op.attributes
 
 
 def _computes_on_host(op: Op) -> bool:

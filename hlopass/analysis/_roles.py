@@ -48,7 +48,8 @@ class Roles(Analysis):
             self._link(flow, self._starts[symbol])
         self._before_matmul = _reached(itertools.chain(*self._matmul_operands), self._sources)
         self._ports = module.main.inputs
-        self._roles = self._judge()
+        with module.main.batch():  # So that each port's attributes are fetched once.
+            self._roles = self._judge()
         self._nearest: dict[tuple[int, ...] | None, dict[int, int]] = {}
 
     def __getitem__(self, port: Port) -> Role:
@@ -80,8 +81,8 @@ class Roles(Analysis):
             for source, target in zip(sources, targets):
                 self._sources[target_start + target].append(source_start + source)
 
-        for op, operands, results, bodies in zip(flow.ops, flow.operands, flow.results, flow.regions):
-            name = op.name
+        nodes = zip(flow.ops, flow.names, flow.operands, flow.results, flow.regions)
+        for op, name, operands, results, bodies in nodes:
             if name == "func.call" and (callee := self._flows.get(symbol := str(op.target))):
                 link(operands, callee.body.arguments, target_start=self._starts[symbol])
                 link(callee.operands[callee.body.nodes[-1]], results, source_start=self._starts[symbol])
@@ -99,10 +100,11 @@ class Roles(Analysis):
                 is_matmul = name in _MATMULS or (
                     name == "stablehlo.custom_call" and op.target == PALLAS_TARGET
                 )
-                self._matmul_operands += [[start + each for each in operands]] * is_matmul
+                sources = [start + each for each in operands] if start else operands
+                self._matmul_operands += [sources] * is_matmul
                 is_reworked = is_matmul or name == "stablehlo.gather" or _repeats(op, name)
                 for result in results:
-                    self._sources[start + result] += [start + each for each in operands]
+                    self._sources[start + result] += sources
                     self._is_reworked[start + result] = is_reworked
 
     def _judge(self) -> list[Role]:
@@ -192,7 +194,7 @@ def _reached(starts: Iterable[int], edges: Sequence[Sequence[int]]) -> dict[int,
 def _repeats(op: Op, name: str) -> bool:
     if name != "stablehlo.broadcast_in_dim":
         return False
-    return math.prod(op.operands[0].type.shape) != math.prod(op.result.type.shape)
+    return math.prod(op.raw.operands[0].type.shape) != math.prod(op.raw.result.type.shape)
 
 
 def _shape(port: Port) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import io
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -89,6 +90,13 @@ def address_of(item: ir.Operation | ir.Value) -> int:
 
 def stablehlo_version() -> str:
     return str(_stablehlo.get_current_version())
+
+
+def native_bytecode(op: ir.Operation) -> bytes:
+    """Return bytecode for this jaxlib only. It is faster than the portable kind, and holds any dialect."""
+    stream = io.BytesIO()
+    op.write_bytecode(stream)
+    return stream.getvalue()
 
 
 def read_portable(artifact: bytes, context: ir.Context) -> ir.Module:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 from jax._src import cloud_tpu_init, config, core, mesh, shard_map, xla_bridge
 
+from hlopass.compat.mlir import native_bytecode
 from hlopass.errors import HlopassError
 
 _BACKEND_LOCK = threading.RLock()
@@ -147,9 +147,7 @@ def _refuse_stale_mesh(own: Any, ambient: Any) -> None:
 
 
 def bytecode_of(lowered: Any) -> bytes:
-    stream = io.BytesIO()
-    lowered.compiler_ir("stablehlo").operation.write_bytecode(stream)
-    return stream.getvalue()
+    return native_bytecode(lowered.compiler_ir("stablehlo").operation)
 
 
 def lower_without_callbacks(traced: Any, platform: str) -> Any:

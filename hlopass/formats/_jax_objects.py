@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 from typing import Any
 
@@ -24,9 +23,8 @@ def read_jax_program(context: ir.Context, program: Any, source: str | None) -> M
         data, name = program.mlir_module_serialized, program.fun_name
         kept, platforms = program.module_kept_var_idx, program.platforms
     else:
-        lowered, stream = program.compiler_ir("stablehlo").operation, io.BytesIO()
-        lowered.write_bytecode(stream)
-        data, name = stream.getvalue(), lowered.attributes["sym_name"].value
+        lowered = program.compiler_ir("stablehlo").operation
+        data, name = mlir.native_bytecode(lowered), lowered.attributes["sym_name"].value
         kept, platforms = mlir.kept_arguments_and_platforms(program)
     module = read_bytecode(context, data, source or name)
     CallingConvention(program.in_tree.num_leaves, tuple(kept), tuple(platforms)).record(module)

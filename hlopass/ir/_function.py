@@ -64,7 +64,7 @@ class Function(Op):
     @property
     def ops(self) -> list[Op]:
         """The ops directly in the body, in order."""
-        return [Op(op, self.module) for op in ops_in(self.block)]
+        return self.module._live_ops(ops_in(self.block))
 
     @property
     def first_op(self) -> Op:
@@ -161,7 +161,7 @@ class Function(Op):
             arguments[index].replace_all_uses_with(argument)
         for op in ops_in(old):
             new.append(op)
-        self.module._bury_block(old)
+        self.module._graveyard.bury_block(old)
         self._retype([rows[index] for index in order], results)
         for call in calls:
             operands = call.operands

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from jaxlib.mlir import ir
 
@@ -11,8 +11,6 @@ from jaxlib.mlir import ir
 class History:
     """A module and the views of its nested modules share one."""
 
-    erased: set[int] = field(default_factory=set)
-    """The addresses of the erased ops and of the dropped arguments."""
     revision: int = 0
     """It grows with every edit, so an analysis is current for as long as it stays the same."""
     meshes: int = 0

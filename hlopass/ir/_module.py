@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import io
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -16,6 +16,7 @@ from hlopass.errors import HlopassError, SourceLocation
 from hlopass.ir import _bytecode
 from hlopass.ir._attributes import Attributes, require_own, to_python
 from hlopass.ir._function import Function
+from hlopass.ir._graveyard import Graveyard
 from hlopass.ir._history import History, SymbolTable
 from hlopass.ir._locations import error_at, reporting_diagnostics
 from hlopass.ir._op import Op, target_of
@@ -38,8 +39,7 @@ T = TypeVar("T")
 class Module:
     """A StableHLO program. Get one from `hlopass.load` or `hlopass.parse`.
 
-    An erased op is not freed but moved to a graveyard that lives as long as the module, so a stale handle
-    is a Python error and never a dangling pointer.
+    An erased op is not freed until the module is, so a stale handle is a Python error and never a crash.
     """
 
     def __init__(self, raw: ir.Module | ir.Operation, source: str = "<module>") -> None:
@@ -48,12 +48,10 @@ class Module:
         self.source = source
         self.context = raw.context
         self._history = History()
-        self._erased = self._history.erased
+        self._graveyard = Graveyard(raw.context)
+        self._erased = self._graveyard.erased
         self._remembered: dict[object, tuple[object, Any]] = {}
         self._functions: dict[int, Function] = {}
-        self._retired: list[Any] = []
-
-        self._graveyard: ir.Block | None = None
 
     def __repr__(self) -> str:
         return f"<hlopass.Module from {self.source}: {len(self.functions)} functions>"
@@ -126,7 +124,7 @@ class Module:
         """The modules inside this one, as views: an edit to one is an edit to this."""
         views = [Module(op.raw, self.source) for op in self.children("builtin.module")]
         for view in views:
-            view._owner, view._graveyard = self, self._grave()
+            view._owner, view._graveyard = self, self._graveyard
             view._history, view._erased = self._history, self._erased
         return views
 
@@ -286,10 +284,7 @@ class Module:
                 self._bury(old)
 
     def _native_bytecode(self) -> bytes:
-        """Bytecode for this jaxlib only. It is faster than the portable kind, and holds any dialect."""
-        stream = io.BytesIO()
-        self._root.write_bytecode(stream)
-        return stream.getvalue()
+        return mlir.native_bytecode(self._root)
 
     def _custom_call_targets(self) -> dict[str, Op]:
         """The first custom call to each target."""
@@ -331,6 +326,13 @@ class Module:
     def _op(self, raw: ir.Operation) -> Op:
         return Op(raw, self)
 
+    def _live_ops(self, raws: Iterable[ir.Operation]) -> list[Op]:
+        """Wrap ops that were just reached from a live one, which spares each its first check."""
+        ops, count = [Op(raw, self) for raw in raws], len(self._erased)
+        for op in ops:
+            op._live_at = count
+        return ops
+
     def _function(self, raw: ir.Operation) -> Function:
         """Each function has one handle, so that its ports' attributes are read once."""
         address = mlir.address_of(raw)
@@ -354,38 +356,20 @@ class Module:
 
     def _become(self, raw: ir.Module) -> None:
         """Take the place of this module's IR with a rewritten copy from the same context."""
-        self._erased.update(map(mlir.address_of, walk(self._root)))
-        self._retired.append(self._owner)
+        self._graveyard.bury_module(self._root, self._owner)
         self._owner, self._root = raw, raw.operation
         self.note_raw_edits()
 
-    def _grave(self) -> ir.Block:
-        if self._graveyard is None:
-            with self.scope():
-                holder = ir.Operation.create("builtin.module", regions=1, ip=False).operation
-                self._graveyard = holder.regions[0].blocks.append(ir.NoneType.get())
-            self._retired.append(holder)
-        return self._graveyard
-
     def _bury(self, op: ir.Operation) -> None:
-        grave = self._grave()
-        if op.name in _SYMBOL_OPS and "sym_name" in op.attributes and op.parent == self._root:
+        if (name := op.name) in _SYMBOL_OPS and "sym_name" in op.attributes and op.parent == self._root:
             self._symbols().forget(op.attributes["sym_name"].value)
         self._history.revision += 1
-        self._history.meshes += op.name == "sdy.mesh"
-        nothing = grave.arguments[0]
-        for nested in walk(op) if len(op.regions) else (op,):
-            operands = nested.operands
-            for index in range(len(operands)):
-                operands[index] = nothing
-            self._erased.add(mlir.address_of(nested))
-        grave.append(op)
-
-    def _bury_block(self, block: ir.Block) -> None:
-        self._erased.update(map(mlir.address_of, block.arguments))
-        block.append_to(self._grave().region)
+        self._history.meshes += name == "sdy.mesh"
+        self._graveyard.bury(op)
 
     def _require_live_value(self, value: ir.Value) -> None:
+        if isinstance(value, Value) and value._module is self and value._live_at == len(self._erased):
+            return
         if not isinstance(value, ir.Value):
             raise TypeError(f"expected a value, not {value!r}")
         owner = value.owner
@@ -395,6 +379,8 @@ class Module:
             raise error_at(value.location, self.source, "this value was erased")
         if not (value._module._erased is self._erased if isinstance(value, Value) else self._encloses(op)):
             raise self.error("the value belongs to another module")
+        if isinstance(value, Value):
+            value._live_at = len(self._erased)
 
     def _encloses(self, op: ir.Operation) -> bool:
         try:

@@ -41,11 +41,12 @@ def target_of(op: ir.Operation) -> str | None:
 class Op:
     """An operation. Once it is erased, every use of it raises."""
 
-    __slots__ = ("_address", "_raw", "module")
+    __slots__ = ("_address", "_live_at", "_raw", "module")
 
     def __init__(self, raw: ir.Operation, module: Module) -> None:
         self._raw = raw
         self._address = 0
+        self._live_at = 0  # The op is live for as long as just this many things have been erased.
         self.module = module
 
     def __eq__(self, other: object) -> bool:
@@ -61,18 +62,24 @@ class Op:
 
     @property
     def is_erased(self) -> bool:
-        return (self._address or hash(self)) in self.module._erased
+        erased = self.module._erased
+        if self._live_at != len(erased):
+            if (self._address or self.__hash__()) in erased:
+                return True
+            self._live_at = len(erased)
+        return False
 
     @property
     def raw(self) -> ir.Operation:
         """The MLIR operation, for what this class lacks. It is unchecked, and dies with the `Module`."""
-        if self.module._erased and self.is_erased:
+        if self._live_at != len(self.module._erased) and self.is_erased:
             raise self.error(f"this '{self._raw.name}' was erased")
         return self._raw
 
     @property
     def name(self) -> str:
-        return str(self.raw.name)
+        name: str = self.raw.name
+        return name
 
     @property
     def target(self) -> str | None:
@@ -81,18 +88,22 @@ class Op:
 
     @property
     def operands(self) -> list[Value]:
-        return [Value(operand, self.module) for operand in self.raw.operands]
+        return [Value(operand, self.module, self._live_at) for operand in self.raw.operands]
 
     @property
     def results(self) -> list[Value]:
-        return [Value(result, self.module) for result in self.raw.results]
+        return [Value(result, self.module, self._live_at) for result in self.raw.results]
 
     @property
     def result(self) -> Value:
         results = self.raw.results
         if len(results) != 1:
             raise self.error(f"'{self.name}' has {len(results)} results, not one")
-        return Value(results[0], self.module)
+        return Value(results[0], self.module, self._live_at)
+
+    @property
+    def operand_types(self) -> list[ir.Type]:
+        return [operand.type for operand in self.raw.operands]
 
     @property
     def result_types(self) -> list[ir.Type]:
@@ -106,7 +117,7 @@ class Op:
     @property
     def reads(self) -> list[Value]:
         """All that the op reads: its operands, and then its captures."""
-        return [Value(value, self.module) for value in inputs_of(self.raw)]
+        return [Value(value, self.module, self._live_at) for value in inputs_of(self.raw)]
 
     @property
     def regions(self) -> list[Region]:
@@ -186,7 +197,7 @@ class Op:
         found = walk(root, (lambda op: op.name in wanted) if wanted else None)
         if found and found[0] == root:
             del found[0]
-        return [Op(op, self.module) for op in found if target is None or target_of(op) == target]
+        return self.module._live_ops(op for op in found if target is None or target_of(op) == target)
 
     def set_operand(self, index: int, value: ir.Value) -> None:
         self._require_in_scope(value)
@@ -271,7 +282,7 @@ class Op:
         created = ir.Operation.create(
             name, types, list(operands), converted, regions=regions, loc=raw.location, ip=self._just_before()
         ).operation
-        op = Op(created, self.module)
+        [op] = self.module._live_ops([created])
         self.module._note_edit(name)
         try:
             for key in attributes:
@@ -325,6 +336,6 @@ class Op:
         if self.is_used:
             user = next(user for result in self.results for user in result.users)
             raise self.error(f"cannot erase '{self.name}': '{user.name}' at {user.location} still uses it")
-        if self.name in TERMINATORS or self.parent is None:
+        if self._raw.name in TERMINATORS or self._raw.parent is None:
             raise self.error(f"cannot erase '{self.name}': its parent needs it")
         self.module._bury(self._raw)

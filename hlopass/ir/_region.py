@@ -39,8 +39,7 @@ class Region:
     @property
     def ops(self) -> list[Op]:
         """The ops directly in the region, in order, with the terminator last."""
-        module = self.op.module
-        return [Op(op, module) for op in ops_in(self._block)]
+        return self.op.module._live_ops(ops_in(self._block))
 
     @property
     def first_op(self) -> Op:
@@ -53,6 +52,15 @@ class Region:
     @property
     def returned(self) -> list[Value]:
         return self.terminator.operands
+
+    def op_around(self, op: Op) -> Op | None:
+        """Return the op directly in this region that is `op` or holds it. None if `op` is elsewhere."""
+        block, raw = self._block, op.raw
+        while raw != op.module._root:
+            if raw.block == block:
+                return Op(raw, op.module)
+            raw = raw.parent
+        return None
 
     def create_body(self, argument_types: Sequence[ir.Type]) -> list[Value]:
         """Give a region of a new op its arguments, and a terminator that returns nothing yet."""

@@ -35,9 +35,10 @@ class Use(NamedTuple):
 class Value(ir.Value):  # type: ignore[misc]
     """An SSA value. It is an MLIR value too, so the builders in `hlopass.dialects` take it."""
 
-    def __init__(self, raw: ir.Value, module: Module) -> None:
-        super().__init__(raw)
+    def __init__(self, raw: ir.Value, module: Module, _live_at: int = 0) -> None:
+        ir.Value.__init__(self, raw)
         self._module = module
+        self._live_at = _live_at  # As for an op.
 
     def __repr__(self) -> str:
         return f"<Value {self.type}>"
@@ -49,11 +50,9 @@ class Value(ir.Value):  # type: ignore[misc]
     @property
     def producer(self) -> Op | None:
         """The op that defines this value, or None for an argument."""
+        self._module._require_live_value(self)
         raw = defining_op(self)
-        op = None if raw is None else self._module._op(raw)
-        if op is None or op.is_erased:
-            self._module._require_live_value(self)
-        return op
+        return None if raw is None else self._module._live_ops([raw])[0]
 
     def produced_by(self, name: str, target: str | None = None) -> Op | None:
         """Return the producer, if it is such an op."""
@@ -80,7 +79,9 @@ class Value(ir.Value):  # type: ignore[misc]
     def readers(self) -> list[Use]:
         """Each operand that is this value. An op that reads it twice is listed twice."""
         self._module._require_live_value(self)
-        return [Use(self._module._op(use.owner.operation), use.operand_number) for use in self.uses]
+        uses = list(self.uses)
+        ops = self._module._live_ops(use.owner.operation for use in uses)
+        return [Use(op, use.operand_number) for op, use in zip(ops, uses)]
 
     @property
     def is_erased(self) -> bool:

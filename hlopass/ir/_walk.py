@@ -34,8 +34,11 @@ def ops_in(block: ir.Block) -> list[ir.Operation]:
 
 
 def terminator_of(block: ir.Block) -> ir.Operation:
-    operations = block.operations
-    return operations[len(operations) - 1].operation
+    try:
+        return ir.InsertionPoint.at_block_terminator(block).ref_operation.operation
+    except ValueError:  # A module's block has none. Counting a block's ops reads them all.
+        operations = block.operations
+        return operations[len(operations) - 1].operation
 
 
 def defining_op(value: ir.Value) -> ir.Operation | None:

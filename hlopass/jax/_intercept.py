@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import logging
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import hlopass
+from hlopass.compat.mlir import native_bytecode
 from hlopass.errors import HlopassError, abridged
 from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, Module
@@ -62,10 +62,8 @@ class _Rewriter:
         from hlopass.compat.compile_hook import Answer
         from hlopass.compiling import shared_identity
 
-        stream = io.BytesIO()
-        request.module.operation.write_bytecode(stream)
         name = request.module.operation.attributes["sym_name"].value
-        before = parse(stream.getvalue(), name)
+        before = parse(native_bytecode(request.module.operation), name)
         if self._explain:
             self._explain_recompile(name, before)
         target = request.platform if request.platform in ("cpu", "tpu") else "gpu"

@@ -38,6 +38,8 @@ def erase_dead_ops(module: Module) -> bool:
 
 def erase_unused_functions(module: Module) -> bool:
     """Erase the private functions that no public one reaches, and return whether there was one."""
+    if all(function.is_public for function in module.functions):
+        return False
     calls = Calls.of(module)
     unused = calls.functions.keys() - calls.reachable()
     for symbol in unused:

@@ -82,6 +82,22 @@ def _check(patterns: Sequence[type[Pattern]], module: Module, max_rounds: int) -
                 raise HlopassError(f"the pattern '{each.name}' is for '{op_name}', and there is no such op")
 
 
+class _Before(NamedTuple):
+    """What has to be known of an op after a rule has run, which may have erased it."""
+
+    name: str
+    inputs: list[ir.Value]
+    readers: list[tuple[ir.Operation, int]]
+    frontend: dict[str, Any]
+
+    @classmethod
+    def of(cls, op: Op) -> _Before:
+        raw = op.raw
+        readers = [(use.owner.operation, use.operand_number) for result in raw.results for use in result.uses]
+        frontend = op.attributes.frontend if FRONTEND_ATTRIBUTES in raw.attributes else {}
+        return cls(raw.name, inputs_of(raw), readers, frontend)
+
+
 class _Driver:
     def __init__(self, module: Module, patterns: Sequence[type[Pattern]], max_rounds: int) -> None:
         self.rewrites: list[Rewrite] = []
@@ -109,11 +125,8 @@ class _Driver:
         while self._worklist:
             op = self._worklist.popleft()
             self._waiting.discard(op)
-            for each in () if op.is_erased else self._by_name.get(op.name, self._for_any):
-                if each.target is None or each.target == op.target:
-                    if self._offer(each, op):
-                        break
-                    self.declined[each.name] += 1
+            if not op.is_erased:
+                self._offer(op)
         return len(self.rewrites) > count
 
     def _enqueue(self, ops: Iterable[Op]) -> None:
@@ -122,15 +135,21 @@ class _Driver:
                 self._waiting.add(op)
                 self._worklist.append(op)
 
-    def _offer(self, pattern: type[Pattern], op: Op) -> bool:
-        raw, module = op.raw, self._module
-        name, inputs = raw.name, inputs_of(raw)
-        readers = [(use.owner.operation, use.operand_number) for result in raw.results for use in result.uses]
-        frontend = op.attributes.frontend if FRONTEND_ATTRIBUTES in raw.attributes else {}
-        returned = _call_rule(pattern, op)
-        values = None if returned is None else _values(returned, op, pattern.name)
-        if (values is None and not op.is_erased) or (values and not op.is_erased and values == op.results):
-            return False
+    def _offer(self, op: Op) -> None:
+        """Give the op to each of its patterns, until one rewrites it."""
+        before = None
+        for each in self._by_name.get(op.name, self._for_any):
+            if each.target is None or each.target == op.target:
+                before = before or _Before.of(op)
+                returned = _call_rule(each, op)
+                values = None if returned is None else _values(returned, op, each.name)
+                if op.is_erased or not (values is None or (values and values == op.results)):
+                    self._apply(each, op, before, values)
+                    return
+                self.declined[each.name] += 1
+
+    def _apply(self, pattern: type[Pattern], op: Op, before: _Before, values: list[ir.Value] | None) -> None:
+        module, (name, inputs, readers, frontend) = self._module, before
         self.rewrites.append(Rewrite(pattern.name, name, op.location))
         if values is not None:
             replace_op(op, values)
@@ -151,7 +170,6 @@ class _Driver:
         self._watch(
             pattern, frozenset([*read, *users]), len(made) - 1 - (len(module._erased) - erased_before)
         )
-        return True
 
     def _new_ops(self, values: Sequence[ir.Value]) -> tuple[list[Op], set[ir.Value]]:
         """Return the ops that a rule made for these values, producers first, and the older values they

@@ -19,7 +19,6 @@ from hlopass.ir import (
     Op,
     Port,
     Value,
-    block_of,
     clone_ops,
     defining_op,
     inputs_of,
@@ -108,12 +107,8 @@ def _require_nothing_between(ordered: Sequence[Op]) -> None:
 
 
 def _readers_beside(value: Value) -> Iterator[Op]:
-    """Yield the ops of the value's own region that read it, themselves or in their regions."""
-    block = block_of(value)
-    for op in value.users:
-        while op.raw.block != block and op.parent:
-            op = op.parent
-        yield op
+    """Return the ops of the value's own region that read it, themselves or in their regions."""
+    return filter(None, map(value.region.op_around, value.users))
 
 
 def extract(outputs: Sequence[Value], inputs: Sequence[Value] = ()) -> Module:

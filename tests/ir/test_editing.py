@@ -268,3 +268,21 @@ def test_graphs(module):
 
 def test_a_notebook_gets_escaped_text(module):
     assert "tensor&lt;2xf32&gt;" in module._repr_html_()
+
+
+def test_a_handle_that_was_checked_before_is_refused_once_its_op_goes(module):
+    the(module, "floor").clone().erase()
+    op = the(module, "abs").clone()
+    value = op.result
+    assert (op.name, value.shape, value.producer) == ("stablehlo.abs", (2,), op)
+    op.erase()
+    for use in (lambda: op.name, lambda: value.shape, lambda: value.producer, lambda: value.users):
+        with pytest.raises(HlopassError, match="was erased"):
+            use()
+
+
+def test_a_region_finds_its_own_op_around_a_nested_one(module):
+    body, branch = module.main.body, the(module, "if")
+    assert body.op_around(the(module, "floor")) == body.op_around(branch) == branch
+    assert body.op_around(the(module, "negate")) is None
+    assert branch.regions[1].op_around(the(module, "floor")) is None

@@ -1,0 +1,50 @@
+"""Keeps erased IR alive, so that a stale handle is a Python error and never a dangling pointer."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from hlopass.compat.mlir import address_of
+from hlopass.ir._walk import walk
+
+
+class Graveyard:
+    """A module and the views of its nested modules share one."""
+
+    def __init__(self, context: ir.Context) -> None:
+        self.erased: set[int] = set()
+        """The addresses of the erased ops and of the dropped arguments. It only grows."""
+        self._context = context
+        self._owners: list[Any] = []
+
+    def bury(self, op: ir.Operation) -> None:
+        """Take an op out of its block. It stops being a user of the values that it read."""
+        nothing = self._nothing
+        for nested in walk(op) if len(op.regions) else (op,):
+            operands = nested.operands
+            for index in range(len(operands)):
+                operands[index] = nothing
+            self.erased.add(address_of(nested))
+        self._block.append(op)
+
+    def bury_block(self, block: ir.Block) -> None:
+        self.erased.update(map(address_of, block.arguments))
+        block.append_to(self._block.region)
+
+    def bury_module(self, root: ir.Operation, owner: object) -> None:
+        self.erased.update(map(address_of, walk(root)))
+        self._owners.append(owner)
+
+    @cached_property
+    def _block(self) -> ir.Block:
+        with self._context, ir.Location.unknown():
+            holder = ir.Operation.create("builtin.module", regions=1, ip=False).operation
+            self._owners.append(holder)
+            return holder.regions[0].blocks.append(ir.NoneType.get())
+
+    @cached_property
+    def _nothing(self) -> ir.Value:
+        return self._block.arguments[0]
