@@ -32,7 +32,7 @@ class Inline(Pass):
         # Callers go first, so that each op is copied once, straight to where it ends up.
         roots = [each for each in reversed(calls.bottom_up()) if each.is_public or each.symbol == "main"]
         for function in roots:
-            pending = function.find(*names)
+            pending = [op for op, _ in calls.references[function.symbol] if op.name in names]
             while pending:
                 call = pending.pop()
                 callee = calls.functions[call.references[0]]
@@ -54,9 +54,8 @@ def _require_bounded(calls: Calls) -> None:
     """A function that calls the next one twice doubles the program at each level."""
     sizes: dict[str, int] = {}
     for function in calls.bottom_up():
-        sizes[function.symbol] = len(function.find()) + sum(
-            sizes[each] for _, each in calls.references[function.symbol]
-        )
+        copied = len(function.find()) if calls.callers(function.symbol) else 0
+        sizes[function.symbol] = copied + sum(sizes[each] for _, each in calls.references[function.symbol])
         if sizes[function.symbol] > _MOST_OPS:
             raise function.error(
                 f"inlining would give @{function.symbol} more than the limit of {_MOST_OPS:,} ops"

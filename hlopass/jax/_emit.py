@@ -11,10 +11,12 @@ from hlopass.analysis import ManualScopes, Survey
 from hlopass.errors import HlopassError
 from hlopass.ir import Module, Op, Value, types_of
 from hlopass.kernels import PythonKernel, function_key, static_key
+from hlopass.passes.inline import Inline
+from hlopass.passes.normalize_shardings import normalize
 from hlopass.passes.splice import Splicer
-from hlopass.pipeline import RUNNING, KernelRequest
+from hlopass.pipeline import RUNNING, Context, KernelRequest
 from hlopass.rewrite import MATCHED_OP
-from hlopass.sharding import Mesh
+from hlopass.sharding import Mesh, Style, meshes_of
 
 
 def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -37,44 +39,67 @@ def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         positional, named = tree.unflatten(filled)
         return function(*positional, **named)
 
-    request = _request(before, types_of(operands))
+    around = _surroundings(module)
+    request = around.request(before, types_of(operands))
     spelled = (each.type if isinstance(each, ir.Value) else static_key(each) for each in leaves)
     context, name = RUNNING.get(None), getattr(function, "__name__", "function")
     platform = context.platform if context else "tpu"
     splicer = module._remember(Splicer, context, lambda: Splicer(module, None, {}))
 
     def trace() -> Module:
-        return splicer.instance(name, PythonKernel(lambda _: applied, name, platform), request, before)
+        traced = splicer.instance(name, PythonKernel(lambda _: applied, name, platform), request, before)
+        with traced.scope():  # Each copy would otherwise bring its own copies of JAX's helper functions.
+            Inline().apply(traced, Context(traced))
+        return traced
 
     instance = module._remember(
         (emit, function_key(function), tree, platform, request.key, *spelled), None, trace
     )
-    if context and Survey.of(instance).styles:
+    if (fitted := around.on_own_mesh(instance, request)) is None and context and Survey.of(instance).styles:
         context._has_new_shardings = True
-    results = tuple(_copy_in(instance, name, splicer, operands, before))
+    results = tuple(_copy_in(fitted or instance, name, splicer, operands, before))
     return results[0] if len(results) == 1 else results
 
 
-def _request(before: Op, types: list[ir.Type]) -> KernelRequest:
-    """The function sees the mesh and the manual axes of the place where it goes, if those are certain."""
-    module, context = before.module, RUNNING.get(None)
-    is_wide = KernelRequest.any_is_wide([*types, *before.result_types])
-    if context is not None and context.module is module:  # One look at the module serves a whole pass.
-        mesh, scopes, is_marked = module._remember(
-            _request, context, lambda: _surroundings(module, context.mesh)
-        )
-    else:
-        mesh, scopes, is_marked = _surroundings(module, Survey.of(module).mesh)
-    if is_marked or not scopes.is_certain(before):
-        return KernelRequest(types, {}, module.context, is_wide)
-    return KernelRequest(
-        types, {}, module.context, is_wide, scopes.mesh(before) or mesh, scopes.manual_axes(before)
+class _Surroundings:
+    """What a function that is emitted into a module has to fit."""
+
+    def __init__(self, survey: Survey, mesh: Mesh | None) -> None:
+        self._survey, self._mesh, self._scopes = survey, mesh, ManualScopes(survey.module)
+        self._fitted: dict[Module, Module] = {}
+
+    def request(self, before: Op, types: list[ir.Type]) -> KernelRequest:
+        """The function sees the mesh and the manual axes of the place where it goes, if those are certain.
+
+        GSPMD's markers do not say which ops are between them, so a module that has any gives no mesh.
+        """
+        context, scopes = before.module.context, self._scopes
+        is_wide = KernelRequest.any_is_wide([*types, *before.result_types])
+        if self._survey.manual_markers or not scopes.is_certain(before):
+            return KernelRequest(types, {}, context, is_wide)
+        mesh = scopes.mesh(before) or self._mesh
+        return KernelRequest(types, {}, context, is_wide, mesh, scopes.manual_axes(before))
+
+    def on_own_mesh(self, instance: Module, request: KernelRequest) -> Module | None:
+        """Return the instance with shardings that name the module's mesh, so that none has to be
+        converted."""
+        declared = meshes_of(self._survey.module)
+        if request.manual_axes or self._survey.is_mixed or [*declared.values()] != [request.mesh]:
+            return None
+        if instance not in self._fitted and Survey.of(instance).styles:
+            self._fitted[instance] = instance.copy()
+            normalize(self._fitted[instance], Style.SHARDY)
+        fitted = self._fitted.get(instance)
+        return fitted if fitted and meshes_of(fitted) == declared else None
+
+
+def _surroundings(module: Module) -> _Surroundings:
+    context = RUNNING.get(None)
+    if context is None or context.module is not module:
+        return _Surroundings(survey := Survey.of(module), survey.mesh)
+    return module._remember(
+        _Surroundings, context, lambda: _Surroundings(context._first_survey, context.mesh)
     )
-
-
-def _surroundings(module: Module, mesh: Mesh | None) -> tuple[Mesh | None, ManualScopes, bool]:
-    """GSPMD's markers do not say which ops are between them, so a module that has any gives no mesh."""
-    return mesh, ManualScopes(module), bool(Survey.of(module).manual_markers)
 
 
 def _copy_in(

@@ -37,7 +37,12 @@ class Context:
     @cached_property
     def mesh(self) -> Mesh | None:
         """The mesh that the run was given, or else the module's own. It is None for a single device."""
-        return self.requested_mesh or Survey.of(self.module).mesh
+        return self.requested_mesh or self._first_survey.mesh
+
+    @cached_property
+    def _first_survey(self) -> Survey:
+        """One look at the module's shardings serves a whole pass."""
+        return Survey.of(self.module)
 
     @property
     def platform(self) -> str:

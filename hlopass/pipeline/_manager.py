@@ -103,17 +103,21 @@ class _Run:
     done: list[str] = field(default_factory=list)
     owes_gspmd: bool = False
     """The module was GSPMD, and is Shardy only because a pass required that."""
+    is_shardy: bool = False
+    """The module is known to be Shardy alone, which saves reading all of it to find out."""
 
     def step(self, current: Pass) -> None:
         """Run a pass, with the conversions that it needs before and after it."""
         module = self.settings.module
-        if Requires.SHARDY in current._requirements():
+        needs_shardy = Requires.SHARDY in current._requirements()
+        if needs_shardy:
             self._convert_to_shardy()
         elif not is_built_in(type(current)):  # It may be looking for GSPMD.
             self.restore_style()
         self.owes_gspmd &= current.name != _NORMALIZE
         if self._run(current)._has_new_shardings:  # An emitted kernel has brought Shardy of its own.
             self._normalize(Style.GSPMD if Style.GSPMD in Survey.of(module).styles else Style.SHARDY)
+        self.is_shardy = needs_shardy and is_built_in(type(current))
 
     def restore_style(self) -> None:
         if self.owes_gspmd:
@@ -121,7 +125,9 @@ class _Run:
             self._normalize(Style.GSPMD)
 
     def _convert_to_shardy(self) -> None:
-        survey, mesh = Survey.of(self.settings.module), self.settings.requested_mesh
+        if (mesh := self.settings.requested_mesh) is None and self.is_shardy:
+            return
+        survey = Survey.of(self.settings.module)
         if Style.GSPMD in survey.styles or survey.carriers or mesh not in (None, *survey.named_meshes[:1]):
             self.owes_gspmd |= survey.style is Style.GSPMD
             self._normalize(Style.SHARDY)

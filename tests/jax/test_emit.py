@@ -29,7 +29,21 @@ def test_in_a_pattern_with_helper_functions():
         return emit(jax.nn.silu, stablehlo.negate(op.operands[0]))
 
     module = hlopass.run(hlopass.parse(unary(TWO_SINES)), _sine_to_silu)
+    assert len(module.functions) == 1
     np.testing.assert_allclose(execute(module, X)[0], jax.nn.silu(-jax.nn.silu(-X)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("symbol", ["mesh", "pod"])
+def test_emitted_shardings_name_the_modules_mesh(symbol):
+    @hlopass.pattern("stablehlo.sine")
+    def _sine_to_sums(op):
+        summed = jax.shard_map(lambda x: jax.lax.psum(x, "i"), in_specs=jax.P("i"), out_specs=jax.P("i"))
+        return emit(summed, op.operands[0])
+
+    text = unary(TWO_SINES, rest=f'sdy.mesh @{symbol} = <["i"=2], device_ids=[1, 0]>')
+    module = hlopass.run(hlopass.parse(text), _sine_to_sums)
+    assert module.text().count("device_ids=[") == 1
+    np.testing.assert_allclose(execute(module, X)[0], np.tile(2 * (X[:4] + X[4:]), 2), rtol=1e-6)
 
 
 def test_values_in_containers_and_several_results():
