@@ -1,9 +1,10 @@
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from hlopass.analysis import Constants, ManualScopes, batch_shardings
-from hlopass.ir import Module, Op, has_dtype
+from hlopass.ir import Module, Op, Value, has_dtype
 from hlopass.passes.inline import Inline
 from hlopass.passes.raise_attention._layouts import Factor, Obstacle
 from hlopass.passes.raise_attention._masks import MaskReader
@@ -12,7 +13,7 @@ from hlopass.passes.raise_attention._plan import Plan
 from hlopass.passes.raise_attention._replacing import plan_for, replace_attention
 from hlopass.passes.raise_attention._scores import Scores, products_before
 from hlopass.pipeline import Context, Pass
-from hlopass.rewrite import erase_dead_ops
+from hlopass.rewrite import erase_dead_ops, erase_if_dead
 
 _LARGEST_CONSTANT = 1 << 24
 
@@ -30,13 +31,19 @@ class RaiseAttention(Pass):
     """
 
     def apply(self, module: Module, context: Context) -> bool:
-        if not module.find("stablehlo.exponential") or len(module.find("stablehlo.dot_general")) < 2:
+        found = module.find("stablehlo.exponential", "stablehlo.dot_general", "func.call")
+        counts = Counter(op.name for op in found)
+        if not counts["stablehlo.exponential"] or counts["stablehlo.dot_general"] < 2:
             return False
-        is_changed = bool(module.find("func.call")) and Inline().apply(module, context)
+        is_changed = counts["func.call"] > 0 and Inline().apply(module, context)
         is_changed |= erase_dead_ops(module)
-        exponentials = (op for op in module.find("stablehlo.exponential") if has_dtype(op.result.type))
+        exponentials = (
+            op
+            for op in (module.find("stablehlo.exponential") if is_changed else found)
+            if op.name == "stablehlo.exponential" and has_dtype(op.result.type)
+        )
         products = dict.fromkeys(dot for op in exponentials for dot in products_before(op))
-        finder = _Finder(context)
+        finder, unread = _Finder(context), list[Value]()
         # Each is planned when its turn comes, since it may read what the one before it has just replaced.
         for product in products:
             try:
@@ -45,11 +52,9 @@ class RaiseAttention(Pass):
                 context.remark(product, f"left this softmax, because {obstacle}")
                 continue
             context.remark(product, f"raised attention{_describe(attention)}")
-            replace_attention(attention, plan)
-            is_changed = True
-        if erase_dead_ops(module):
-            Inline().apply(module, context)
-        return is_changed
+            unread += replace_attention(attention, plan)
+        erase_if_dead(filter(None, (value.producer for value in unread)))
+        return is_changed or bool(unread)
 
 
 class _Finder:

@@ -97,8 +97,11 @@ def _mesh_axes(
     return tuple(map(tuple, chosen))
 
 
-def replace_attention(attention: Attention, plan: Plan) -> None:
-    """The forward kernel runs once. The backward kernels read its output and its log-sum-exp."""
+def replace_attention(attention: Attention, plan: Plan) -> list[Value]:
+    """The forward kernel runs once. The backward kernels read its output and its log-sum-exp.
+
+    Return the values that nothing may read any longer.
+    """
     from hlopass.passes.raise_attention import _kernels
 
     names, tests = ("q", "k", "v"), attention.mask.tests
@@ -112,7 +115,7 @@ def replace_attention(attention: Attention, plan: Plan) -> None:
         made = [
             hlopass.jax.emit(_kernels.shaped, plan, OUTPUT, _wanted(view), residuals[0]) for view in outputs
         ]
-    replaced = list(zip(outputs, made))
+    replaced, found = list(zip(outputs, made)), ()
     if gradients:
         pulled = attention.operands["do"]
         with _place_after([*residuals, pulled.value], [view for _, view in gradients]).building():
@@ -127,6 +130,7 @@ def replace_attention(attention: Attention, plan: Plan) -> None:
     for view, value in replaced:
         view.value.replace_uses_with(value)
     _move_up(replaced[0][1].region, [value for _, value in replaced])
+    return [*(view.value for view, _ in replaced), *residuals, *found]
 
 
 def _wanted(view: View) -> Wanted:
@@ -144,7 +148,7 @@ def _place_after(inputs: Sequence[Value], results: Sequence[View]) -> Op:
 def _move_up(region: Region, values: Sequence[Value]) -> None:
     """One kernel now gives results that were computed far apart, so it moves up to the first that is read."""
     for value in values:
-        first = next(iter(in_order(_within(user, region) for user in value.users)), None)
+        first = next(iter(in_order(filter(None, map(region.op_around, value.users)))), None)
         late, pending = set[Op](), [value]
         while first and pending:
             op = pending.pop().producer
@@ -155,9 +159,3 @@ def _move_up(region: Region, values: Sequence[Value]) -> None:
                 pending += op.reads
         if first:
             move_ops(in_order(late), first)
-
-
-def _within(op: Op, region: Region) -> Op:
-    while op.region != region and op.parent:
-        op = op.parent
-    return op

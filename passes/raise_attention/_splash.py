@@ -6,10 +6,13 @@ Queries are `[group, length, features]` and are already scaled. Keys and values 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import hlopass
@@ -21,6 +24,30 @@ _BLOCKS = (512, 256, 128)
 _MOST_PADDING = 1.125
 # The kernel gives a row without keys a log-sum-exp near the lowest float.
 _EMPTY_BELOW = -1e30
+
+
+class _ByDiagonal:
+    """A mask that is the same all along each diagonal. JAX would compute each of its blocks several times."""
+
+    shape: tuple[int, int]
+    mask_function: Callable[[Any, Any], Any]
+
+    def __getitem__(self, block: tuple[slice, slice]) -> Any:
+        return self._whole[block]
+
+    @cached_property
+    def _whole(self) -> Any:
+        queries, keys = self.shape
+        [diagonals] = self.mask_function(np.array([[queries - 1]]), np.arange(queries + keys - 1)[None])
+        return np.lib.stride_tricks.sliding_window_view(diagonals, keys)[::-1]
+
+
+class _CausalMask(_ByDiagonal, splash.CausalMask):  # type: ignore[misc]
+    pass
+
+
+class _LocalMask(_ByDiagonal, splash.LocalMask):  # type: ignore[misc]
+    pass
 
 
 def attend(plan: Plan, q: Any, k: Any, v: Any, real_queries: Any, real_keys: Any) -> tuple[Any, Any]:
@@ -116,9 +143,9 @@ def _kernel(plan: Plan, heads: int, *, is_forward: bool) -> Any:
     behind = None if plan.highest >= plan.queries.size - 1 else int(plan.highest)
     ahead = None if -plan.lowest >= plan.keys.size - 1 else -int(plan.lowest)
     if behind is not None:
-        mask = splash.LocalMask(shape, (behind, ahead), 0)
+        mask = _LocalMask(shape, (behind, ahead), 0)
     else:
-        mask = splash.FullMask(shape) if ahead is None else splash.CausalMask(shape, ahead)
+        mask = splash.FullMask(shape) if ahead is None else _CausalMask(shape, ahead)
     names = [
         "q",
         "kv",

@@ -29,7 +29,7 @@ class Step:
     def __init__(self, module: Module) -> None:
         flow = self.flow = Dataflow.of(module.main)
         self.nodes = flow.body.nodes[:-1]
-        self.names = [flow.ops[node].name for node in self.nodes]
+        self.names = flow.names
         roles, ports = Roles.of(module), module.main.inputs
         self.after_data = self._dependents(port.index for port in ports if roles[port] is Role.DATA)
         self.after_weights = self._dependents(port.index for port in ports if roles[port] is Role.WEIGHT)

@@ -7,7 +7,7 @@ from hlopass.passes.rematerialize._budget import Size, costliest_within
 from hlopass.passes.rematerialize._layers import Step
 from hlopass.passes.rematerialize._recomputing import Recomputer, layers_of
 from hlopass.pipeline import Context, Pass
-from hlopass.rewrite import erase_dead_ops
+from hlopass.rewrite import erase_if_dead
 
 
 @dataclass(frozen=True)
@@ -53,4 +53,5 @@ def rematerialize(context: Context, budget: int = 0, fewest: int = 1) -> bool:
     context.remark(
         module.main, f"recomputed {count} of {len(layers)} layers, and saved the results of {len(saved)} ops"
     )
-    return erase_dead_ops(module) or count > 0
+    erase_if_dead(step.flow.ops[node] for layer in layers for node in sorted(layer.nodes))
+    return count > 0

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Container, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
-from hlopass.analysis import Dataflow, Effects, EqualOps
-from hlopass.ir import Function, Op, Value, is_transfer
+from hlopass.analysis import Dataflow
+from hlopass.ir import Function, Value, is_transfer
+from hlopass.passes.roll_layers._kinds import Kinds
 from hlopass.sharding import shardings_of
 
 NO_OP = Dataflow.ARGUMENT
@@ -22,10 +23,9 @@ class LayerGraph:
     def __init__(
         self,
         function: Function,
-        equal: EqualOps,
-        effects: Effects,
-        on_host: Container[Value],
-        opaque: Container[Value],
+        kinds: Kinds,
+        on_host: Iterable[Value],
+        opaque: Iterable[Value],
     ) -> None:
         flow = Dataflow(function)
         count = len(flow.body.nodes)
@@ -44,32 +44,42 @@ class LayerGraph:
         self._number_as_read = flow.number_of
         self._rolled: set[int] = set()
         self._last_rolled = NO_OP
-        self._label(flow, equal, effects, on_host, opaque)
+        self._label(flow, kinds, set(map(flow.number_of, on_host)), set(map(flow.number_of, opaque)))
         self._pin_offloading()
         self._label_counts = Counter(self.labels)
 
     def _label(
         self,
         flow: Dataflow,
-        equal: EqualOps,
-        effects: Effects,
-        on_host: Container[Value],
-        opaque: Container[Value],
+        kinds: Kinds,
+        on_host: set[int | None],
+        opaque: set[int | None],
     ) -> None:
         interned: dict[Hashable, int] = {}
         constants: dict[int, range] = {}
         first_copies: dict[int, int] = {}
+        types = [kinds.number_of(each.type) for each in self.values[: len(flow.body.arguments)]]
+        types += [NO_OP] * (len(self.values) - len(types))
         last_effect = NO_OP
         for node, op in enumerate(self.ops):
-            inputs = [first_copies.get(value, value) for value in flow.inputs[node]]
-            results, has_effect = [self.values[each] for each in self.results[node]], op in effects
-            is_opaque = bool(results) and results[0] in opaque
-            is_pinned = has_effect or not results or is_opaque or any(each in on_host for each in results)
-            key = None if is_pinned else equal.key(op)
-            types = (self.values[value].type for value in inputs)
-            label = -1 - node if key is None else interned.setdefault((key, *types), len(interned))
+            inputs, results = (
+                [first_copies.get(value, value) for value in flow.inputs[node]],
+                self.results[node],
+            )
+            kind, is_opaque = kinds.of(op), results.start in opaque and bool(results)
+            types[results.start : results.stop], has_effect = kind.result_types, kind.has_effect
+            if (
+                kind.number is None
+                or has_effect
+                or not results
+                or is_opaque
+                or not on_host.isdisjoint(results)
+            ):
+                label = -1 - node
+            else:
+                label = interned.setdefault((kind.number, *[types[value] for value in inputs]), len(interned))
             if not inputs:  # Every layer's own copy of a constant counts as the first.
-                first_copies.update(zip(self.results[node], constants.setdefault(label, self.results[node])))
+                first_copies.update(zip(results, constants.setdefault(label, results)))
             if not inputs or is_opaque:
                 self.sources.add(node)
             for value in dict.fromkeys(inputs):
@@ -109,7 +119,8 @@ class LayerGraph:
         for use in self.values[value].readers:
             if use.op in chosen:
                 self.inputs[chosen[use.op]][use.position] = number
-            elif (user := chosen.get(_directly_in(self.function, use.op))) is not None:
+            elif (outer := self.function.body.op_around(use.op)) in chosen:
+                user = chosen[outer]
                 self.inputs[user] = [number if each == value else each for each in self.inputs[user]]
             else:
                 continue
@@ -139,12 +150,6 @@ class LayerGraph:
         So nothing may feed one.
         """
         return not self._rolled.isdisjoint(dependents.up_to(self._last_rolled))
-
-
-def _directly_in(function: Function, op: Op) -> Op:
-    while (parent := op.parent) and parent != function:
-        op = parent
-    return op
 
 
 class Dependents:

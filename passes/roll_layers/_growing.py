@@ -133,7 +133,5 @@ def _is_read_only_in_step(run: Run, values: Column) -> bool:
     graph, own = run.graph, set(values)
     if any(user != graph.terminator for value in values for user in run.readers_outside(value)):
         return False
-    readers = (
-        column for column in run.columns if any(not own.isdisjoint(graph.inputs[node]) for node in column)
-    )
+    readers = {run.column_of[user] for value in values for user in graph.users[value] if user in run.members}
     return all(read == values or own.isdisjoint(read) for column in readers for read in run.inputs_of(column))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlopass.analysis import Effects, EqualOps, HostValues
+from hlopass.analysis import HostValues
 from hlopass.passes.roll_layers._batching import batch, can_batch
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._growing import grow, is_heavy, reader_columns
+from hlopass.passes.roll_layers._kinds import Kinds
 from hlopass.passes.roll_layers._looping import Loop
 from hlopass.passes.roll_layers._matching import match_layers
 from hlopass.passes.roll_layers._run import Run
@@ -20,12 +21,10 @@ from hlopass.rewrite import erase_dead_ops, restore_order
 
 def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool:
     module, is_changed = context.module, False
-    equal, effects, on_host = EqualOps(module), Effects(module), HostValues(module).possible()
+    kinds, on_host = Kinds(module), HostValues(module).possible()
     for function in filter(lambda function: function.has_body, module.functions):
         stacks = Stacks()
-        while _roll_all(
-            LayerGraph(function, equal, effects, on_host, stacks.plumbing), stacks, fewest, context
-        ):
+        while _roll_all(LayerGraph(function, kinds, on_host, stacks.plumbing), stacks, fewest, context):
             restore_order(function.body)
             erase_dead_ops(module)
             stacks.forget_erased()

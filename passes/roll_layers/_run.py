@@ -20,6 +20,7 @@ class Run:
         self.graph = graph
         self.columns: dict[Column, None] = {}
         self.members: set[int] = set()
+        self.column_of: dict[int, Column] = {}
         self._computed: set[Column] = set()
         self._by_head: dict[Column, Column] = {}
         for column in columns:
@@ -30,6 +31,7 @@ class Run:
     def add(self, column: Column) -> None:
         self.columns[column] = None
         self.members.update(column)
+        self.column_of.update(dict.fromkeys(column, column))
         for values in self.results_of(column):
             self._computed.add(values)
             self._by_head[values[:-1]] = values

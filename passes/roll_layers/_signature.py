@@ -36,14 +36,17 @@ def stack_signature(main: Function, stacks: Stacks) -> None:
 
     main.add_outputs(list(outputs))
     main.drop_outputs(*(port.index for ports in outputs.values() for port in ports))
-    arguments, start = main.add_inputs([stack.type for stack in inputs]), main.first_op
-    for (stack, ports), argument in zip(inputs.items(), arguments):
+    arguments = main.add_inputs([stack.type for stack in inputs])
+    for stack, argument in zip(inputs, arguments):
         stack.replace_uses_with(argument)
-        for index, port in enumerate(ports):
-            port.value.replace_uses_with(stacks.take_out(argument, index, start))
         if stack.producer is not None:
             stack.producer.erase()
     erase_dead_ops(main.module)
+    start = main.first_op
+    for ports, argument in zip(inputs.values(), arguments):
+        for index, port in enumerate(ports):
+            if port.value.is_used:
+                port.value.replace_uses_with(stacks.take_out(argument, index, start))
     main.drop_inputs(*(port.index for ports in inputs.values() for port in ports))
     with main.batch():
         for ports, facts in ((main.inputs, input_facts), (main.outputs, output_facts)):

@@ -42,8 +42,10 @@ class Spine:
         labels = np.array([self._graph.labels[node] for node in self.path])
         found = []
         for period in range(1, min(len(labels) // fewest, _LONGEST_PERIOD) + 1):
-            edges = np.flatnonzero(np.diff(labels[period:] == labels[:-period], prepend=False, append=False))
-            spans = edges.reshape(-1, 2)
+            is_repeated = labels[period:] == labels[:-period]
+            if np.count_nonzero(is_repeated) < (fewest - 1) * period:
+                continue
+            spans = np.flatnonzero(np.diff(is_repeated, prepend=False, append=False)).reshape(-1, 2)
             long_enough = spans[spans[:, 1] - spans[:, 0] >= (fewest - 1) * period]
             found += [Repeat(start, end + period, period) for start, end in long_enough.tolist()]
         stretches: list[list[Repeat]] = []
@@ -60,7 +62,8 @@ class Spine:
         """The positions where layers end: at the phase that the fewest values cross, as a residual does."""
         graph, stages, (start, end, period) = self._graph, self.stages, repeat
         crossing = np.zeros(end - start + period + 1, int)
-        for stage in range(start, end):
+        middle = (end - start) // period // 2 * period
+        for stage in range(start + max(0, middle - period), min(end, start + middle + period)):
             for value in (each for node in self._by_stage[stage] for each in graph.results[node]):
                 reach = max(
                     (stages[user] for user in graph.users[value] if stages[user] <= stage + period),
@@ -69,7 +72,6 @@ class Spine:
                 crossing[stage - start] += 1
                 crossing[reach - start] -= 1
         live = np.cumsum(crossing)
-        middle = (end - start) // period // 2 * period
 
         def cost(first: int) -> tuple[int, int]:
             whole_layers = (end - first - 1) // period + (first == start + period - 1)

@@ -54,11 +54,10 @@ class Stacks:
         """The values that were made here, which must stay as they are."""
 
     def take_out(self, stack: Value, index: int, before: Op) -> Value:
-        layer = _reshaped(
-            _cut(Span(stack, index, index + 1), before), with_shape(stack.type, stack.shape[1:]), before
-        )
+        part = _cut(Span(stack, index, index + 1), before)
+        layer = _reshaped(part, with_shape(stack.type, stack.shape[1:]), before)
         self.taken_out.add(layer)
-        self.plumbing.add(layer)
+        self.plumbing.update((part, layer))
         self._note(layer, stack, index)
         return layer
 
@@ -89,7 +88,7 @@ class Stacks:
         stated, *others = set(map(sharding_of, values))
         if not others and (sharding := stacked_sharding(stated)):
             stack = constrain(stack, sharding, before, Style.SHARDY)
-        self.plumbing.add(stack)
+        self.plumbing.update((*parts, stack))
         # Only a stack that depends on nothing can be reused wherever one of its layers could.
         producers = (value.producer for value in values)
         if all(op is None or not op.operands for op in producers) and not any(map(self.spans.get, values)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hlopass.ir import Op, Value
 from hlopass.passes.simplify._looking import element_of, is_integer, is_simple, plain
@@ -24,11 +25,8 @@ _NEUTRAL: dict[str, tuple[float, bool]] = {
 _ABSORBING = {"stablehlo.multiply": 0, "stablehlo.and": 0, "stablehlo.or": -1}
 
 
-def _holds(value: Value, number: float) -> bool:
+def _holds(element: NDArray[Any], number: float) -> bool:
     """Compare bits, which tell the zeros apart. -1 stands for an integer with every bit set."""
-    element = element_of(value)
-    if element is None or element.dtype.kind == "c":
-        return False
     return element.tobytes() == np.array(number).astype(element.dtype).tobytes() and not np.isnan(
         element.astype(float)
     )
@@ -36,16 +34,16 @@ def _holds(value: Value, number: float) -> bool:
 
 @pattern(*_NEUTRAL, name="_drop-neutral-operand")
 def _drop_neutral_operand(op: Op) -> Value | None:
-    if not is_simple(op):
-        return None
     (neutral, commutes), (left, right) = _NEUTRAL[op.name], op.operands
     for kept, other in ((left, right), (right, left))[: 1 + commutes]:
-        if _holds(other, neutral):
+        if (element := element_of(other)) is None or not is_simple(op):
+            continue
+        if _holds(element, neutral):
             return kept
         if (
             op.name in _ABSORBING
             and (is_integer(other) or other.dtype == np.bool_)
-            and _holds(other, _ABSORBING[op.name])
+            and _holds(element, _ABSORBING[op.name])
         ):
             return other
     return None
@@ -77,13 +75,11 @@ def _decide_select(op: Op) -> Value | None:
 @pattern("stablehlo.convert", name="_undo-widening")
 def _undo_widening(op: Op) -> Value | None:
     """A conversion that loses nothing, and one straight back, cancel."""
-    if not is_simple(op):
-        return None
-    [operand] = op.operands
-    if operand.type == op.result.type:
-        return operand
+    [operand], [type] = op.operands, op.result_types
+    if operand.type == type:
+        return operand if is_simple(op) else None
     inner = plain(operand, "convert")
-    if inner and inner.operands[0].type == op.result.type and _fits(op.result.dtype, operand.dtype):
+    if inner and inner.operands[0].type == type and _fits(op.result.dtype, operand.dtype):
         return inner.operands[0]
     return None
 

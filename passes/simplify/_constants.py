@@ -17,12 +17,13 @@ _FOLDED = """
 
 @pattern(*(f"stablehlo.{name}" for name in _FOLDED.split()), name="_fold-constants")
 def _fold_constants(op: Op) -> Value | None:
-    if len(op.results) != 1 or not is_simple(op):
-        return None
+    operands = op.operands
     # Indices are often too large to fold step by step, and yet compare alike everywhere.
-    is_test_of_indices = op.name == "stablehlo.compare" and is_integer(op.operands[0])
-    sources = op.operands[:1] if op.name == "stablehlo.gather" else op.operands
+    is_test_of_indices = op.name == "stablehlo.compare" and is_simple(op) and is_integer(operands[0])
+    sources = operands[:1] if op.name == "stablehlo.gather" else operands
     if not is_test_of_indices and not all(plain(each, "constant", "iota") for each in sources):
+        return None
+    if len(op.results) != 1 or not is_simple(op):
         return None
     constants = Constants(op.module)
     array, element = constants[op.result], constants.element(op.result)

@@ -26,7 +26,7 @@ def plain(value: Value, *names: str) -> Op | None:
 
 def is_simple(op: Op) -> bool:
     """Whether the op has only tensors of static shape, and none of them is quantized."""
-    return all(has_dtype(each.type) for each in (*op.operands, *op.results))
+    return all(map(has_dtype, {*op.operand_types, *op.result_types}))
 
 
 def element_of(value: Value) -> NDArray[Any] | None:

@@ -87,16 +87,17 @@ def _reshaped(value: Value, like: Op) -> Value:
 
 @pattern(*(f"stablehlo.{name}" for name in _REARRANGING), name="_join-rearrangements")
 def _join_rearrangements(op: Op) -> Value | None:
-    if not is_simple(op) or 0 in op.result.shape:
+    [operand] = op.operands
+    inner, keeps_type = plain(operand, *_REARRANGING), operand.type == op.result.type
+    if not (inner or keeps_type) or not is_simple(op) or 0 in op.result.shape:
         return None
-    [operand], placement = op.operands, _placement(op)
-    if _is_reshape(op) and operand.type == op.result.type:
+    if keeps_type and _is_reshape(op):
         return operand
-    if not (inner := plain(operand, *_REARRANGING)):
+    if not inner:
         return None
     if _is_reshape(op) and _is_reshape(inner):
         return _reshaped(inner.operands[0], op)
-    if placement is None or (first := _placement(inner)) is None:
+    if (placement := _placement(op)) is None or (first := _placement(inner)) is None:
         return None
     return _placed(inner.operands[0], [None if dim is None else placement[dim] for dim in first], op)
 

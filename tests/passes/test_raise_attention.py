@@ -145,3 +145,16 @@ def test_a_backward_pass_that_is_not_the_gradient_stays(caplog):
     with caplog.at_level(logging.INFO, "hlopass.passes"):
         hlopass.run(exported(with_gradients(attend), *inputs(key_heads=4)), "raise-attention")
     assert "not the gradient of its softmax" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (128, 384), (384, 128)])
+def test_a_mask_that_is_kept_by_its_diagonals_equals_jaxs(shape):
+    from hlopass.passes.raise_attention._splash import _CausalMask, _LocalMask, splash
+
+    for ours, theirs, settings in (
+        (_CausalMask, splash.CausalMask, [3]),
+        (_LocalMask, splash.LocalMask, [(40, 0), 0]),
+        (_LocalMask, splash.LocalMask, [(40, None), 0]),
+    ):
+        for block in (np.s_[:, :], np.s_[64:128, 0:128]):
+            np.testing.assert_array_equal(ours(shape, *settings)[block], theirs(shape, *settings)[block])
