@@ -108,6 +108,11 @@ def assign(devices: Sequence[Any], needed: int, mesh_shape: Sequence[int]) -> li
         return chosen
 
 
+def in_partition_order(devices: Sequence[Any], device_order: Sequence[int]) -> list[Any]:
+    """Take the device for each of a module's, and return the one for each of its executable's partitions."""
+    return [devices[each] for each in device_order or range(len(devices))]
+
+
 def pod_shape(devices: Sequence[Any]) -> str:
     """Describe the slices that TPU devices form, as in `1 x 2x4x1`. Compiled code routes by that shape."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hlopass.backend._devices import assign, capacity_of, devices_of, pod_shape
+from hlopass.backend._devices import assign, capacity_of, devices_of, in_partition_order, pod_shape
 from hlopass.backend._hlo_collectives import count_collectives
 from hlopass.compat import xla
 from hlopass.formats import parse
@@ -20,7 +20,8 @@ from hlopass.targets import Target
 
 def run_job(job: Job, bytecode: bytes) -> Artifact:
     target = Target(job.target, job.slices)
-    devices = assign(devices_of(target, job.device_count), job.device_count, job.mesh_shape)
+    assigned = assign(devices_of(target, job.device_count), job.device_count, job.mesh_shape)
+    devices = in_partition_order(assigned, job.device_order)
     capacity = capacity_of(devices[0], target)
     if capacity is not None and job.least_argument_bytes > capacity:  # XLA takes minutes to find that out.
         need, have = format_bytes(job.least_argument_bytes), format_bytes(capacity)
@@ -36,7 +37,7 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         ]
         options = xla.Options(job.partitioner == "shardy", job.options, job.free_arguments, free_results)
         made = xla.compile_bytecode(bytecode, devices, options, load=load)
-        return made, _with_shardings(job.results, made.get_output_shardings(), len(devices))
+        return made, _with_shardings(job.results, made.get_output_shardings(), job)
 
     try:
         executable, results = build(bytecode)
@@ -51,7 +52,7 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         slices=target.slices,
         device_kind=devices[0].device_kind,
         num_devices=len(devices),
-        device_assignment=tuple(device.id for device in devices),
+        device_assignment=tuple(device.id for device in assigned),
         mesh={},
         mesh_device_ids=None,
         hash=job.hash,
@@ -63,12 +64,11 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         flops=_flops(executable),
         memory=_memory(executable.get_compiled_memory_stats(), capacity, devices[0].platform),
         collectives=count_collectives(executable.hlo_modules()[0]) if is_sharded else (),
-        arguments=_with_shardings(job.arguments, executable.get_parameter_shardings(), len(devices)),
+        arguments=_with_shardings(job.arguments, executable.get_parameter_shardings(), job),
         results=results,
     )
-    return Artifact(
-        report, serialized, pod_shape(devices[0].client.devices()) if target.name == "tpu" else ""
-    )
+    environment = pod_shape(devices[0].client.devices()) if target.name == "tpu" else ""
+    return Artifact(report, serialized, environment, device_order=job.device_order)
 
 
 def _uneven_free_results(job: Job, results: Sequence[Buffer]) -> dict[int, str]:
@@ -91,18 +91,20 @@ def _with_padded_results(bytecode: bytes, shardings: Mapping[int, str]) -> bytes
 
 
 def _with_shardings(
-    buffers: tuple[Buffer, ...], protos: Sequence[Any] | None, device_count: int
+    buffers: tuple[Buffer, ...], protos: Sequence[Any] | None, job: Job
 ) -> tuple[Buffer, ...]:
-    parsed = map(parse_gspmd, xla.sharding_texts(protos) if device_count > 1 else ())
+    """XLA's shardings name partitions, and a report's name the module's devices."""
+    parsed = map(parse_gspmd, xla.sharding_texts(protos) if job.device_count > 1 else ())
     leaves = [leaf for each in parsed for leaf in (each if isinstance(each, tuple) else [each])]
     if not leaves or not buffers:
         return buffers
-    line = Mesh({"d0": device_count})
+    line = Mesh({"d0": job.device_count})
     placed = (
         leaf.with_rank(len(buffer.shape)).on(line) if leaf.fully_unreduced else leaf
         for buffer, leaf in zip(buffers, leaves, strict=True)
     )
-    return tuple(replace(buffer, sharding=to_gspmd(leaf)) for buffer, leaf in zip(buffers, placed))
+    moved = (leaf.moved(job.device_order) if job.device_order else leaf for leaf in placed)
+    return tuple(replace(buffer, sharding=to_gspmd(leaf)) for buffer, leaf in zip(buffers, moved))
 
 
 def _flops(executable: Any) -> float | None:

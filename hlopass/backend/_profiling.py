@@ -6,7 +6,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from hlopass.backend._devices import assign, capacity_of, devices_of
+from hlopass.backend._devices import assign, capacity_of, devices_of, in_partition_order
 from hlopass.compat import xla
 from hlopass.dumps import finished_dump, read_profile
 from hlopass.errors import HlopassError
@@ -23,7 +23,7 @@ def profile_job(job: Job, bytecode: bytes, folder: Path) -> Profile:
     """
     target = Target(job.target, job.slices)
     available = devices_of(target, job.device_count)
-    devices = assign(available, job.device_count, job.mesh_shape)
+    devices = in_partition_order(assign(available, job.device_count, job.mesh_shape), job.device_order)
     kind, devices_per_chip = (
         devices[0].device_kind,
         len(available) // (math.prod(target.sides) * target.slices),

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from hlopass.errors import HlopassError
 from hlopass.reports import (
-    FORMAT_VERSION,
     PROFILE_FORMAT,
     Artifact,
     Profile,
@@ -28,6 +27,7 @@ from hlopass.reports import (
 from hlopass.support import PARTIAL_SUFFIX, atomic_write, reporting_os_errors
 
 LOG = logging.getLogger("hlopass.cache")
+_FOLDER = "executables-v1"
 _DEFAULT_SIZE = "10G"
 _SIZE = re.compile(r"([0-9]{1,18})\s*(|K|M|G|T)(?:I?B)?")
 # The folder may be the user's own, so only files that are named like ours are ever deleted.
@@ -44,7 +44,7 @@ class CacheInfo(NamedTuple):
 
 class Cache:
     def __init__(self) -> None:
-        self.folder = _root() / f"executables-v{FORMAT_VERSION}"
+        self.folder = _root() / _FOLDER
         text = os.environ.get("HLOPASS_CACHE_SIZE") or _DEFAULT_SIZE
         if not (size := _SIZE.fullmatch(text.strip().upper())):
             raise HlopassError(f"HLOPASS_CACHE_SIZE must be a size such as 500M or 10G, not '{text}'")

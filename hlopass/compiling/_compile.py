@@ -56,17 +56,18 @@ def compile(
 
 
 def _build(program: Program, job: Job, *, cache: bool, verbose: bool) -> Artifact:
-    target = Target(job.target, job.slices)
+    target, (module, order) = Target(job.target, job.slices), program.for_xla()
+    job = replace(job, device_order=order)
     try:
         if target.is_topology:
             from hlopass.compiling._worker import run_job_in_worker
 
-            artifact = run_job_in_worker(job, program.for_xla()._native_bytecode(), verbose=verbose)
+            artifact = run_job_in_worker(job, module._native_bytecode(), verbose=verbose)
         else:
             from hlopass.backend import run_job
 
             note_flags_were_read()
-            artifact = run_job(job, program.for_xla()._native_bytecode())
+            artifact = run_job(job, module._native_bytecode())
     except CompilerRefusal as refusal:
         error = explain_failure(program, target, refusal)
         if target.is_topology and is_out_of_hbm(refusal):

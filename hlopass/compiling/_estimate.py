@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hlopass.compiling._cache import Cache
 from hlopass.compiling._environment import digest_of
@@ -13,6 +14,7 @@ from hlopass.compiling._refusals import explain_failure
 from hlopass.errors import DoesNotFitError, HlopassError
 from hlopass.ir import Module, require_module
 from hlopass.reports import CompilerRefusal, Estimate, Job, Profile, format_bytes
+from hlopass.sharding import Mesh
 from hlopass.targets import Target
 
 _LISTED_BUFFERS = 5
@@ -48,7 +50,9 @@ def estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> E
     from hlopass.compiling._worker import profile_in_worker
     from hlopass.explaining import explain, numbering_of, tagged_copy
 
-    target, module = Target(job.target, job.slices), program.for_xla()
+    target, (module, order) = Target(job.target, job.slices), program.for_xla()
+    job = replace(job, device_order=order)
+    mesh = Mesh(program.mesh.axes) if order else program.mesh
 
     def profile() -> Profile:
         try:
@@ -57,9 +61,10 @@ def estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> E
             raise explain_failure(program, target, refusal) from None
 
     if not cache:
-        return explain(profile(), module, target, program.mesh, "off")
-    found, is_hit = Cache().get_or_profile(digest_of(cache_key(program, job), numbering_of(module)), profile)
-    return explain(found, module, target, program.mesh, "hit" if is_hit else "miss")
+        return explain(profile(), module, target, mesh, "off")
+    key = digest_of(cache_key(program, job), numbering_of(module), *order)
+    found, is_hit = Cache().get_or_profile(key, profile)
+    return explain(found, module, target, mesh, "hit" if is_hit else "miss")
 
 
 def misfit_error(program: Program, found: Estimate) -> DoesNotFitError:

@@ -12,6 +12,7 @@ from itertools import zip_longest
 import jaxlib.version
 
 from hlopass.analysis import Survey
+from hlopass.compiling._renumbering import in_mesh_order
 from hlopass.hashing import canonical_graph, hash_of
 from hlopass.ir import (
     OPTIMIZED,
@@ -160,11 +161,12 @@ class Program:
             results=renamed(report.results, self.results),
         )
 
-    def for_xla(self) -> Module:
-        """Return a copy in the form that XLA takes."""
+    def for_xla(self) -> tuple[Module, tuple[int, ...]]:
+        """Return a copy in the form that XLA takes, and the `device_order` of its job."""
+        module, order = in_mesh_order(self.survey)
         steps = ["normalize-memory-kinds", "flatten-results", "pad-signature"]
         steps += ["drop-transfers"] * (self._target.name == "cpu" and not _CPU_KNOWS_TRANSFERS)
-        return self._after(self.module, [*steps, "prepare-entry"])
+        return self._after(module, [*steps, "prepare-entry"]), order
 
     def _after(self, module: Module, steps: Sequence[str]) -> Module:
         settings = Context(module.copy(), self._target)

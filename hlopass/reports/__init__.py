@@ -3,7 +3,6 @@
 It is not part of the public API.
 """
 
-from hlopass.reports._artifact import FORMAT_VERSION as FORMAT_VERSION
 from hlopass.reports._artifact import Artifact as Artifact
 from hlopass.reports._artifact import read_artifact as read_artifact
 from hlopass.reports._artifact import write_artifact as write_artifact

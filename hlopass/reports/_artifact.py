@@ -13,7 +13,7 @@ from hlopass.errors import HlopassError, SourceLocation
 from hlopass.reports._report import Report, from_json
 from hlopass.support import StrPath, atomic_write, reporting_os_errors
 
-FORMAT_VERSION = 1
+_NEWEST_FORMAT = 2
 _MANIFEST, _MODULE, _EXECUTABLE, _CHECKSUMS = "manifest.json", "module.mlirbc", "executable.bin", "SHA256SUMS"
 
 
@@ -23,10 +23,14 @@ class Artifact(NamedTuple):
     environment: str = ""
     """A digest of what the executable needs of the machine that loads it."""
     module: bytes = b""
+    device_order: tuple[int, ...] = ()
+    """Which of the module's devices each of the executable's partitions is. It is empty for 0, 1, 2, ...."""
 
 
 def write_artifact(path: StrPath, artifact: Artifact) -> None:
-    manifest = {"format": FORMAT_VERSION, "environment": artifact.environment, **artifact.report.to_json()}
+    # A file that needs nothing of format 2 stays readable by the releases that know only the first.
+    header = {"format": 2, "device_order": artifact.device_order} if artifact.device_order else {"format": 1}
+    manifest = {**header, "environment": artifact.environment, **artifact.report.to_json()}
     members = {
         _MANIFEST: json.dumps(manifest).encode(),
         _MODULE: artifact.module,
@@ -53,14 +57,19 @@ def _read_members(archive: zipfile.ZipFile, place: SourceLocation) -> Artifact:
     members = {_MANIFEST: archive.read(_MANIFEST)}
     manifest = json.loads(members[_MANIFEST])
     version = from_json(int, manifest.get("format") if isinstance(manifest, dict) else None)
-    if version != FORMAT_VERSION:
-        message = f"the .hlox has format {version}, and this hlopass reads {FORMAT_VERSION}; upgrade hlopass"
+    if not 1 <= version <= _NEWEST_FORMAT:
+        message = (
+            f"the .hlox has format {version}, and this hlopass reads up to {_NEWEST_FORMAT}; upgrade hlopass"
+        )
         raise HlopassError(message, place)
     members |= {name: archive.read(name) for name in (_MODULE, _EXECUTABLE)}
     if archive.read(_CHECKSUMS) != _checksums(members):
         raise ValueError("a checksum does not match")
-    environment = from_json(str, manifest["environment"])
-    return Artifact(from_json(Report, manifest), members[_EXECUTABLE], environment, members[_MODULE])
+    report, environment = from_json(Report, manifest), from_json(str, manifest["environment"])
+    order = from_json(tuple[int, ...], manifest["device_order"]) if version > 1 else ()
+    if order and sorted(order) != list(range(len(report.device_assignment))):
+        raise ValueError("its device order does not name each device once")
+    return Artifact(report, members[_EXECUTABLE], environment, members[_MODULE], order)
 
 
 def _checksums(members: Mapping[str, bytes]) -> bytes:

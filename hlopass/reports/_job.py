@@ -24,6 +24,8 @@ class Job:
     free_arguments: tuple[bool, ...]
     """For each argument, whether the compiler may choose its sharding."""
     free_results: tuple[bool, ...]
+    device_order: tuple[int, ...] = ()
+    """As in an `Artifact`."""
 
 
 class CompilerRefusal(Exception):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hlopass.backend import describe_pod, devices_of, pod_shape
+from hlopass.backend import describe_pod, devices_of, in_partition_order, pod_shape
 from hlopass.compat import xla
 from hlopass.compat.tracing import x64_enabled
 from hlopass.errors import HlopassError, SourceLocation
@@ -29,7 +29,7 @@ class Runtime:
             raise HlopassError(
                 "a module that takes or returns a token cannot be called with arrays", self._place
             )
-        devices = _assigned_devices(artifact, self._place)
+        devices = in_partition_order(_assigned_devices(artifact, self._place), artifact.device_order)
         settled = ([False] * len(buffers) for buffers in (report.arguments, report.results))
         options = xla.Options(report.partitioner == "shardy", report.options, *settled)
         try:
@@ -37,7 +37,7 @@ class Runtime:
         except xla.XlaError as error:
             raise HlopassError(f"cannot load the executable: {error}", self._place) from None
         self._arguments = [
-            Slot(f"arg {index}", buffer, buffer.memory_kind, report, devices)
+            Slot(f"arg {index}", buffer, buffer.memory_kind, artifact, devices)
             for index, buffer in enumerate(report.arguments)
         ]
         for slot, layout in zip(self._arguments, self._loaded.get_parameter_layouts()):
@@ -46,7 +46,7 @@ class Runtime:
         self._placing = Slot.place if is_regular else Slot.for_executable
         kinds = xla.result_memory_kinds(self._loaded, len(report.results))
         results = [
-            Slot(f"result {index}", buffer, kind, report, devices)
+            Slot(f"result {index}", buffer, kind, artifact, devices)
             for index, (buffer, kind) in enumerate(zip(report.results, kinds, strict=True))
         ]
         self._handlers = [

@@ -13,7 +13,7 @@ from hlopass.compat import xla
 from hlopass.compat.tracing import x64_enabled
 from hlopass.errors import HlopassError
 from hlopass.ir import MemoryKind, dtype_named
-from hlopass.reports import Buffer, Report
+from hlopass.reports import Artifact, Buffer
 from hlopass.runtime._arrays import host_array
 from hlopass.sharding import Mesh, Sharding, to_gspmd, to_jax
 
@@ -23,11 +23,15 @@ _NOTHING = object()
 class Slot:
     """An argument or a result, on real devices."""
 
-    def __init__(self, label: str, buffer: Buffer, kind: str, report: Report, devices: Sequence[Any]) -> None:
+    def __init__(
+        self, label: str, buffer: Buffer, kind: str, artifact: Artifact, devices: Sequence[Any]
+    ) -> None:
         self._label = f"{label} ({buffer.name})" if buffer.name else label
         self._shape = buffer.shape
         self.dtype = dtype_named(buffer.dtype)
-        sharding = report.sharding_of(buffer)
+        sharding = artifact.report.sharding_of(buffer)
+        if artifact.device_order:  # `devices` are in the order of the partitions.
+            sharding = sharding.moved(np.argsort(artifact.device_order).tolist())
         self._is_unreduced = bool(sharding.unreduced)
         self._sole_holder = devices[sharding.mesh.devices[0]] if sharding.mesh.is_maximal else None
         if self._sole_holder is not None:  # Every device has a buffer for it all the same.

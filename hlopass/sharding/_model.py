@@ -152,6 +152,12 @@ class Sharding:
             for index, device in enumerate(sorted(self.mesh.devices))
         }
 
+    def moved(self, destination: Sequence[int]) -> Sharding:
+        """Return the sharding in which device `destination[d]` holds what device `d` holds in this one."""
+        if self.mesh.size != len(destination) and not self.mesh.is_maximal:
+            return self
+        return replace(self, mesh=Mesh(self.mesh.axes, [destination[each] for each in self.mesh.devices]))
+
     def on(self, mesh: Mesh) -> Sharding:
         """The equal sharding on another mesh, in its one spelling. Raises if that mesh cannot express it."""
         if (sharding := self.try_on(mesh)) is None:

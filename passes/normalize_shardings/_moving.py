@@ -5,14 +5,14 @@ Ids in collectives are physical, so they do not follow a mesh by themselves.
 
 from __future__ import annotations
 
-from dataclasses import replace
+import operator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlopass.dialects import stablehlo
 from hlopass.passes.normalize_shardings._collecting import Annotations
-from hlopass.sharding import Collective, Mesh, Sharding
+from hlopass.sharding import Collective
 
 Ids = NDArray[np.int64]
 
@@ -37,12 +37,7 @@ def move_devices(found: Annotations, destination: Ids) -> None:
 
 
 def _move_shardings(found: Annotations, destination: Ids) -> None:
-    def moved(sharding: Sharding) -> Sharding:
-        mesh = sharding.mesh
-        if mesh.size != len(destination) and not mesh.is_maximal:
-            return sharding
-        return replace(sharding, mesh=Mesh(mesh.axes, destination[list(mesh.devices)].tolist()))
-
+    moved = operator.methodcaller("moved", destination.tolist())
     for annotation in found.values:
         annotation.shardings = tuple(map(moved, annotation.shardings))
     for region in found.regions:

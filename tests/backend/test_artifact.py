@@ -64,7 +64,8 @@ def test_a_stale_file_is_refused_or_recompiled(saved, tmp_path, changes, message
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": 2}, "has format 2, and this hlopass reads 1"),
+        ({"format": 3}, "has format 3, and this hlopass reads up to 2"),
+        ({"format": 2, "device_order": [1]}, "does not name each device once"),
         ({"memory": []}, "a list stands where a Memory belongs"),
         ({"num_devices": "8"}, "not a whole .hlox"),
     ],

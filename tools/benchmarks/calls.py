@@ -31,6 +31,7 @@ def dispatch(corpus, scratch):
     def noise(key, x):
         return [x + jax.random.uniform(key, x.shape)]
 
+    permuted = [3, 6, 1, 4, 7, 0, 5, 2]
     yield "Arguments", "`Executable`, µs", "`jax.jit`, µs", "Ratio"
     for name, function, arguments in (
         ("1 array, 1 device", total, [jax.numpy.ones((8, 8))]),
@@ -38,7 +39,8 @@ def dispatch(corpus, scratch):
         ("a typed key and an array", noise, [jax.random.key(0), jax.numpy.ones((8, 8))]),
         ("1 array, 8 devices", total, [sharded(list(range(8)))]),
         ("100 arrays, 8 devices", total, [sharded(list(range(8))) for _ in range(100)]),
-        ("1 array, 8 permuted devices", total, [sharded([3, 6, 1, 4, 7, 0, 5, 2])]),
+        ("1 array, 8 permuted devices", total, [sharded(permuted)]),
+        ("100 arrays, 8 permuted devices", total, [sharded(permuted) for _ in range(100)]),
     ):
         executable = hlopass.compile(hlopass.jax.export(function, arguments, platform="cpu"))
         ours, theirs = _fastest(
