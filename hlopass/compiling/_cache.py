@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hlopass.errors import HlopassError
+from hlopass.pipeline import Size
 from hlopass.reports import (
     PROFILE_FORMAT,
     Artifact,
@@ -29,7 +30,6 @@ from hlopass.support import PARTIAL_SUFFIX, atomic_write, reporting_os_errors
 LOG = logging.getLogger("hlopass.cache")
 _FOLDER = "executables-v1"
 _DEFAULT_SIZE = "10G"
-_SIZE = re.compile(r"([0-9]{1,18})\s*(|K|M|G|T)(?:I?B)?")
 # The folder may be the user's own, so only files that are named like ours are ever deleted.
 _OURS = re.compile(r"\.?[0-9a-f]{64}\.(lock|alive|(hlox|profile)(\.[0-9a-f]+\.partial)?)")
 _ABANDONED_SECONDS = 24 * 3600
@@ -45,10 +45,10 @@ class CacheInfo(NamedTuple):
 class Cache:
     def __init__(self) -> None:
         self.folder = _root() / _FOLDER
-        text = os.environ.get("HLOPASS_CACHE_SIZE") or _DEFAULT_SIZE
-        if not (size := _SIZE.fullmatch(text.strip().upper())):
-            raise HlopassError(f"HLOPASS_CACHE_SIZE must be a size such as 500M or 10G, not '{text}'")
-        self.limit: int = int(size[1]) * 1024 ** " KMGT".index(size[2] or " ")
+        try:
+            self.limit = int(Size.parse(os.environ.get("HLOPASS_CACHE_SIZE") or _DEFAULT_SIZE))
+        except HlopassError as error:
+            raise HlopassError(f"HLOPASS_CACHE_SIZE: {error.message}") from None
 
     def get_or_compile(self, key: str, compile: Callable[[], Artifact]) -> tuple[Artifact, bool]:
         """The artifact, and whether it was there already. Of several processes, one compiles."""

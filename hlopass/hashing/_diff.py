@@ -18,6 +18,8 @@ _ABSENT, _PRESENT = "absent", "present"
 
 
 class _Fields(NamedTuple):
+    """A difference unpacks into these six. Its `term` is no part of the tuple."""
+
     subject: str
     aspect: str
     a: str

@@ -14,10 +14,20 @@ from hlopass.pipeline._manager import build_built_in as build_built_in
 from hlopass.pipeline._manager import build_pipeline as build_pipeline
 from hlopass.pipeline._manager import run_passes as run_passes
 from hlopass.pipeline._neighbours import importing_beside as importing_beside
+from hlopass.pipeline._options import Size
 from hlopass.pipeline._pass import Pass, Requires
 from hlopass.pipeline._registry import register_pipeline
 from hlopass.pipeline._user_code import import_user_module as import_user_module
 from hlopass.pipeline._user_code import summary as summary
 from hlopass.pipeline._user_code import user_frames as user_frames
 
-__all__ = ["Context", "Kernel", "KernelRequest", "Pass", "PassRecord", "Requires", "register_pipeline"]
+__all__ = [
+    "Context",
+    "Kernel",
+    "KernelRequest",
+    "Pass",
+    "PassRecord",
+    "Requires",
+    "Size",
+    "register_pipeline",
+]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -14,6 +15,18 @@ from hlopass.pipeline._pass import Pass
 from hlopass.sharding import Mesh
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class Size(int):
+    """A number of bytes, for an option that is written as in `512M` or `1.5GiB`."""
+
+    @classmethod
+    def parse(cls, text: str) -> Size:
+        if not (
+            match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(|K|M|G|T)(?:I?B)?", text.strip().upper())
+        ):
+            raise HlopassError(f"'{text}' is not a size such as 512M or 2G")
+        return cls(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 class Option(NamedTuple):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,53 +13,55 @@ from hlopass.ir import dtype_named
 from hlopass.reports import Buffer
 from hlopass.runtime._arrays import host_array
 
+T = TypeVar("T")
+
 
 def original_numbers(buffers: Sequence[Buffer]) -> list[tuple[int, ...]]:
-    """Return, for each buffer, the numbers that its contents had before they were stacked."""
+    """Return, for each buffer, the numbers that its contents had before they were stacked.
+
+    Those that were not stacked kept their order among themselves.
+    """
     layered = {index for buffer in buffers for index in buffer.stacked_from or ()}
     plain = (index for index in itertools.count() if index not in layered)
     return [buffer.stacked_from or (next(plain),) for buffer in buffers]
 
 
 def unstacked(buffers: Sequence[Buffer]) -> list[Buffer]:
-    """The original buffers, in their order. Those that were not stacked kept their order among themselves."""
-    layers = {
-        index: Buffer(None, buffer.shape[1:], buffer.dtype)
-        for buffer in buffers
-        for index in buffer.stacked_from or ()
-    }
-    plain = iter([buffer for buffer in buffers if not buffer.stacked_from])
-    count = len(layers) + sum(not buffer.stacked_from for buffer in buffers)
-    return [layers.get(index) or next(plain) for index in range(count)]
+    """Return the original buffers, in their order."""
+
+    def layers(buffer: Buffer) -> list[Buffer]:
+        return [Buffer(None, buffer.shape[1:], buffer.dtype)] * buffer.shape[0]
+
+    return _in_original_order(buffers, buffers, layers)
+
+
+def _in_original_order(
+    buffers: Sequence[Buffer], items: Sequence[T], split: Callable[[T], Iterable[T]]
+) -> list[T]:
+    """There is an item for each buffer, and `split` gives the layers of one that is stacked."""
+    numbered: dict[int, T] = {}
+    for buffer, numbers, item in zip(buffers, original_numbers(buffers), items):
+        numbered.update(zip(numbers, split(item) if buffer.stacked_from else [item]))
+    return [item for _, item in sorted(numbered.items())]
 
 
 class Stacking:
     def __init__(self, arguments: Sequence[Buffer], results: Sequence[Buffer]) -> None:
-        self._arguments = arguments
+        self._arguments = list(zip(arguments, original_numbers(arguments)))
         self._results = results
         self.has_stacked_results = any(buffer.stacked_from for buffer in results)
-        self.argument_count = len(unstacked(arguments))
+        self.argument_count = sum(len(numbers) for _, numbers in self._arguments)
 
     def stack_arguments(self, arrays: Sequence[Any]) -> list[Any]:
-        layered = {index for buffer in self._arguments for index in buffer.stacked_from or ()}
-        plain = (array for index, array in enumerate(arrays) if index not in layered)
-        return [_stack(buffer, arrays) if buffer.stacked_from else next(plain) for buffer in self._arguments]
+        return [
+            _stack(buffer, arrays) if buffer.stacked_from else arrays[numbers[0]]
+            for buffer, numbers in self._arguments
+        ]
 
     def unstack_results(self, arrays: Sequence[Any]) -> list[Any]:
         from jax.numpy import unstack  # Iterating would put every layer on one device.
 
-        pairs = list(zip(self._results, arrays))
-        layers = {
-            index: layer
-            for buffer, array in pairs
-            if buffer.stacked_from
-            for index, layer in zip(buffer.stacked_from, unstack(array))
-        }
-        plain = [array for buffer, array in pairs if not buffer.stacked_from]
-        remaining = iter(plain)
-        return [
-            layers[index] if index in layers else next(remaining) for index in range(len(layers) + len(plain))
-        ]
+        return _in_original_order(self._results, arrays, unstack)
 
 
 def _stack(buffer: Buffer, arrays: Sequence[Any]) -> Any:

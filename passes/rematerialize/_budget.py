@@ -3,24 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Hashable, Sequence
 
 from hlopass.analysis import Shardings
-from hlopass.errors import HlopassError
 from hlopass.ir import Op, Value, byte_size, has_dtype
 from hlopass.passes.rematerialize._layers import Step
 from hlopass.passes.rematerialize._recomputing import Layer
-
-
-class Size(int):
-    """A number of bytes, written as in `512M` or `1.5GiB`."""
-
-    @classmethod
-    def parse(cls, text: str) -> Size:
-        if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)(|K|M|G|T)(?:I?B)?", text.strip().upper())):
-            raise HlopassError(f"'{text}' is not a size such as 512M or 2G")
-        return cls(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def costliest_within(budget: int, step: Step, layers: Sequence[Layer]) -> set[int]:

@@ -3,10 +3,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hlopass.ir import Module, has_dtype, is_tensor
-from hlopass.passes.rematerialize._budget import Size, costliest_within
+from hlopass.passes.rematerialize._budget import costliest_within
 from hlopass.passes.rematerialize._layers import Step
 from hlopass.passes.rematerialize._recomputing import Recomputer, layers_of
-from hlopass.pipeline import Context, Pass
+from hlopass.pipeline import Context, Pass, Size
 from hlopass.rewrite import erase_if_dead
 
 
