@@ -10,6 +10,7 @@ from hlopass.rewrite import erase_unused_functions, replace_op
 from hlopass.sharding import Style, constrain, sharding_of
 
 _MOST_OPS = 10_000_000
+_CALLEE = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class Inline(Pass):
         # Callers go first, so that each op is copied once, straight to where it ends up.
         roots = [each for each in reversed(calls.bottom_up()) if each.is_public or each.symbol == "main"]
         for function in roots:
-            pending = [op for op, _ in calls.references[function.symbol] if op.name in names]
+            pending = list({op: None for op, _ in calls.references[function.symbol] if op.name in names})
             while pending:
                 call = pending.pop()
-                callee = calls.functions[call.references[0]]
+                callee = calls.functions[call.attributes[_CALLEE[call.name]]]
                 if reason := _reason_to_stay(call, callee):
                     context.remark(call, f"left the call to @{callee.symbol}, which has {reason}")
                     roots += [callee] if callee not in roots else []
