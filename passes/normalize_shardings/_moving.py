@@ -10,24 +10,25 @@ import operator
 import numpy as np
 from numpy.typing import NDArray
 
-from hlopass.dialects import stablehlo
+from hlopass.dialects import ir, stablehlo
 from hlopass.passes.normalize_shardings._collecting import Annotations
 from hlopass.sharding import Collective
 
 Ids = NDArray[np.int64]
+_IN_DEVICE_ORDER = ("stablehlo.all_gather", "stablehlo.reduce_scatter")
 
 
 def move_devices(found: Annotations, destination: Ids) -> None:
     """Make device `destination[d]` play the part that device `d` has now."""
     _move_shardings(found, destination)
-    module = found.survey.module
+    module, everyone = found.survey.module, np.arange(len(destination))[None]
     for collective in Collective.all_in(module):
+        op, ids = collective.op, collective.groups
+        if op.name in _IN_DEVICE_ORDER and collective.channel and not collective.names_devices:
+            # Its groups list the one replica, and so it spans all devices in the order of their ids.
+            op.attributes["use_global_device_ids"], ids = ir.UnitAttr.get(module.context), everyone
         if collective.names_devices:
-            ids = collective.groups
-            if (
-                not ids.size and "replica_groups" in collective.op.attributes
-            ):  # It is one group of all, in order.
-                ids = np.arange(len(destination))[None]
+            ids = ids if ids.size or "source_target_pairs" in op.attributes else everyone
             collective.set_groups(np.where(ids < 0, ids, destination[ids]))
     for op in module.find("stablehlo.partition_id"):
         table = op.insert_constant(np.argsort(destination).astype(np.uint32))

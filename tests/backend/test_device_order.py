@@ -10,7 +10,7 @@ from jax import lax
 
 import hlopass
 from hlopass.compat import xla
-from support import unary
+from support import execute, unary
 
 ORDER = [3, 6, 1, 4, 7, 0, 5, 2]
 MESH = f'sdy.mesh @mesh = <["a"=2, "b"=4], device_ids={ORDER}>'
@@ -68,3 +68,17 @@ def test_a_module_of_two_orders_keeps_its_numbers(tmp_path):
     executable = hlopass.compile(module)
     assert stored_format(executable, tmp_path / "a.hlox") == 1
     np.testing.assert_array_equal(executable(X[0])[0], X[0])
+
+
+@pytest.mark.parametrize("style", ["shardy", "gspmd"])
+@pytest.mark.parametrize("groups", ["dense<[[0]]> : tensor<1x1xi64>", "dense<> : tensor<0x0xi64>"])
+def test_a_gather_over_replicas_and_partitions_follows_the_device_ids(style, groups):
+    body = f"""
+        %y = sdy.manual_computation(%x) in_shardings=[<@mesh, [{{"a", "b"}}]>] out_shardings=[<@mesh, [{{}}]>]
+            manual_axes={{"a", "b"}} (%part: tensor<1xf32>) {{
+          %all = "stablehlo.all_gather"(%part) {{all_gather_dim = 0 : i64, replica_groups = {groups},
+              channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>}} : (tensor<1xf32>) -> T
+          sdy.return %all : T
+        }} : (T) -> T"""
+    module = hlopass.run(hlopass.parse(unary(body, attributes=SPLIT, rest=MESH)), sharding=style)
+    np.testing.assert_array_equal(execute(module, X[0])[0], np.argsort(ORDER))
