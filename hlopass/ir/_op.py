@@ -88,7 +88,7 @@ class Op:
 
     @property
     def operands(self) -> list[Value]:
-        return [Value(operand, self.module, self._live_at) for operand in self.raw.operands]
+        return [Value(operand, self.module) for operand in self.raw.operands]
 
     @property
     def results(self) -> list[Value]:
@@ -117,7 +117,7 @@ class Op:
     @property
     def reads(self) -> list[Value]:
         """All that the op reads: its operands, and then its captures."""
-        return [Value(value, self.module, self._live_at) for value in inputs_of(self.raw)]
+        return [Value(value, self.module) for value in inputs_of(self.raw)]
 
     @property
     def regions(self) -> list[Region]:

@@ -286,3 +286,13 @@ def test_a_region_finds_its_own_op_around_a_nested_one(module):
     assert body.op_around(the(module, "floor")) == body.op_around(branch) == branch
     assert body.op_around(the(module, "negate")) is None
     assert branch.regions[1].op_around(the(module, "floor")) is None
+
+
+def test_an_erased_value_is_refused_also_as_an_operand_that_a_builder_let_through(module):
+    op = the(module, "abs").clone()
+    value = op.result
+    op.erase()
+    with the(module, "sqrt").building():
+        [operand] = module.value(stablehlo.negate(value)).producer.operands
+    with pytest.raises(HlopassError, match="was erased"):
+        _ = operand.producer
