@@ -21,6 +21,7 @@ SECTIONS = {
     "plan": models.plan,
     "passes": passes.against_the_floor,
     "scaling": scaling.scaling,
+    "scaling-compiles": scaling.scaling_of_compiles,
     "constants": passes.large_constants,
     "cache": compiling.cache_hits,
     "rolling": compiling.rolling,

@@ -1,11 +1,25 @@
 """How the time of each command and pass grows with a module that is ten times as large in one respect."""
 
 import itertools
+import sys
 
 from benchmarks.measuring import HLOPASS, once
 
 _TYPE = "tensor<8x8xf32>"
 _MATMUL = f"contracting_dims = [1] x [0] : ({_TYPE}, {_TYPE}) -> {_TYPE}"
+_TRAINING_STEP = """
+import sys, jax, jax.numpy as jnp, hlopass
+def loss(layers, x):
+    for q, k, v in layers:
+        scores = jnp.einsum("btd,bsd->bts", x @ q, x @ k)
+        x = x + jnp.tanh(jax.nn.softmax(jnp.where(jnp.tri(128, dtype=bool), scores, -jnp.inf)) @ (x @ v))
+    return x.sum()
+def step(layers, x):
+    return jax.tree.map(lambda each, slope: each - slope / 8, layers, jax.grad(loss)(layers, x))
+split = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), jax.P("x"))
+weight, x = (jax.ShapeDtypeStruct(shape, "float32", sharding=split) for shape in ((64, 64), (2, 128, 64)))
+print(hlopass.jax.export(step, [[[weight] * 3] * int(sys.argv[1]), x]).text())
+"""
 
 
 def _chain(count, step, rest="", attributes=""):
@@ -103,9 +117,15 @@ def _results(count):
     )
 
 
+def _training_layers(count):
+    """A sharded step with attention and a backward pass, so that each pass of `optimize` has work to do."""
+    return once([sys.executable, "-c", _TRAINING_STEP, str(count)]).output.decode()
+
+
 SHAPES = {
     "ops": (_ops, 2000),
     "layers": (_layers, 300),
+    "layers of a training step": (_training_layers, 8),
     "stages": (lambda count: _layers(4 * count, per_stage=4), 50),
     "arguments": (_arguments, 500),
     "results": (_results, 500),
@@ -117,6 +137,7 @@ SHAPES = {
 PIPELINES = [
     *("bridge", "optimize", "inline", "cse", "simplify", "fold-branches", "propagate-shardings"),
     *("roll-layers", "roll-layers{stack-arguments}", "normalize-shardings{sharding=gspmd}"),
+    "normalize-shardings,flatten-results,drop-transfers,pad-signature,prepare-entry",
 ]
 
 
@@ -125,6 +146,7 @@ def _commands(path, other, scratch):
     for pipeline in PIPELINES:
         yield pipeline, ["run", path, "--passes", pipeline, "-o", scratch / "out.mlirbc"]
     yield "hash", ["hash", path]
+    yield "dedupe", ["dedupe", path, other]
     yield "diff", ["diff", path, other]
     yield "inspect", ["inspect", path, "--html", scratch / "out.html"]
 
@@ -136,10 +158,29 @@ def scaling(corpus, scratch):
         for size in (count, count * 10):
             path, other = scratch / "a.mlir", scratch / "b.mlir"
             path.write_text(text := make(size))
-            other.write_text(text.replace("xf32", "xf16"))
+            other.write_text(text.replace("8x8x", "16x16x").replace("tanh", "cosine"))
             for label, command in _commands(path, other, scratch):
                 costs.setdefault(label, []).append(once([HLOPASS, *command], int(label == "diff")))
         worst = max(costs, key=lambda label: costs[label][1].seconds / costs[label][0].seconds)
         small, large = (each.seconds for each in costs[worst])
         memory = max(after.megabytes / before.megabytes for before, after in costs.values())
         yield name, f"{count:,}", f"`{worst}`", f"{small:.1f}", f"{large / small:.1f}", f"{memory:.1f}"
+
+
+def scaling_of_compiles(corpus, scratch):
+    """Most of these is XLA's own time, so the modules are smaller."""
+    yield "Ten times the", "From", "`compile`", "`estimate`", "`check`", "A cache hit"
+    for name in ("ops", "layers", "arguments", "results"):
+        make, count = SHAPES[name]
+        path, rows = scratch / "a.mlir", []
+        for size in (count // 5, count * 2):
+            path.write_text(make(size))
+            compiling, target = [HLOPASS, "compile", path], ["--target", "v5e:2x4"]
+            commands = (
+                [*compiling, *target],
+                [HLOPASS, "estimate", path, *target],
+                [HLOPASS, "check", path, path],
+                [*compiling, *target],
+            )
+            rows.append([once(command).seconds for command in commands])
+        yield name, f"{count // 5:,}", *(f"{large / small:.1f}" for small, large in zip(*rows))
