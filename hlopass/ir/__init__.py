@@ -79,7 +79,6 @@ from hlopass.ir._types import item_size as item_size
 from hlopass.ir._types import shape_of as shape_of
 from hlopass.ir._types import types_of as types_of
 from hlopass.ir._value import Use, Value
-from hlopass.ir._walk import block_of as block_of
 from hlopass.ir._walk import blocks_of as blocks_of
 from hlopass.ir._walk import captures as captures
 from hlopass.ir._walk import defining_op as defining_op

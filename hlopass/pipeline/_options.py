@@ -109,4 +109,6 @@ def describe_type(type: Any) -> str:
         return f"a list, each item {describe_type(typing.get_args(type)[0])}"
     if choices := _choices(type):
         return "true or false" if type is bool else " or ".join(choices)
-    return {int: "an integer", float: "a number", str: "text"}.get(type, f"a {type.__name__}")
+    plain = {int: "an integer", float: "a number", str: "text"}
+    spelled = {Mesh: "a mesh such as data=2,model=4", Size: "a size such as 512M or 2G"}
+    return plain.get(type) or spelled.get(type, f"a {type.__name__}")

@@ -29,20 +29,6 @@ def parse_shardy(text: str, meshes: Mapping[str, Mesh]) -> Sharding | tuple[Shar
     return result
 
 
-def split_per_value(text: str) -> list[str]:
-    """Each sharding of a `#sdy.sharding_per_value`, or else the one that `text` is, as an attribute."""
-    scanner = Scanner(text)
-
-    def element() -> str:
-        scanner.expect("<")
-        return f"#sdy.sharding<{scanner.enclosed('<', '>')}>"
-
-    if not scanner.accept("#sdy.sharding_per_value"):
-        return [text]
-    scanner.expect("<")
-    return scanner.items("[", element, "]")
-
-
 def parse_mesh(text: str) -> Mesh:
     scanner = Scanner(text)
     scanner.expect("#sdy.mesh")

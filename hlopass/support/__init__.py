@@ -1,4 +1,4 @@
-"""What every layer needs: errors, files that appear whole, limits, and facts about the process.
+"""What every layer needs: files that appear whole, limits, and facts about the process.
 
 It is not part of the public API.
 """
