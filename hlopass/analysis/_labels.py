@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
@@ -78,7 +79,12 @@ class Label:
 
 
 def text_field(value: object) -> Field:
-    return Field(digest("plain", str(value)), str(value))
+    return _text_field(str(value))
+
+
+@lru_cache(maxsize=1024)
+def _text_field(text: str) -> Field:
+    return Field(digest("plain", text), text)
 
 
 class Labels:

@@ -78,7 +78,8 @@ class Listing:
     def __init__(self, function: Function, labels: Labels) -> None:
         self.function = function
         self.label = labels.of_op(function.raw)
-        self.ports = [labels.of_port(port) for port in function.ports]
+        with function.batch():  # So that each port's attributes are fetched once.
+            self.ports = [labels.of_port(port) for port in function.ports]
         self.flow = Dataflow(function) if function.has_body else None
         self.labels = list(map(labels.of_op, self.flow._ops)) if self.flow else []
 

@@ -20,7 +20,6 @@ NamedAttributes = tuple[tuple[str, ir.Attribute], ...]
 
 def new_context() -> ir.Context:
     """A context with the dialects that JAX and torch_xla write, made without importing jax."""
-    _mend_dense_attribute_caster()
     registry = ir.DialectRegistry()
     _jax_mlir_ext.register_dialects(registry)
     context = ir.Context()
@@ -30,11 +29,11 @@ def new_context() -> ir.Context:
     for dialect in (_stablehlo, sdy, _chlo):
         dialect.register_dialect(context)
     _mlirHlo.register_mhlo_dialect(context)
+    _mend_dense_attribute_caster(context)
     return context
 
 
-@cache
-def _mend_dense_attribute_caster() -> None:
+def _mend_dense_attribute_caster(context: ir.Context) -> None:
     """The bindings raise, or abort the process, when they hand Python a constant of complex numbers."""
 
     def cast(attribute: ir.Attribute) -> ir.Attribute:
@@ -44,7 +43,7 @@ def _mend_dense_attribute_caster() -> None:
         is_float = isinstance(element, ir.FloatType)
         return ir.DenseFPElementsAttr(attribute) if is_float else ir.DenseElementsAttr(attribute)
 
-    sample = ir.Attribute.parse("dense<0> : tensor<i32>", ir.Context())
+    sample = ir.Attribute.parse("dense<0> : tensor<i32>", context)
     _mlir.register_type_caster(sample.typeid, replace=True)(cast)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import io
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -60,6 +59,8 @@ class Module:
         return self.text()
 
     def _repr_html_(self) -> str:
+        import html
+
         lines = self._root.get_asm(large_elements_limit=16, large_resource_limit=64).splitlines()
         if len(lines) > _NOTEBOOK_LINES:
             lines[_NOTEBOOK_LINES:] = [f"// {len(lines) - _NOTEBOOK_LINES} more lines"]

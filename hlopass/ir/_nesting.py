@@ -15,7 +15,10 @@ from hlopass.ir._walk import blocks_of, ops_in
 from hlopass.support import MAX_ALIAS_BYTES, MAX_LOCATION_NESTING, MAX_NESTING
 
 _DEEP_STACK_BYTES = 256 << 20  # Address space only, until it is used.
-_NOT_SYNTAX = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*+')
+# A pattern that starts with one fixed byte is searched for many times faster than one that has a choice.
+_STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"')
+_STRING_OR_COMMENT = re.compile(_STRING.pattern + rb"|//[^\n]*+")
+_ALIAS_SIGNS = [re.compile(sign + rb"[\w$.-]++\s*+=") for sign in (b"#", b"!")]
 _ALIAS_DEFINITION = re.compile(rb"([#!][\w$.-]++)\s*+=\s*+")
 _BRACKET_OR_ALIAS = re.compile(rb"[{\[(<>)\]}]|[#!][\w$.-]+")
 _STEPS = bytes(1 if byte in b"{[(<" else 255 if byte in b"}])>" else 0 for byte in range(256))
@@ -28,13 +31,14 @@ def _too_deep(source: str, line: int = 0, limit: int = MAX_NESTING) -> HlopassEr
 
 
 def check_text_nesting(text: bytes, source: str) -> None:
+    syntax = (_STRING_OR_COMMENT if b"//" in text else _STRING).sub(b"", text)
     # HLO writes its iota shardings, `[2,4]<=[8]`, outside any string.
-    syntax = _NOT_SYNTAX.sub(b"", text).replace(b"->", b"").replace(b"<=", b"")
+    syntax = syntax.replace(b"->", b"").replace(b"<=", b"")
     brackets = syntax.translate(None, _NEITHER_BRACKET_NOR_NEWLINE)
     depths = _depths(brackets)
     if depths.size and depths.max() > MAX_NESTING:
         raise _too_deep(source, brackets.count(b"\n", 0, int(np.argmax(depths > MAX_NESTING))) + 1)
-    if _ALIAS_DEFINITION.search(syntax):
+    if any(each.search(syntax) for each in _ALIAS_SIGNS):
         _check_aliases(syntax, source)
 
 
