@@ -2,7 +2,7 @@
 
 import json
 
-from benchmarks.measuring import HLOPASS, bridge_command, medians, once, peer
+from benchmarks.measuring import HLOPASS, bridge_command, means, once, peer
 
 
 def _compile(path, target="v5e:2x4"):
@@ -18,7 +18,7 @@ def cache_hits(corpus, scratch):
             original.read_text().replace("@IrToHlo", "@other").replace("@kernel_", "@renamed_")
         )
         plain, cold = once(peer("libtpu", original)), once(_compile(original))
-        [hit] = medians(_compile(renamed), rounds=5)
+        [hit] = means(_compile(renamed), rounds=5)
         assert [json.loads(each.output)["cache"] for each in (cold, hit)] == ["miss", "hit"]
         first, second = (once(peer("libtpu", path, jax_cache)) for path in (original, renamed))
         verdict = "hit" if int(second.output) == int(first.output) > 0 else "miss"

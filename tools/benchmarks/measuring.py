@@ -39,12 +39,15 @@ def once(command, expected_status=0):
         return Cost(seconds, usage.ru_maxrss / 1024, out.read(1 << 22))
 
 
-def medians(*commands, rounds=7):
-    """The commands take turns, so that a change in the machine's load reaches them all."""
+def means(*commands, rounds=7):
+    """The commands take turns, so that a change in the machine's load reaches them all.
+
+    A shared machine switches between a fast and a slow state, and so a median would jump between the two.
+    """
     samples = [[once(command) for command in commands] for _ in range(rounds + 1)][1:]
     return [
         Cost(
-            statistics.median(each.seconds for each in costs),
+            statistics.fmean(each.seconds for each in costs),
             max(each.megabytes for each in costs),
             costs[0].output,
         )

@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks.measuring import HLOPASS, bridge_command, medians, once, peer
+from benchmarks.measuring import HLOPASS, bridge_command, means, once, peer
 
 _CONSTANTS = """
 import sys, ml_dtypes, numpy as np, hlopass
@@ -17,18 +17,18 @@ module.save(sys.argv[1])
 def against_the_floor(corpus, scratch):
     case = corpus / "big/llama_train_80"
     source = case / "in.mlir"
-    floor, with_jax, bridge, digest, usage = medians(
+    floor, with_jax, bridge, digest, usage = means(
         peer("floor", source),
         peer("floor", source, "--with-jax"),
         bridge_command(case),
         [HLOPASS, "hash", source],
         [HLOPASS, "--help"],
-        rounds=11,
+        rounds=21,
     )
     model, text = corpus / "models/llama3_8b_train/in.mlirbc", scratch / "llama3_8b_train.mlir"
     once([HLOPASS, "run", model, "--passes", "", "-o", text])
-    model_floor, optimize = medians(
-        peer("floor", text, "--with-jax"), [HLOPASS, "run", model, "--pipeline", "optimize"], rounds=3
+    model_floor, optimize = means(
+        peer("floor", text, "--with-jax"), [HLOPASS, "run", model, "--pipeline", "optimize"], rounds=5
     )
     yield "Command", "Seconds", "Peak MB", "Baseline", "Seconds", "Ratio"
     for name, cost, base_name, base in (
