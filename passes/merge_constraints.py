@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from hlopass.analysis import OpIndex
 from hlopass.ir import Module, Op, Region, Value
 from hlopass.pipeline import Context, Pass, Requires
 from hlopass.sharding import Sharding, is_constraint, sharding_of, shardings_of
@@ -21,7 +22,7 @@ class MergeConstraints(Pass):
     def apply(self, module: Module, context: Context) -> bool:
         earlier: dict[tuple[Value, Sharding, Region], Value] = {}
         is_changed = False
-        for op in module.find("sdy.sharding_constraint", "stablehlo.custom_call"):
+        for op in OpIndex.of(module).find("sdy.sharding_constraint", "stablehlo.custom_call"):
             if not is_constraint(op) or any(map(_needs_this_spelling, op.result.users)):
                 continue
             [value], [sharding], twin = op.operands, shardings_of(op), op.result

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from hlopass.ir import MemoryKind, Module, find_transfers, transfer_destination
+from hlopass.analysis import OpIndex
+from hlopass.ir import MemoryKind, Module, is_transfer, transfer_destination
 from hlopass.pipeline import Context, Pass, Requires
 
 __all__ = ["NormalizeMemoryKinds", "respell_memory_kinds"]
@@ -28,7 +29,7 @@ class NormalizeMemoryKinds(Pass):
 
 def respell_memory_kinds(module: Module, default: MemoryKind = MemoryKind.DEVICE) -> bool:
     """Write every kind in its one spelling, reading `default` as `device`. Return whether there were any."""
-    transfers, is_changed = find_transfers(module), False
+    transfers, is_changed = list(filter(is_transfer, OpIndex.of(module).find("stablehlo.custom_call"))), False
     for function in module.functions:
         with function.batch():
             for port in function.ports:

@@ -1,8 +1,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hlopass.analysis import HostValues
-from hlopass.ir import MemoryKind, Module, Op, Value, find_transfers, is_transfer, transfer_destination
+from hlopass.analysis import HostValues, OpIndex
+from hlopass.ir import MemoryKind, Module, Op, Value, is_transfer, transfer_destination
 from hlopass.pipeline import Context, Pass, Requires
 from hlopass.sharding import Sharding, is_constraint, set_shardings, sharding_of, shardings_of
 
@@ -22,7 +22,7 @@ class SimplifyTransfers(Pass):
     requires = Requires.NOTHING
 
     def apply(self, module: Module, context: Context) -> bool:
-        transfers = find_transfers(module)
+        transfers = list(filter(is_transfer, OpIndex.of(module).find("stablehlo.custom_call")))
         if not transfers and not any(
             port.memory_kind for function in module.functions for port in function.ports
         ):

@@ -13,6 +13,7 @@ from hlopass.analysis._digests import ElidedConstantError as ElidedConstantError
 from hlopass.analysis._effects import Effects
 from hlopass.analysis._equal_ops import EqualOps
 from hlopass.analysis._host_values import HostValues
+from hlopass.analysis._index import OpIndex
 from hlopass.analysis._labels import Field as Field
 from hlopass.analysis._labels import Label as Label
 from hlopass.analysis._labels import Labels as Labels
@@ -39,6 +40,7 @@ __all__ = [
     "EqualOps",
     "HostValues",
     "ManualScopes",
+    "OpIndex",
     "Role",
     "Roles",
     "Shardings",

@@ -7,20 +7,21 @@ from collections.abc import Iterable
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
-from hlopass.analysis._analysis import Analysis
-from hlopass.ir import Function, Module, Op, may_refer_to_functions, referenced_symbols, walk
+from hlopass.analysis._index import IndexedAnalysis, OpIndex
+from hlopass.ir import MAY_REFER, Function, Module, Op, referenced_symbols
 
 
-class Calls(Analysis):
+class Calls(IndexedAnalysis):
     """A module's functions, and the calls, composites and custom calls by which they refer to one another."""
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module)
+    def __init__(self, module: Module, index: OpIndex | None = None) -> None:
+        super().__init__(module, index)
         self.functions = {function.symbol: function for function in module.functions}
         self.references: dict[str, list[tuple[Op, str]]] = {
             symbol: [
                 (Op(op, module), callee)
-                for op in walk(function.raw, may_refer_to_functions)
+                for op, name in self.index._named(function)
+                if MAY_REFER[name]
                 for callee in referenced_symbols(op)
                 if callee in self.functions
             ]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from hlopass.analysis._analysis import Analysis
-from hlopass.dialects import ir
+from hlopass.analysis._index import IndexedAnalysis, OpIndex
 from hlopass.ir import (
     FRONTEND_ATTRIBUTES,
     MemoryKind,
@@ -17,7 +16,6 @@ from hlopass.ir import (
     default_kind_hint,
     is_transfer,
     transfer_destination,
-    walk,
 )
 
 _COMPUTE_TYPE = "_xla_compute_type"
@@ -27,13 +25,18 @@ _RETURNS = ("stablehlo.return", "sdy.return")
 _Trace = tuple[Value, tuple[Op, ...], Op | None]
 
 
-class HostValues(Analysis):
+class HostValues(IndexedAnalysis):
     """Where values are in host memory, which an argument, a transfer or a host computation starts."""
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module)
+    def __init__(self, module: Module, index: OpIndex | None = None) -> None:
+        super().__init__(module, index)
         self._functions = {function.symbol: function for function in module.functions}
-        marked = [Op(op, module) for each in module.functions for op in walk(each.raw, _may_place_values)]
+        marked = [
+            Op(op, module)
+            for function in module.functions
+            for op, name in self.index._named(function)
+            if name == "stablehlo.custom_call" or FRONTEND_ATTRIBUTES in op.attributes
+        ]
         self._computed = [value for op in marked if _computes_on_host(op) for value in op.results]
         self._transferred = [
             op.result
@@ -125,10 +128,6 @@ class HostValues(Analysis):
             yield op.result, calls, culprit
         elif _is_plain_compute(op):
             yield from ((result, calls, culprit or op) for result in op.results)
-
-
-def _may_place_values(op: ir.Operation) -> bool:
-    return op.name == "stablehlo.custom_call" or FRONTEND_ATTRIBUTES in op.attributes
 
 
 def _computes_on_host(op: Op) -> bool:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from hlopass.analysis._analysis import Analysis
 from hlopass.analysis._calls import Calls
+from hlopass.analysis._index import IndexedAnalysis, OpIndex
 from hlopass.ir import Function, Module, Op, Port
 from hlopass.sharding import MANUAL_COMPUTATION, ManualRegion, Mesh
 
 
-class ManualScopes(Analysis):
+class ManualScopes(IndexedAnalysis):
     """The *scope* of an op is the chain of `sdy.manual_computation`s around it, or around a call that reaches
     it.
 
@@ -18,11 +18,11 @@ class ManualScopes(Analysis):
     matters, and `hlopass.rewrite.copy_for_each_scope` makes it so everywhere.
     """
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module)
+    def __init__(self, module: Module, index: OpIndex | None = None) -> None:
+        super().__init__(module, index)
         self._calls: dict[Function, list[Op]] = {}
-        if module.find(MANUAL_COMPUTATION):
-            calls = Calls.of(module)
+        if self.index.find(MANUAL_COMPUTATION):
+            calls = Calls(module, self.index)
             self._calls = {
                 function: calls.callers(function.symbol) for function in reversed(calls.bottom_up())
             }

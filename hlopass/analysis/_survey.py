@@ -7,10 +7,10 @@ from functools import cached_property
 
 from jaxlib.mlir import ir
 
-from hlopass.analysis._analysis import Analysis
 from hlopass.analysis._effects import has_own_effect
+from hlopass.analysis._index import IndexedAnalysis, OpIndex
 from hlopass.errors import HlopassError
-from hlopass.ir import FRONTEND_ATTRIBUTES, Function, Module, Op, Port, is_transfer, types_of, walk
+from hlopass.ir import FRONTEND_ATTRIBUTES, Function, Module, Op, Port, is_transfer, types_of
 from hlopass.sharding import (
     COLLECTIVES,
     ENTER_MANUAL,
@@ -47,19 +47,17 @@ _IS_ALWAYS_OF_INTEREST = _IsAlwaysOfInterest()
 
 
 def _may_be_annotated(op: ir.Operation) -> bool:
-    if _IS_ALWAYS_OF_INTEREST[op.name]:
-        return True
     attributes = op.attributes
     return bool(len(attributes)) and (
         GSPMD in attributes or SHARDY in attributes or FRONTEND_ATTRIBUTES in attributes
     )
 
 
-class Survey(Analysis):
+class Survey(IndexedAnalysis):
     """What shardings a module has, in which styles, over how many devices. Making one validates them all."""
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module)
+    def __init__(self, module: Module, index: OpIndex | None = None) -> None:
+        super().__init__(module, index)
         self._reader = ShardingReader.of(module)
         self.styles: set[Style] = {Style.SHARDY} if self._reader.meshes else set()
         self.annotated: list[tuple[Op | Port, tuple[Sharding, ...]]] = []
@@ -120,7 +118,8 @@ class Survey(Analysis):
                 for port in function.ports:
                     self._record(port, self._reader.of_port(port))
                     port.memory_kind  # noqa: B018  Reading it validates it.
-        for raw in walk(function.raw, _may_be_annotated):
+        named = self.index._named(function)
+        for raw in [op for op, name in named if _IS_ALWAYS_OF_INTEREST[name] or _may_be_annotated(op)]:
             op = Op(raw, self.module)
             shardings = self._reader.of_results(op)
             self._record(op, shardings)

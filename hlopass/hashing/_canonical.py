@@ -30,7 +30,7 @@ def hash_of(graph: Node) -> str:
 def canonical_graph(survey: Survey) -> Node:
     module = _with_regions(survey)
     with module.scope():
-        labels, calls = Labels(module), Calls(module)
+        labels, calls = Labels(module), Calls(module, survey.index if module is survey.module else None)
         order = [function.symbol for function in calls.bottom_up()]
         entry = module.entry
         roots = [entry.symbol] if entry else []

@@ -65,7 +65,8 @@ def sharding_text(sharding: Sharding) -> str:
 
 
 def summarize(module: Module) -> Summary:
-    survey, graph, entry = Survey(module), Calls(module), module.entry
+    survey, entry = Survey(module), module.entry
+    graph = Calls(module, survey.index)
     inferred = None if survey.named_meshes else infer_mesh(survey.shardings)
     meshes = survey.named_meshes or ([inferred] if inferred and inferred.axes else [])
     placed = {id(each): _on_first(each, meshes) for each in survey.shardings}

@@ -51,6 +51,7 @@ from hlopass.ir._port import NAME_ATTRIBUTES as NAME_ATTRIBUTES
 from hlopass.ir._port import PLACEMENT as PLACEMENT
 from hlopass.ir._port import STACKED_FROM as STACKED_FROM
 from hlopass.ir._port import Port
+from hlopass.ir._references import MAY_REFER as MAY_REFER
 from hlopass.ir._references import may_refer_to_functions as may_refer_to_functions
 from hlopass.ir._references import referenced_symbols as referenced_symbols
 from hlopass.ir._references import rename_references as rename_references

@@ -152,9 +152,9 @@ class Attributes(MutableMapping[str, Any]):
             raise KeyError(name)
         return to_python(attribute)
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, key: str, default: Any = None) -> Any:
         """A mapping's own way raises and catches an error for each attribute that is absent."""
-        attribute = self.raw(name)
+        attribute = self.raw(key)
         return default if attribute is None else to_python(attribute)
 
     def __setitem__(self, name: str, value: Any) -> None:

@@ -18,11 +18,12 @@ class _MayRefer(dict[str, bool]):
         return self[name]
 
 
-_MAY_REFER = _MayRefer()
+MAY_REFER = _MayRefer()
+"""For the name of an op, whether its attributes can name a function."""
 
 
 def may_refer_to_functions(op: ir.Operation) -> bool:
-    return _MAY_REFER[op.name]
+    return MAY_REFER[op.name]
 
 
 def symbols_in(attribute: ir.Attribute) -> Iterator[str]:

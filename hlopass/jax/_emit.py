@@ -65,7 +65,7 @@ class _Surroundings:
     """What a function that is emitted into a module has to fit."""
 
     def __init__(self, survey: Survey, mesh: Mesh | None) -> None:
-        self._survey, self._mesh, self._scopes = survey, mesh, ManualScopes(survey.module)
+        self._survey, self._mesh, self._scopes = survey, mesh, ManualScopes.of(survey.module)
         self._fitted: dict[Module, Module] = {}
 
     def request(self, before: Op, types: list[ir.Type]) -> KernelRequest:

@@ -162,7 +162,7 @@ class _OpExpression(Expression):
         if self.operands and len(found.operands) != len(self.operands):
             return f"'{self.name}' has {len(found.operands)} operands in place of {len(self.operands)}"
         for key, wanted in self.attributes.items():
-            if not np.array_equal(actual := found.attributes.get(key), wanted):  # type: ignore[arg-type]
+            if not np.array_equal(actual := found.attributes.get(key), wanted):
                 return f"'{self.name}' has {key} = {actual} in place of {wanted}"
         if self.where and not self.where(found):
             return f"the condition {_name_of(self.where)} is false for '{self.name}'"

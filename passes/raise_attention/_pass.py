@@ -1,9 +1,8 @@
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 
-from hlopass.analysis import Constants, ManualScopes, batch_shardings
+from hlopass.analysis import Constants, ManualScopes, OpIndex, batch_shardings
 from hlopass.ir import Module, Op, Value, has_dtype
 from hlopass.passes.inline import Inline
 from hlopass.passes.raise_attention._layouts import Factor, Obstacle
@@ -31,16 +30,13 @@ class RaiseAttention(Pass):
     """
 
     def apply(self, module: Module, context: Context) -> bool:
-        found = module.find("stablehlo.exponential", "stablehlo.dot_general", "func.call")
-        counts = Counter(op.name for op in found)
-        if not counts["stablehlo.exponential"] or counts["stablehlo.dot_general"] < 2:
+        index = OpIndex.of(module)
+        if not index.find("stablehlo.exponential") or len(index.find("stablehlo.dot_general")) < 2:
             return False
-        is_changed = counts["func.call"] > 0 and Inline().apply(module, context)
+        is_changed = bool(index.find("func.call")) and Inline().apply(module, context)
         is_changed |= erase_dead_ops(module)
         exponentials = (
-            op
-            for op in (module.find("stablehlo.exponential") if is_changed else found)
-            if op.name == "stablehlo.exponential" and has_dtype(op.result.type)
+            op for op in OpIndex.of(module).find("stablehlo.exponential") if has_dtype(op.result.type)
         )
         products = dict.fromkeys(dot for op in exponentials for dot in products_before(op))
         finder, unread = _Finder(context), list[Value]()
@@ -61,7 +57,7 @@ class _Finder:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._constants = Constants(context.module, largest=_LARGEST_CONSTANT)
-        self._scopes = ManualScopes(context.module)
+        self._scopes = ManualScopes.of(context.module)
         self._readers: dict[tuple[Factor, Factor], MaskReader] = {}
         batches = batch_shardings(context.module).values() if context.module.entry else ()
         self._batch_axes = [axis.name for each in batches for axis in each.dims[0].axes]

@@ -9,7 +9,7 @@ from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from hlopass.analysis import Calls, ManualScopes
+from hlopass.analysis import Calls, ManualScopes, OpIndex
 from hlopass.errors import HlopassError
 from hlopass.ir import (
     Function,
@@ -101,7 +101,7 @@ class Splicer:
             defined.update(self._bound)
         scope = dict(outer)
         scope.update({name: _Binding(name, kernel, scope) for name, kernel in defined.items()})
-        found = module.find(*SITE_OPS, _MANUAL_REGION)
+        found = OpIndex.of(module).find(*SITE_OPS, _MANUAL_REGION)
         self.targets_seen.update(filter(None, (op.target for op in found)))
         if any(op.target in scope for op in found):
             self._replace_sites(module, found, scope, place)
@@ -116,7 +116,7 @@ class Splicer:
             copy_for_each_scope(
                 module, [op for op in found if op.target in scope], lambda op: _inside(op, outer)
             )
-        scopes = ManualScopes(module)
+        scopes = ManualScopes.of(module)
         functions: dict[Module, Function] = {}
         by_spelling: dict[Hashable, Function] = {}
         for site in _live_sites(module, scope):
@@ -201,14 +201,13 @@ def _warn_of_gathering(binding: _Binding, instance: Module, request: KernelReque
 
 def _live_sites(module: Module, kernels: Container[str]) -> list[Op]:
     """Return the sites, without those that only the decomposition of a bound composite would reach."""
-    graph = Calls(module)
+    graph = Calls(module, OpIndex.of(module))
     for symbol, references in graph.references.items():
         graph.references[symbol] = [
             (op, to) for op, to in references if op.name == "func.call" or op.target not in kernels
         ]
     live = graph.reachable()
-    functions = (function for symbol, function in graph.functions.items() if symbol in live)
-    return [op for function in functions for op in function.find(*SITE_OPS) if op.target in kernels]
+    return [op for op in graph.index.find(*SITE_OPS) if op.target in kernels and op.function.symbol in live]
 
 
 def make_internal(entry: Function) -> None:

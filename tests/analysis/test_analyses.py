@@ -5,7 +5,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from hlopass.analysis import Calls, Constants, Effects, EqualOps, ManualScopes, Shardings
+from hlopass.analysis import Calls, Constants, Effects, EqualOps, ManualScopes, OpIndex, Shardings, Survey
+from hlopass.dialects import ir, stablehlo
 from support import exported, unary
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 4), ("data", "model"))
@@ -67,3 +68,15 @@ def test_manual_scopes_follow_calls():
         for name in ("sine", "cosine")
     ]
     assert axes == [{"data", "model"}, set()]
+
+
+def test_the_index_follows_edits_and_a_new_survey_sees_even_raw_ones():
+    module = hlopass.parse(unary("%t = stablehlo.abs %x : T\n%y = stablehlo.sine %t : T"))
+    assert OpIndex.of(module).find() == module.find()
+    [old] = OpIndex.of(module).find("stablehlo.abs")
+    new = old.insert_before("stablehlo.negate", old.operands, old.result_types)
+    old.replace_with(new.result)
+    assert OpIndex.of(module).find("stablehlo.abs", "stablehlo.negate") == [new]
+    with module.scope(), ir.InsertionPoint(new.raw):
+        stablehlo.cosine(new.operands[0])
+    assert Survey(module).index.find() == module.find()

@@ -1,0 +1,46 @@
+"""Lists a module's ops once, for the several searches that come between two edits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Self
+
+from jaxlib.mlir import ir
+
+from hlopass.analysis._analysis import Analysis
+from hlopass.ir import Function, Module, Op, walk
+
+
+class OpIndex(Analysis):
+    """`OpIndex.of(module).find` answers as `module.find` does, without reading the module each time."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self._ops = {function: walk(function.raw) for function in module.functions}
+        self._names = {function: [op.name for op in ops] for function, ops in self._ops.items()}
+
+    def find(self, *names: str, target: str | None = None) -> list[Op]:
+        """Return the ops in the functions that have one of `names` (any, if none is given) and `target`."""
+        found = (
+            Op(op, self.module)
+            for function, ops in self._ops.items()
+            for op, name in zip(ops[1:], self._names[function][1:])
+            if name in names or not names
+        )
+        return [op for op in found if target is None or op.target == target]
+
+    def _named(self, function: Function) -> Iterator[tuple[ir.Operation, str]]:
+        """Yield the function itself and each op in it, with its name."""
+        return zip(self._ops[function], self._names[function])
+
+
+class IndexedAnalysis(Analysis):
+    """An analysis that starts from the index. One that is made directly reads the module afresh."""
+
+    def __init__(self, module: Module, index: OpIndex | None = None) -> None:
+        super().__init__(module)
+        self.index = index or OpIndex(module)
+
+    @classmethod
+    def of(cls, module: Module) -> Self:
+        return module._remember(cls, module._history.revision, lambda: cls(module, OpIndex.of(module)))
