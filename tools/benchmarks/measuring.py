@@ -44,14 +44,17 @@ def means(*commands, rounds=7):
 
     A shared machine switches between a fast and a slow state, and so a median would jump between the two.
     """
-    samples = [[once(command) for command in commands] for _ in range(rounds + 1)][1:]
+    # A child starts with this process's peak memory, so only the outputs of the first, untimed round are
+    # kept.
+    outputs = [once(command).output for command in commands]
+    samples = [[once(command)._replace(output=b"") for command in commands] for _ in range(rounds)]
     return [
         Cost(
             statistics.fmean(each.seconds for each in costs),
             max(each.megabytes for each in costs),
-            costs[0].output,
+            output,
         )
-        for costs in zip(*samples)
+        for costs, output in zip(zip(*samples), outputs)
     ]
 
 
