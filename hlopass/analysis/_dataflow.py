@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from hlopass.analysis._index import OpIndex
 from hlopass.dialects import ir
-from hlopass.ir import Function, Op, Value, ops_in
+from hlopass.ir import Function, Op, Value, walk
 
 
 class Body(NamedTuple):
@@ -26,7 +28,7 @@ class Dataflow:
     ARGUMENT = -1
     """This stands in `producers` for a value that no op produces."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, index: OpIndex | None = None) -> None:
         self.function = function
         self.operands: list[list[int]] = []
         self.results: list[range] = []
@@ -35,7 +37,9 @@ class Dataflow:
         self._numbers: dict[ir.Value, int] = {}
         self._live_at = len(function.module._erased)
         try:
-            self.body = self._read(function.block)
+            self.body = self._read(
+                function.block, iter((index._ops[function] if index else walk(function.raw))[1:])
+            )
         except KeyError:  # An edit left a use before its definition, and the verifier says where.
             function.module.verify()
             raise
@@ -44,7 +48,9 @@ class Dataflow:
     def of(cls, function: Function) -> Dataflow:
         """Return the function's current graph, which any edit to its module outdates."""
         module = function.module
-        return module._remember((cls, function), module._history.revision, lambda: cls(function))
+        return module._remember(
+            (cls, function), module._history.revision, lambda: cls(function, OpIndex.of(module))
+        )
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -95,21 +101,23 @@ class Dataflow:
                         users[value].append(node)
         return users
 
-    def _read(self, block: ir.Block) -> Body:
-        numbers, ops = self._numbers, ops_in(block)
+    def _read(self, block: ir.Block, unread: Iterator[ir.Operation]) -> Body:
+        """`unread` gives the function's ops in the order of its text."""
+        numbers, count = self._numbers, len(block.operations)
         first_value, first_node = len(numbers), len(self._ops)
         for argument in block.arguments:
             numbers[argument] = len(numbers)
-        body = Body(range(first_value, len(numbers)), range(first_node, first_node + len(ops)))
-        self._ops += ops
-        self.operands += [[]] * len(ops)
-        self.results += [range(0)] * len(ops)
-        self.regions += [()] * len(ops)
-        for node, op in enumerate(ops, first_node):
+        body = Body(range(first_value, len(numbers)), range(first_node, first_node + count))
+        self._ops += [None] * count
+        self.operands += [[]] * count
+        self.results += [range(0)] * count
+        self.regions += [()] * count
+        for node in body.nodes:
+            op = self._ops[node] = next(unread)
             self.operands[node] = [numbers[operand] for operand in op.operands]
             if len(op.regions):
                 self.regions[node] = tuple(
-                    [self._read(each._block) for each in Op(op, self.function.module).regions]
+                    [self._read(each._block, unread) for each in Op(op, self.function.module).regions]
                 )
             first_value = len(numbers)
             for result in op.results:

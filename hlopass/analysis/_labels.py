@@ -46,6 +46,7 @@ from hlopass.sharding import (
 )
 
 CONSTRAINT = "sharding constraint"
+_SPECIAL = (CONSTRAINT, "stablehlo.get_tuple_element")
 
 
 class Field(NamedTuple):
@@ -76,6 +77,10 @@ class Label:
         self.symbols = tuple(symbol for name in names for symbol in self.fields[name].symbols)
         parts = (part for name in names for part in (name, self.fields[name].digest))
         self.digest = digest(self.name, digest(*parts), *map(str, self.types))
+        self.is_ordinary = len(self.types) == 1 and not (
+            self.symbols or self.has_effect or self.name in _SPECIAL
+        )
+        """Whether the op's one result is just the op applied to its inputs."""
 
 
 def text_field(value: object) -> Field:

@@ -10,13 +10,16 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hlopass.analysis._dataflow import Body, Dataflow
+from hlopass.analysis._index import OpIndex
 from hlopass.analysis._labels import CONSTRAINT, Crossings, Label, Labels, text_field
 from hlopass.ir import Function, is_used
 
 FUNCTION, REGION, ARGUMENT, PROJECTION, START = "function", "region", "argument", "result", "start"
+_DIGEST = attrgetter("digest")
 
 
 class Node:
@@ -37,7 +40,7 @@ class Node:
         self.has_effect = has_effect
         self.depth = depth
         """How many regions enclose it. It tells a value that a region captures from one that it computes."""
-        data = b"".join([label.digest, *[each.digest for each in inputs]])
+        data = label.digest + b"".join(map(_DIGEST, inputs))
         self.digest: bytes = sha256(data + depth.to_bytes(4, "little") if depth else data).digest()
 
 
@@ -75,12 +78,12 @@ class Listing:
     """A function's dataflow graph with a label for each op, read once however often the function is
     inlined."""
 
-    def __init__(self, function: Function, labels: Labels) -> None:
+    def __init__(self, function: Function, labels: Labels, index: OpIndex | None) -> None:
         self.function = function
         self.label = labels.of_op(function.raw)
         with function.batch():  # So that each port's attributes are fetched once.
             self.ports = [labels.of_port(port) for port in function.ports]
-        self.flow = Dataflow(function) if function.has_body else None
+        self.flow = Dataflow(function, index) if function.has_body else None
         self.labels = list(map(labels.of_op, self.flow._ops)) if self.flow else []
 
     @property
@@ -103,8 +106,9 @@ class _Frame(NamedTuple):
 
 
 class GraphBuilder:
-    def __init__(self, functions: Iterable[Function], labels: Labels) -> None:
+    def __init__(self, functions: Iterable[Function], labels: Labels, index: OpIndex | None = None) -> None:
         self.inlines_calls = False
+        self._index = index
         self._functions = {function.symbol: function for function in functions}
         self._labels = labels
         self._listings: dict[str, Listing] = {}
@@ -116,7 +120,7 @@ class GraphBuilder:
 
     def listing(self, symbol: str) -> Listing:
         if symbol not in self._listings:
-            self._listings[symbol] = Listing(self._functions[symbol], self._labels)
+            self._listings[symbol] = Listing(self._functions[symbol], self._labels, self._index)
         return self._listings[symbol]
 
     def is_plain_call(self, label: Label) -> bool:
@@ -170,6 +174,7 @@ class GraphBuilder:
 
     def _steps(self, frame: _Frame, body: Body, arguments: Sequence[Node], scope: _Scope) -> Task:
         flow, labels, values = frame
+        value_of = values.__getitem__
         values[body.arguments.start : body.arguments.stop] = arguments
         for step in body.nodes[:-1]:
             label, op, results, regions = (
@@ -178,7 +183,10 @@ class GraphBuilder:
                 flow.results[step],
                 flow.regions[step],
             )
-            inputs = [values[number] for number in flow.operands[step]]
+            inputs = list(map(value_of, flow.operands[step]))
+            if label.is_ordinary and not regions:
+                values[results.start] = Node(label, inputs, op, False, scope.depth if inputs else 0)
+                continue
             # An anchor has no users, and yet tells the partitioner something.
             is_anchor = label.name == "sdy.sharding_group" or (
                 label.name is CONSTRAINT and not is_used(op.result)

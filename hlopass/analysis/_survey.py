@@ -115,7 +115,7 @@ class Survey(IndexedAnalysis):
     def _visit_function(self, function: Function) -> None:
         if "arg_attrs" in function.attributes or "res_attrs" in function.attributes:
             with function.batch():  # So that each port's attributes are fetched once.
-                for port in function.ports:
+                for port in filter(lambda port: port.attributes, function.ports):
                     self._record(port, self._reader.of_port(port))
                     port.memory_kind  # noqa: B018  Reading it validates it.
         named = self.index._named(function)

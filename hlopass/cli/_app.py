@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import click
 
 import hlopass
-from hlopass.cli import (
-    _cache,
-    _check,
-    _compile,
-    _dedupe,
-    _diff,
-    _estimate,
-    _exec,
-    _hash,
-    _inspect,
-    _passes,
-    _plan,
-    _run,
-)
 from hlopass.cli._failures import failure_of
 from hlopass.cli._supervisor import INTERRUPTED
 
+_COMMANDS = "run estimate plan compile exec check hash dedupe diff inspect passes cache".split()  # noqa: SIM905
 # The output is incomplete, which is an error, but one that `| head` asks for and that needs no message.
 _READER_HAS_GONE = 2
+
+
+class _Commands(Mapping[str, click.Command]):
+    """Each command is in the file of its name, which is imported only when the command is asked for."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in _COMMANDS:
+            raise KeyError(name)
+        command: click.Command = import_module(f"hlopass.cli._{name}").command
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
 
 
 class _Group(click.Group):
@@ -43,30 +47,17 @@ class _Group(click.Group):
             return INTERRUPTED
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_Group,
+    commands=_Commands(),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(hlopass.__version__)
 def app() -> None:
     """Compiler passes for StableHLO: bridge torch_xla and JAX, hash, and compile for TPU.
 
     The exit status is 0 for success, 1 where the answer is no, and 2 for an error.
     """
-
-
-for _module in (
-    _run,
-    _estimate,
-    _plan,
-    _compile,
-    _exec,
-    _check,
-    _hash,
-    _dedupe,
-    _diff,
-    _inspect,
-    _passes,
-    _cache,
-):
-    app.add_command(_module.command)
 
 
 def exit_status_of(arguments: Sequence[str]) -> int:

@@ -64,7 +64,8 @@ def _attributes_by_index(op: ir.Operation) -> NamedAttributes:
 
 
 def _attributes_by_items(op: ir.Operation) -> NamedAttributes:
-    return tuple(op.attributes.items())
+    attributes = op.attributes
+    return tuple(attributes.items()) if len(attributes) else ()
 
 
 attributes_of: Callable[[ir.Operation], NamedAttributes] = (

@@ -40,7 +40,7 @@ def canonical_graph(survey: Survey) -> Node:
         ]
         live = calls.reachable([*roots, *others])
 
-        builder = GraphBuilder(calls.functions.values(), labels)
+        builder = GraphBuilder(calls.functions.values(), labels, calls.index)
         builder.inlines_calls = _can_inline(
             builder, [name for name in order if name in live], [*roots, *others]
         )
