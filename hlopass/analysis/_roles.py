@@ -126,7 +126,7 @@ class Roles(Analysis):
                 return Role.OPTIMIZER_STATE
             if not shape:
                 return Role.OTHER
-            if (port.is_donated and is_float) or _WEIGHT_NAME.search(port.name or ""):
+            if _looks_like_a_weight(port):
                 return Role.WEIGHT
             return (
                 Role.DATA if not is_float or not used or sides.get(start + port.index) == 0 else Role.WEIGHT
@@ -176,6 +176,22 @@ class Roles(Analysis):
         for weight in self._arguments(Role.WEIGHT):
             neighbours[weight] = self._targets[weight]
         return neighbours
+
+
+def is_data(port: Port) -> bool:
+    """Say whether an argument's role is that of data.
+
+    Most show it themselves, which saves reading the ops.
+    """
+    if not has_dtype(port.type) or not _shape(port) or _looks_like_a_weight(port):
+        return False
+    is_plain_integer = "float" not in dtype_name_of(port.type) and not port.is_donated
+    return is_plain_integer or Roles.of(port.function.module)[port] is Role.DATA
+
+
+def _looks_like_a_weight(port: Port) -> bool:
+    is_updated = port.is_donated and "float" in dtype_name_of(port.type)
+    return is_updated or _WEIGHT_NAME.search(port.name or "") is not None
 
 
 def _reached(starts: Iterable[int], edges: Sequence[Sequence[int]]) -> dict[int, int]:

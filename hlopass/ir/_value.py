@@ -50,9 +50,13 @@ class Value(ir.Value):  # type: ignore[misc]
     @property
     def producer(self) -> Op | None:
         """The op that defines this value, or None for an argument."""
-        self._module._require_live_value(self)
         raw = defining_op(self)
-        return None if raw is None else self._module._live_ops([raw])[0]
+        op = None if raw is None else self._module._op(raw)
+        if op is not None:
+            op._live_at = self._live_at
+        if op is None or op.is_erased:
+            self._module._require_live_value(self)
+        return op
 
     def produced_by(self, name: str, target: str | None = None) -> Op | None:
         """Return the producer, if it is such an op."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 
-from hlopass.analysis import Dataflow
+from hlopass.analysis import Dataflow, OpIndex
 from hlopass.ir import Function, Value, is_transfer
 from hlopass.passes.roll_layers._kinds import Kinds
 from hlopass.sharding import shardings_of
@@ -27,7 +27,7 @@ class LayerGraph:
         on_host: Iterable[Value],
         opaque: Iterable[Value],
     ) -> None:
-        flow = Dataflow(function)
+        flow = Dataflow(function, OpIndex.of(function.module))
         count = len(flow.body.nodes)
         self.function = function
         self.ops, self.results = flow.ops[:count], flow.results[:count]

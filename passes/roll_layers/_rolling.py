@@ -21,7 +21,7 @@ from hlopass.rewrite import erase_dead_ops, restore_order
 
 def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool:
     module, is_changed = context.module, False
-    kinds, on_host = Kinds(module), HostValues(module).possible()
+    kinds, on_host = Kinds(module), HostValues.of(module).possible()
     for function in filter(lambda function: function.has_body, module.functions):
         stacks = Stacks()
         while _roll_all(LayerGraph(function, kinds, on_host, stacks.plumbing), stacks, fewest, context):

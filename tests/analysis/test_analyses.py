@@ -5,7 +5,19 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from hlopass.analysis import Calls, Constants, Effects, EqualOps, ManualScopes, OpIndex, Shardings, Survey
+from hlopass.analysis import (
+    Calls,
+    Constants,
+    Effects,
+    EqualOps,
+    ManualScopes,
+    OpIndex,
+    Role,
+    Roles,
+    Shardings,
+    Survey,
+    batch_shardings,
+)
 from hlopass.dialects import ir, stablehlo
 from support import exported, unary
 
@@ -80,3 +92,16 @@ def test_the_index_follows_edits_and_a_new_survey_sees_even_raw_ones():
     with module.scope(), ir.InsertionPoint(new.raw):
         stablehlo.cosine(new.operands[0])
     assert Survey(module).index.find() == module.find()
+
+
+def test_the_batch_is_the_sharded_data_whether_or_not_its_type_shows_that():
+    def model(ids, x, table, matrix):
+        return (table[ids] + x) @ matrix
+
+    def split(shape, dtype):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(MESH, P("data")))
+
+    module = exported(model, split((4,), "int32"), split((4, 8), "float32"), *[split((8, 8), "float32")] * 2)
+    roles = Roles(module)
+    assert [port.index for port in batch_shardings(module)] == [0, 1]
+    assert [port.index for port in module.main.inputs if roles[port] is Role.DATA] == [0, 1]

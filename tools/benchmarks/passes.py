@@ -28,7 +28,7 @@ def against_the_floor(corpus, scratch):
     model, text = corpus / "models/llama3_8b_train/in.mlirbc", scratch / "llama3_8b_train.mlir"
     once([HLOPASS, "run", model, "--passes", "", "-o", text])
     model_floor, optimize = means(
-        peer("floor", text, "--with-jax"), [HLOPASS, "run", model, "--pipeline", "optimize"], rounds=5
+        peer("floor", text, "--with-jax"), [HLOPASS, "run", model, "--pipeline", "optimize"], rounds=9
     )
     yield "Command", "Seconds", "Peak MB", "Baseline", "Seconds", "Ratio"
     for name, cost, base_name, base in (
