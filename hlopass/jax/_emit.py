@@ -81,8 +81,7 @@ class _Surroundings:
         return KernelRequest(types, {}, context, is_wide, mesh, scopes.manual_axes(before))
 
     def on_own_mesh(self, instance: Module, request: KernelRequest) -> Module | None:
-        """Return the instance with shardings that name the module's mesh, so that none has to be
-        converted."""
+        """Return a copy of the instance that names the module's own mesh, and so needs no conversion."""
         declared = meshes_of(self._survey.module)
         if request.manual_axes or self._survey.is_mixed or [*declared.values()] != [request.mesh]:
             return None
