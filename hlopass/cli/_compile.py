@@ -18,6 +18,7 @@ from hlopass.cli._inputs import (
     make_parent,
     output_paths,
     read_module,
+    require_compilers,
 )
 from hlopass.cli._progress import progress
 from hlopass.errors import DoesNotFitError
@@ -65,6 +66,7 @@ def command(
     names = [Target.parse(target, slices).name for target in targets]
     if output and len(targets) > 1:
         raise click.UsageError("-o saves one target's executable, so it takes one --target")
+    require_compilers(*names)
     keep_jax_to(next((name for name in names if name in ("gpu", "tpu")), None))
     is_batch = len(inputs) > 1
     outputs = (

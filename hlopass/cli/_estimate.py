@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import hlopass
-from hlopass.cli._inputs import PATH, compiler_options, json_option, read_module
+from hlopass.cli._inputs import PATH, compiler_options, json_option, read_module, require_compilers
 from hlopass.cli._progress import progress
 
 
@@ -32,6 +32,7 @@ def command(
     """
     from hlopass.inspection import estimate_text, summarize, write_page
 
+    require_compilers(target)
     module = read_module(path)
     with progress(lambda: f"assigning buffers for {target}"):
         found = hlopass.estimate(

@@ -3,7 +3,14 @@ from __future__ import annotations
 import click
 
 import hlopass
-from hlopass.cli._inputs import PATH, is_executable, keep_jax_to, read_module, verbose_option
+from hlopass.cli._inputs import (
+    PATH,
+    is_executable,
+    keep_jax_to,
+    read_module,
+    require_compilers,
+    verbose_option,
+)
 from hlopass.cli._progress import progress
 from hlopass.errors import HlopassError
 
@@ -48,6 +55,7 @@ def command(
     chosen = Target.parse(
         target or (read_artifact(program).report.target if is_executable(program) else "cpu")
     )
+    require_compilers(chosen.name)
     platform = "tpu" if chosen.is_topology else chosen.name
     keep_jax_to(platform)
     cluster = Cluster.from_flags(coordinator, num_processes, process_id, timeout)

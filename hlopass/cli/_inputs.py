@@ -55,6 +55,17 @@ def load_plugins(plugins: Iterable[str]) -> None:
         import_user_module(plugin)
 
 
+def require_compilers(*targets: str | None) -> None:
+    """Refuse a target whose compiler is not installed, before any input is read."""
+    from hlopass.targets import Target
+
+    for target in map(Target.parse, filter(None, targets)):
+        if target.name != "cpu":
+            from hlopass.compiling import compiler_versions
+
+            compiler_versions(target)
+
+
 def keep_jax_to(target: str | None) -> None:
     """Unless the target is an attached accelerator, JAX has no business opening one."""
     if (target or "").strip().lower() not in ("gpu", "tpu"):

@@ -5,7 +5,14 @@ from typing import Any
 import click
 
 import hlopass
-from hlopass.cli._inputs import PATH, compiler_options, is_executable, keep_jax_to, read_module
+from hlopass.cli._inputs import (
+    PATH,
+    compiler_options,
+    is_executable,
+    keep_jax_to,
+    read_module,
+    require_compilers,
+)
 from hlopass.cli._progress import progress
 
 
@@ -27,6 +34,7 @@ def command(
     from hlopass.inspection import report_text, summarize, summary_text, write_page
     from hlopass.reports import read_artifact
 
+    require_compilers(target)
     module = read_module(path)
     summary = summarize(module)
     report = read_artifact(path).report if is_executable(path) else None

@@ -7,7 +7,7 @@ import click
 
 from hlopass.cli._batch import in_parallel, report_failures
 from hlopass.cli._failures import Failure
-from hlopass.cli._inputs import PATH, jobs_option, json_option, read_module
+from hlopass.cli._inputs import PATH, jobs_option, json_option, read_module, require_compilers
 from hlopass.cli._progress import progress
 from hlopass.targets import Target
 
@@ -30,6 +30,7 @@ def command(path: str, targets: tuple[str, ...], no_cache: bool, jobs: int | Non
     from hlopass.planning import Search
     from hlopass.reports import Plan, RuledOut
 
+    require_compilers(*targets)
     search = Search(read_module(path), list(map(Target.parse, targets)), cache=not no_cache)
     # Several meshes show their own progress.
     with nullcontext() if search.layouts[1:] else progress(lambda: "judging the one mesh"):

@@ -6,7 +6,15 @@ from typing import Any
 
 import click
 
-from hlopass.cli._inputs import PATH, compiler_options, jobs_option, keep_jax_to, load_plugins, plugin_option
+from hlopass.cli._inputs import (
+    PATH,
+    compiler_options,
+    jobs_option,
+    keep_jax_to,
+    load_plugins,
+    plugin_option,
+    require_compilers,
+)
 
 
 def _bindings(_: click.Context, __: click.Parameter, texts: Iterable[str]) -> dict[str, str]:
@@ -102,6 +110,7 @@ def command(
     is_test = split_input_file or verify_diagnostics
     if len(inputs) > 1 and (is_test or not (output or flags["target"])):
         raise click.UsageError("several inputs need -o FOLDER or --target, and cannot be split or verified")
+    require_compilers(flags["target"])
     keep_jax_to(flags["target"])
     with users_output_to_stderr():
         load_plugins(plugins)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hlopass.compiling._cache import Cache
-from hlopass.compiling._environment import machine_digest
+from hlopass.compiling._environment import compiler_versions, machine_digest
 from hlopass.compiling._estimate import estimate_job, misfit_error
 from hlopass.compiling._executable import Executable
 from hlopass.compiling._jobs import cache_key, job_for
@@ -36,6 +36,7 @@ def compile(
     """
     require_module(module)
     chosen = Target.parse(target, slices)
+    compiler_versions(chosen)  # A missing compiler is refused before the module is read.
     program = Program(module, chosen)
     job = job_for(program, chosen, options)
 

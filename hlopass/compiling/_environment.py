@@ -47,6 +47,7 @@ def _libtpu_version() -> str:
         raise HlopassError(
             "compiling for a TPU needs libtpu, which is not installed",
             notes=[
-                "install the tpu extra: pip install 'hlopass[tpu]', or pip install '.[tpu]' in a checkout"
+                "install the tpu extra: pip install 'hlopass[tpu]', or pip install '.[tpu]' in a checkout",
+                "libtpu exists only for Linux on x86-64, and the target cpu works anywhere",
             ],
         ) from None

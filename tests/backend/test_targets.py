@@ -1,7 +1,10 @@
+from importlib import metadata
+
 import pytest
 
 import hlopass
 from hlopass.targets import Target
+from support import cli, unary
 
 
 @pytest.mark.parametrize(
@@ -38,3 +41,23 @@ def test_names(text, name):
 def test_refusals(text, slices, message):
     with pytest.raises(hlopass.HlopassError, match=message):
         Target.parse(text, slices)
+
+
+@pytest.fixture
+def without_libtpu(monkeypatch):
+    installed = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: installed(name.replace("libtpu", "no-libtpu")))
+
+
+@pytest.mark.usefixtures("without_libtpu")
+@pytest.mark.parametrize("command", ["run", "compile", "estimate", "plan", "inspect", "exec -o out.npz"])
+def test_a_command_that_needs_libtpu_says_so_before_it_reads_its_input(command):
+    status, _, err = cli(*command.split(), "absent.mlir", "--target", "v5e:2x2")
+    assert status == 2
+    assert "hlopass[tpu]" in err
+
+
+@pytest.mark.usefixtures("without_libtpu")
+def test_compile_says_how_to_install_libtpu():
+    with pytest.raises(hlopass.HlopassError, match=r"hlopass\[tpu\]"):
+        hlopass.compile(hlopass.parse(unary()), "v5e:2x2")

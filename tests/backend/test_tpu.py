@@ -1,7 +1,6 @@
 """The real TPU compiler, with no TPU."""
 
 import json
-from importlib import metadata
 
 import jax
 import numpy as np
@@ -118,12 +117,3 @@ def test_a_pallas_kernel_from_the_future():
     call.attributes["backend_config"] = json.dumps(config)
     with pytest.raises(hlopass.HlopassError, match="too new for the installed libtpu"):
         hlopass.compile(module, "v5e:2x2")
-
-
-def test_without_libtpu_the_message_says_how_to_install_it(monkeypatch):
-    def missing(name):
-        raise metadata.PackageNotFoundError(name)
-
-    monkeypatch.setattr(metadata, "version", missing)
-    with pytest.raises(hlopass.HlopassError, match=r"hlopass\[tpu\]"):
-        hlopass.compile(hlopass.parse(unary()), "v5e:2x2")

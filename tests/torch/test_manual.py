@@ -9,7 +9,7 @@ from torch_xla.distributed import spmd
 import hlopass
 from support import BLOCK, EXAMPLES, ROOT
 
-pytestmark = [pytest.mark.torch_xla, pytest.mark.libtpu]
+pytestmark = pytest.mark.torch_xla
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +25,7 @@ def names_after(page):
     return names
 
 
+@pytest.mark.libtpu
 @pytest.mark.transformers
 def test_the_tutorial_makes_a_rolled_executable_with_kernels():
     assert names_after("tutorial.md")["estimate"].fits
@@ -39,6 +40,7 @@ def test_a_page_runs(page):
     assert len(names_after(page)) > 3
 
 
+@pytest.mark.libtpu
 def test_the_flash_attention_example_compiles(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["flash_attention.py", "out.hlox"])
     runpy.run_path(str(EXAMPLES / "flash_attention.py"), run_name="__main__")
