@@ -12,7 +12,7 @@ class SimplifyTransfers(Pass):
     """Remove the transfers that change nothing, and give the others a sharding where one is known.
 
     A round trip through the host stays: that is an offload. A device result that is computed from host memory
-    without a transfer is an error, as it is to the TPU compiler.
+    without a transfer is an error, as it is to the TPU compiler, unless the target is `cpu`.
 
     Before:  %a = stablehlo.tanh %x
              %b = stablehlo.custom_call @annotate_device_placement(%a) {... _xla_buffer_placement = "device"}
@@ -28,7 +28,8 @@ class SimplifyTransfers(Pass):
         ):
             return False
         host_values, entry = HostValues.of(module), module.entry
-        host_values.check_results()
+        if context.platform != "cpu":  # There all memory is the same, and JAX writes no transfer.
+            host_values.check_results()
         maybe_on_host = host_values.possible()
         arguments = {port.value: port.memory_kind for port in entry.inputs} if entry else {}
 

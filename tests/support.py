@@ -4,9 +4,11 @@ import contextlib
 import io
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -62,6 +64,27 @@ def run_python(code, env=None):
     done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})})
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def run_python_in_two_processes(code):
+    """Return what each prints. They form one JAX job with a CPU device each, and have their number in `rank`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def run(rank):
+        joining = f"""
+            import jax, signal
+            signal.alarm(100)
+            rank = {rank}
+            jax.config.update("jax_cpu_collectives_implementation", "gloo")
+            jax.distributed.initialize({address!r}, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address={address!r})
+        """
+        printed = run_python(textwrap.dedent(joining) + textwrap.dedent(code), {"JAX_NUM_CPU_DEVICES": "1"})
+        return re.sub(r"\[Gloo\].*\n", "", printed)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, range(2)))
 
 
 def exported(function, *arrays):

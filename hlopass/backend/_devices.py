@@ -40,6 +40,8 @@ def devices_of(target: Target, needed: int) -> list[Any]:
         devices = _topology_devices(target, needed)
     else:
         devices = _cpu_devices(needed) if target.name == "cpu" else _attached_devices(target.name)
+        if needed == 1:  # In a job, each process runs such a program by itself.
+            devices = [each for each in devices if each.process_index == each.client.process_index()]
     if len(devices) < needed:
         raise HlopassError(
             f"the module is for {needed} devices, but {target} has {len(devices)}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import threading
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import compilation_cache, compiler, config
+from jax._src import compilation_cache, compiler, config, core
+from jax._src.interpreters import pxla
 from jaxlib.mlir import ir
 
 from hlopass.errors import HlopassError
@@ -60,6 +62,10 @@ class Hook:
         """Return a context manager within which this thread's programs go to the token's rewriter."""
         return self._setting(token)
 
+    def is_too_late_for(self, token: int) -> bool:
+        """Whether JAX is tracing a function that it will compile later, and not for this token."""
+        return self._setting.value != token and not core.trace_state_clean()
+
     def _install(self) -> None:
         compile_as_ever: Any = getattr(compiler, _HOOKED, None)
         key_as_ever: Any = getattr(compilation_cache, "get_cache_key", None)
@@ -95,6 +101,17 @@ class Hook:
                 )
             return key_as_ever(module, *rest, **named)
 
+        def compile_lowering(lowering: Any, *args: Any, **kwargs: Any) -> Any:
+            """A lowering keeps its executable, so each rewriter compiles a copy of its own."""
+            if (token := self._setting.value) in self._rewriters:
+                copies = vars(lowering).setdefault("_hlopass_copies", {})
+                if token not in copies:
+                    copies[token] = copy.copy(lowering)
+                    vars(copies[token]).update(_executable=None, _hlopass_copies=None)
+                lowering = copies[token]
+            return lowering_as_ever(lowering, *args, **kwargs)
+
+        lowering_as_ever, pxla.MeshComputation.compile = pxla.MeshComputation.compile, compile_lowering
         setattr(compiler, _HOOKED, compile)
         compilation_cache.get_cache_key = get_cache_key
 

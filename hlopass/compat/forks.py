@@ -17,6 +17,12 @@ def runs_jax() -> bool:
     return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
 
+def is_in_a_job() -> bool:
+    """Whether `jax.distributed` has joined this process to others."""
+    jax = sys.modules.get("jax")
+    return bool(jax and jax.distributed.is_initialized())
+
+
 def _after_fork() -> None:
     global _has_inherited_jax
     _has_inherited_jax = runs_jax()

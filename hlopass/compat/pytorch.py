@@ -19,6 +19,8 @@ from torch_xla.core import xla_builder
 from hlopass.errors import HlopassError
 
 __all__ = ["pytree"]
+CHILDREN = "_modules"
+"""The attribute in which a module keeps its submodules."""
 _TAG = "__hlopass_"
 _NARROWING_SETTINGS = {
     "XLA_USE_BF16": {torch.float32, torch.float64},

@@ -1,8 +1,10 @@
-"""What PyTorch and torch_xla must be told, by their private names, for ordinary code to trace."""
+"""What PyTorch and torch_xla must be told, by their private names, for ordinary code to trace.
+
+The replacements here hold for the whole process, so one thread traces at a time.
+"""
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,8 +21,6 @@ from torch_xla.core import xla_builder, xla_model
 
 from hlopass.support import replacing_attribute
 
-# The replacements here hold for the whole process, so one thread traces at a time.
-LOCK = threading.RLock()
 _LOWERING_KEYS = ("XLA", "AutogradXLA", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
 _AUTOCAST_SETTINGS = (
     "is_autocast_enabled",

@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init, config, core, mesh, shard_map, xla_bridge
+from jax._src import cloud_tpu_init, config, core, distributed, mesh, shard_map, xla_bridge
 
 from hlopass.compat.mlir import native_bytecode
 from hlopass.errors import HlopassError
+from hlopass.support import replacing_attribute
 
 _BACKEND_LOCK = threading.RLock()
 # A kernel may build its own mesh from jax.devices(). Past this size, it has to use the ambient one.
@@ -44,7 +45,9 @@ def off_the_accelerators(device_count: int = 1) -> Iterator[None]:
         for name, value in settings.items():
             jax.config.update(name, value)
         try:
-            yield
+            # The processes of a job introduce their devices once, so this backend must not take part.
+            with replacing_attribute(distributed, "global_state", distributed.State()):
+                yield
         finally:
             if backends_are_open():
                 from jax.extend.backend import clear_backends
@@ -58,6 +61,10 @@ def off_the_accelerators(device_count: int = 1) -> Iterator[None]:
 def tracing_settings(*, x64: bool) -> Iterator[None]:
     """For this thread only. torch_xla switches Shardy off for the whole process."""
     with ExitStack() as stack:
+        # JAX may be tracing something else further up the stack, or folding its constants.
+        stack.enter_context(core.eval_context())
+        stack.enter_context(config.eager_constant_folding(False))
+        stack.enter_context(jax.transfer_guard("allow"))  # Tracing runs nothing.
         stack.enter_context(x64_enabled(x64))
         if callable(shardy := getattr(config, "use_shardy_partitioner", None)):
             stack.enter_context(shardy(True))

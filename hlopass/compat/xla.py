@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import compiler, config, dispatch, hardware_utils, sharding_impls, tree_util, xla_bridge
+from jax._src import (
+    compiler,
+    config,
+    dispatch,
+    distributed,
+    hardware_utils,
+    sharding_impls,
+    tree_util,
+    xla_bridge,
+)
 from jax._src.interpreters import mlir, pxla
 from jax.experimental.layout import Format, Layout
 from jax.extend.backend import get_compile_options
@@ -215,3 +224,7 @@ def _identity(array: Any) -> Any:
 def sharding_of(array: Any) -> Any:
     """From jax 0.12, `array.sharding` asserts that the array holds no partial sums."""
     return array._sharding
+
+
+def wait_at_barrier(name: str, seconds: int) -> None:
+    distributed.global_state.client.wait_at_barrier(name, 1000 * seconds)

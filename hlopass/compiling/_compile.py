@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from hlopass.compat.forks import is_in_a_job
 from hlopass.compiling._cache import Cache
 from hlopass.compiling._environment import compiler_versions, machine_digest
 from hlopass.compiling._estimate import estimate_job, misfit_error
@@ -43,8 +44,10 @@ def compile(
     def build() -> Artifact:
         return _build(program, job, cache=cache, verbose=verbose)
 
+    # The ids of a job's CPU devices depend on the job, and no process can open them while another waits.
+    is_shareable = not program.process_tie and not (chosen.name == "cpu" and is_in_a_job())
     try:
-        if cache and not program.process_tie and not asks_for_a_dump(chosen, job.options):
+        if cache and is_shareable and not asks_for_a_dump(chosen, job.options):
             artifact, is_hit = Cache().get_or_compile(cache_key(program, job), build)
             state = "hit" if is_hit else "miss"
         else:

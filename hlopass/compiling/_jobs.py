@@ -48,16 +48,23 @@ def cache_key(program: Program, job: Job) -> str:
     target = Target(job.target, job.slices)
     settings = (job.options, job.jax_settings, compiler_flags(target))
     versions = (_KEY_SCHEME, hlopass.__version__, job.compiler, metadata.version("jax"))
-    return digest_of(program.identity, target, settings, versions, machine_digest(target), _attached(target))
+    return digest_of(
+        program.identity,
+        target,
+        settings,
+        versions,
+        machine_digest(target),
+        _attached(target, job.device_count),
+    )
 
 
-def _attached(target: Target) -> list[str]:
+def _attached(target: Target, needed: int) -> list[str]:
     """What `gpu` or `tpu` stands for on this machine."""
     if target.name not in ("gpu", "tpu"):
         return []
     from hlopass.backend import devices_of
 
-    devices = devices_of(target, 1)
+    devices = devices_of(target, needed)
     return [devices[0].client.platform_version, *(f"{device.device_kind} {device!r}" for device in devices)]
 
 

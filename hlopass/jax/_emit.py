@@ -8,6 +8,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from hlopass.analysis import ManualScopes, Survey
+from hlopass.compat import jax_settings
 from hlopass.errors import HlopassError
 from hlopass.ir import Module, Op, Value, types_of
 from hlopass.kernels import PythonKernel, function_key, static_key
@@ -24,7 +25,8 @@ def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     Call it in a pattern, or inside `op.building()`. IR values, also in lists, tuples and dicts, become
     arrays, and every other argument is static. In a pass, the function is traced under the module's mesh and
-    lowered for the target, so it may be a `shard_map` around a Pallas kernel.
+    lowered for the target, so it may be a `shard_map` around a Pallas kernel. JAX's settings are at their
+    defaults, but for those that the pass itself chooses in a `with` block.
     """
     import jax
 
@@ -47,13 +49,16 @@ def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     splicer = module._remember(Splicer, context, lambda: Splicer(module, None, {}))
 
     def trace() -> Module:
-        traced = splicer.instance(name, PythonKernel(lambda _: applied, name, platform), request, before)
+        with jax_settings.at_defaults():
+            traced = splicer.instance(name, PythonKernel(lambda _: applied, name, platform), request, before)
         with traced.scope():  # Each copy would otherwise bring its own copies of JAX's helper functions.
             Inline().apply(traced, Context(traced))
         return traced
 
     instance = module._remember(
-        (emit, function_key(function), tree, platform, request.key, *spelled), None, trace
+        (emit, function_key(function), tree, platform, request.key, jax_settings.chosen(), *spelled),
+        None,
+        trace,
     )
     if (fitted := around.on_own_mesh(instance, request)) is None and context and Survey.of(instance).styles:
         context._has_new_shardings = True

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,8 +14,10 @@ from hlopass.compat.mlir import native_bytecode
 from hlopass.errors import HlopassError, abridged
 from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, Module
+from hlopass.jax._blocks import Block
 from hlopass.kernels import Binding, static_key
-from hlopass.pipeline import Pass, PipelineSpec, build_pipeline
+from hlopass.pipeline import Pass, PipelineSpec, Showing, build_pipeline
+from hlopass.support import StrPath
 
 if TYPE_CHECKING:
     from hlopass.compat.compile_hook import Answer, Request
@@ -23,22 +27,48 @@ _LISTED_CAUSES = 5
 _TOKENS: dict[Hashable, int] = {}
 
 
-@contextmanager
 def intercept(
-    pipeline: PipelineSpec = "bridge", *, bind: Mapping[str, Binding] | None = None, explain: bool = False
-) -> Iterator[None]:
+    pipeline: PipelineSpec = "bridge",
+    *,
+    bind: Mapping[str, Binding] | None = None,
+    explain: bool = False,
+    verbose: bool = False,
+    dump_to: StrPath | None = None,
+) -> Block:
     """Run the passes on every program that this thread has JAX compile. It also decorates a function.
 
     Blocks with equal arguments share what they compiled, and share nothing with code outside them. With
     `explain`, the logger `hlopass.intercept` warns of each function that is compiled again, and says why.
+    `verbose` prints the passes' remarks, and the folder `dump_to` gets each program before and after them.
     """
+    bindings, showing = dict(bind or {}), Showing(verbose, dump_to)
+
+    @functools.cache
+    def token() -> int:
+        """The passes are looked up at the first entry, since a decorator may precede their definitions."""
+        from hlopass.compat.compile_hook import HOOK
+
+        passes = build_pipeline(pipeline, None)
+        named = ((name, _binding_key(each)) for name, each in bindings.items())
+        if (key := (*map(_pass_key, passes), *named, explain, showing)) not in _TOKENS:
+            _TOKENS[key] = HOOK.register(_Rewriter(passes, bindings, explain, showing))
+        return _TOKENS[key]
+
+    return Block(lambda: _activated(token()))
+
+
+@contextmanager
+def _activated(token: int) -> Iterator[None]:
     from hlopass.compat.compile_hook import HOOK
 
-    passes, bindings = build_pipeline(pipeline, None), dict(bind or {})
-    key = (*map(_pass_key, passes), *((name, _binding_key(each)) for name, each in bindings.items()), explain)
-    if key not in _TOKENS:
-        _TOKENS[key] = HOOK.register(_Rewriter(passes, bindings, explain))
-    with HOOK.activate(_TOKENS[key]):
+    if HOOK.is_too_late_for(token):
+        warnings.warn(
+            "intercept is entered inside a JAX transformation such as jit or grad, and cannot run its passes "
+            "on what that compiles afterwards; put intercept around the outermost call",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    with HOOK.activate(token):
         yield
 
 
@@ -54,8 +84,11 @@ def _binding_key(binding: Any) -> Hashable:
 
 
 class _Rewriter:
-    def __init__(self, passes: list[Pass], bindings: Mapping[str, Binding], explain: bool) -> None:
+    def __init__(
+        self, passes: list[Pass], bindings: Mapping[str, Binding], explain: bool, showing: Showing
+    ) -> None:
         self._passes, self._bindings, self._explain = passes, bindings, explain
+        self._showing = showing
         self._latest: dict[str, Module] = {}
 
     def __call__(self, request: Request) -> Answer:
@@ -69,13 +102,14 @@ class _Rewriter:
         target = request.platform if request.platform in ("cpu", "tpu") else "gpu"
         # A binding that matches no site is an error, and most programs of a script have none.
         sites = before._custom_call_targets()
-        after = hlopass.run(
-            before,
-            self._passes,
+        rewrite = functools.partial(
+            hlopass.run,
+            pipeline=self._passes,
             bind={site: each for site, each in self._bindings.items() if site in sites},
             sharding=None if request.uses_shardy else "gspmd",
             target=target,
         )
+        after = self._showing.around(rewrite, before)
         _require_same_signature(before, after)
         return Answer(after._native_bytecode(), shared_identity(after))
 

@@ -17,6 +17,11 @@ from hlopass.pipeline._neighbours import importing_beside as importing_beside
 from hlopass.pipeline._options import Size
 from hlopass.pipeline._pass import Pass, Requires
 from hlopass.pipeline._registry import register_pipeline
+from hlopass.pipeline._remarks import gathering_remarks as gathering_remarks
+from hlopass.pipeline._remarks import is_heard as is_heard
+from hlopass.pipeline._remarks import remark as remark
+from hlopass.pipeline._remarks import say as say
+from hlopass.pipeline._showing import Showing as Showing
 from hlopass.pipeline._user_code import import_user_module as import_user_module
 from hlopass.pipeline._user_code import summary as summary
 from hlopass.pipeline._user_code import user_frames as user_frames

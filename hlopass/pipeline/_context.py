@@ -12,6 +12,7 @@ from typing import TypeVar
 from hlopass.analysis import Analysis, Survey
 from hlopass.ir import MemoryKind, Module, Op, Port
 from hlopass.pipeline._kernels import Kernel
+from hlopass.pipeline._remarks import is_heard, remark
 from hlopass.sharding import Mesh, Style
 from hlopass.targets import Target
 
@@ -54,9 +55,9 @@ class Context:
         return kind.of(self.module)
 
     def remark(self, where: Op | Port, message: str) -> None:
-        """Say what the pass did, or what it left and why. `--verbose` shows it."""
-        if _LOG.isEnabledFor(logging.INFO):
-            _LOG.info("%s: remark: %s", where.location, message)
+        """Say what the pass did, or what it left and why. `--verbose` shows it once, with its count."""
+        if is_heard(_LOG):
+            remark(_LOG, where.location, message)
 
     def warn(self, where: Op | Port, message: str) -> None:
         _LOG.warning("%s: warning: %s", where.location, message)

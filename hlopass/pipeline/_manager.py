@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hlopass.analysis import Survey
+from hlopass.compat import jax_settings
 from hlopass.errors import HlopassError
 from hlopass.ir import Module, is_static, is_tensor
 from hlopass.pipeline._context import RUNNING, Context
@@ -17,6 +19,7 @@ from hlopass.pipeline._neighbours import importing_beside
 from hlopass.pipeline._options import instantiate
 from hlopass.pipeline._pass import Pass, Requires
 from hlopass.pipeline._registry import Pipeline, UnknownPassError, is_built_in, lookup
+from hlopass.pipeline._remarks import gathering_remarks
 from hlopass.pipeline._syntax import parse_pipeline
 from hlopass.pipeline._user_code import summary, user_frames
 from hlopass.sharding import Mesh, Style
@@ -158,7 +161,13 @@ def _run_and_verify(current: Pass, context: Context) -> bool:
         _require_static_shapes(module)
     revision, token = module._history.revision, RUNNING.set(context)
     try:
-        with module.scope(), importing_beside(sys.modules.get(type(current).__module__)):
+        with (
+            module.scope(),
+            importing_beside(sys.modules.get(type(current).__module__)),
+            gathering_remarks(),
+            # A bound kernel is the user's own function, and follows their settings as it does in JAX.
+            nullcontext() if current.name == "splice" else jax_settings.without_the_callers(),
+        ):
             says_changed = current._start(module, context)
     except (HlopassError, BrokenPipeError):
         raise

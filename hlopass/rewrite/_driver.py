@@ -26,7 +26,7 @@ from hlopass.ir import (
     require_module,
     types_of,
 )
-from hlopass.pipeline import Pass, summary, user_frames
+from hlopass.pipeline import Pass, gathering_remarks, is_heard, remark, say, summary, user_frames
 from hlopass.rewrite._dead_code import erase_if_dead
 from hlopass.rewrite._replacing import inherit_frontend_attributes, replace_op
 
@@ -58,16 +58,17 @@ def apply_patterns(
     require_module(module)
     _check(patterns, module, max_rounds)
     driver = _Driver(module, patterns, max_rounds)
-    while driver.sweep():
-        pass
     # A private pattern is one of a pass's many rules, and that pass says what they did.
     shown = {each.name: None for each in patterns if not each.name.startswith("_")}
-    for each in driver.rewrites if LOG.isEnabledFor(logging.INFO) else ():
-        if each.pattern in shown:
-            LOG.info("%s: remark: %s rewrote this %s", each.location, each.pattern, each.op)
+    with gathering_remarks():
+        while driver.sweep():
+            pass
+        for each in driver.rewrites if is_heard(LOG) else ():
+            if each.pattern in shown:
+                remark(LOG, each.location, f"{each.pattern} rewrote this {each.op}")
     counts = Counter(each.pattern for each in driver.rewrites)
     for name in shown:
-        LOG.info("%s: %d rewritten, %d declined", name, counts[name], driver.declined[name])
+        say(LOG, f"{name}: {counts[name]} rewritten, {driver.declined[name]} declined")
     return driver.rewrites
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from hlopass.ir import Module, Op
 from hlopass.matching import Expression, Match, Through
-from hlopass.pipeline import Context, Pass, Requires
+from hlopass.pipeline import Context, Pass, Requires, is_heard, remark
 from hlopass.rewrite._driver import DEFAULT_MAX_ROUNDS, LOG, apply_patterns
 
 
@@ -61,8 +61,8 @@ def rule(
             outcome = expression.attempt(op, through, where)
             if isinstance(outcome, Match):
                 return function(outcome)
-            if outcome.is_near:
-                LOG.info("%s: remark: %s nearly matches here, but %s", op.location, made.name, outcome)
+            if outcome.is_near and is_heard(LOG):
+                remark(LOG, op.location, f"{made.name} nearly matches here, but {outcome}", about=op)
             return None
 
         roots = expression.root_names

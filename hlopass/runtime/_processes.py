@@ -86,10 +86,15 @@ def to_host(arrays: Sequence[Any]) -> list[Array]:
         raise HlopassError(f"the program failed: {error}") from None
 
 
+def is_readable_here(array: Any) -> bool:
+    """Whether this process can read all of an array without the others."""
+    return bool(array.is_fully_addressable or array.is_fully_replicated)
+
+
 def _whole(array: Any) -> Array:
     if getattr(getattr(xla.sharding_of(array), "spec", None), "unreduced", None):
         return _summed(array)
-    return np.asarray(array if array.is_fully_addressable else xla.replicated(array))
+    return np.asarray(array if is_readable_here(array) else xla.replicated(array))
 
 
 def _summed(array: Any) -> Array:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch_xla import runtime
 
-from hlopass.compat import pytorch, torch_tracing
+from hlopass.compat import pytorch
 from hlopass.dialects import ir
 from hlopass.formats import parse
 from hlopass.ir import Module
@@ -24,6 +26,7 @@ from hlopass.torch._sites import Recording
 from hlopass.torch._stand_ins import Input
 from hlopass.torch._state import State
 from hlopass.torch._tracing import Call, Outcome, trace
+from hlopass.torch._turns import turn
 
 
 def export(
@@ -52,13 +55,16 @@ def export(
     mesh. `shardings` maps globs over the names of arguments and weights to their axes.
     """
     members, arguments = state_of(function, state), named_arguments(function, args, kwargs or {})
-    donated = arguments.select(donate, also=[each.name for each in members.entries()])
-    call = Call(function, arguments, members, state is not None, donated, freezes_weights=freeze_weights)
-    return export_call(call, mesh, shardings or {}, platform).module
+    with turn():
+        donated = arguments.select(donate, also=[each.name for each in members.entries()])
+        call = Call(function, arguments, members, state is not None, donated, freezes_weights=freeze_weights)
+        return export_call(call, mesh, shardings or {}, platform).module
 
 
-def state_of(function: Callable[..., Any], state: Any) -> State:
-    return State(state, function if isinstance(function, torch.nn.Module) else None)
+def state_of(function: Callable[..., Any], state: Any, *, has_gradients: bool = False) -> State:
+    return State(
+        state, function if isinstance(function, torch.nn.Module) else None, has_gradients=has_gradients
+    )
 
 
 def named_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NamedArguments:
@@ -77,6 +83,7 @@ class Exported(NamedTuple):
 
 def export_call(call: Call, mesh: Any, globs: Mapping[str, Spec], platform: str) -> Exported:
     pytorch.require_exact_dtypes()
+    _keep_off_the_tpu()
     recording = Recording(platform, mesh_or_global(mesh))
     places = Places({id(each): path for path, each in reversed(list(call.state.modules()))})
     given = [
@@ -84,12 +91,12 @@ def export_call(call: Call, mesh: Any, globs: Mapping[str, Spec], platform: str)
         *(each.tensor for each in call.state.entries()),
     ]
     with (
-        torch_tracing.LOCK,
         recording.active(),
         protecting_live_tensors(given, call.state.optimizers),
         places.recording(),
     ):
         traced = trace(call, places)
+    call.guards.forget_temporaries()
     label = getattr(call.function, "__name__", type(call.function).__name__)
     module = parse(traced.bytecode, label)
     places.write_to(module)
@@ -103,6 +110,16 @@ def export_call(call: Call, mesh: Any, globs: Mapping[str, Spec], platform: str)
     _nest_kernels(module, recording.kernels)
     module.verify()
     return Exported(module, inputs, updates, traced.outcome)
+
+
+def _keep_off_the_tpu() -> None:
+    """Tracing needs no accelerator, and a TPU serves one runtime at a time."""
+    if runtime.device_type() == "TPU" and not pytorch.has_started():
+        logging.getLogger("hlopass.torch").warning(
+            "warning: torch_xla stays on the CPU in this process, since tracing must not open the TPU; "
+            "to run torch_xla itself there, call torch_xla.device() first"
+        )
+        runtime.set_device_type("CPU")
 
 
 def _nest_kernels(module: Module, kernels: Mapping[str, Module]) -> None:

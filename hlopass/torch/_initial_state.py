@@ -62,6 +62,8 @@ def _recipes(optimizer: Any, group: Mapping[str, Any], rank: int, dtype: Any) ->
     recipes = {
         key: _Recipe(each.flatten()[0].item(), each.dtype, tuple(each.shape)) for key, each in first.items()
     }
+    if group.get("lr") == 0:  # At the start of a warm-up any two steps are alike, so try another rate.
+        _recipes(optimizer, {**group, "lr": 1.0}, rank, dtype)
     given = {key: recipe.made_for(zeros).clone() for key, recipe in recipes.items()}
     if not torch.equal(_step(optimizer, group, zeros + 1, {}), _step(optimizer, group, zeros + 1, given)):
         raise HlopassError(
@@ -78,7 +80,7 @@ def _step(optimizer: Any, group: Mapping[str, Any], value: Any, state: dict[str,
     # A copy lacks the attributes of a subclass. It must lack `step`, which a scheduler has bound to the
     # original.
     vars(probe).update({name: each for name, each in vars(optimizer).items() if not hasattr(probe, name)})
-    probe.param_groups = [{**group, "params": [weight], "lr": group.get("lr") or 1.0}]
+    probe.param_groups = [{**group, "params": [weight]}]
     probe.state = defaultdict(dict, {weight: state})
     probe.step(lambda: value.sum())  # Some optimizers need a closure.
     return weight.detach()

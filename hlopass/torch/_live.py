@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
 from hlopass.torch._state import weights_of
+from hlopass.torch._watching import watch_of
 
 _ADVICE = "pass it in state, as in state=(model, optimizer), or as an argument"
 
@@ -21,7 +22,7 @@ _ADVICE = "pass it in state, as in state=(model, optimizer), or as an argument"
 @contextmanager
 def protecting_live_tensors(inputs: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[None]:
     """The next sync computes every live tensor, and cannot compute one that depends on a stand-in."""
-    existing = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    existing = [each for each in gc.get_objects() if _is_plain_tensor(each)]
     live = [each for each in existing if each.is_xla]
     gradients = [(each, each.grad) for each in live if each.is_leaf and each.requires_grad]
     saved = [
@@ -53,6 +54,13 @@ def protecting_live_tensors(inputs: Sequence[Any], optimizers: Sequence[Any]) ->
         gc.collect()
     if changed:
         raise HlopassError("the function changes a tensor that is not among its inputs", notes=[_ADVICE])
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    kind = type(value)
+    return kind in (torch.Tensor, torch.nn.Parameter) or (
+        issubclass(kind, torch.Tensor) and bool(watch_of(value))
+    )
 
 
 def _drop_locals(error: BaseException | None) -> None:

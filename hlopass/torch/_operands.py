@@ -8,10 +8,14 @@ from typing import Any
 import torch
 import torch_xla
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
+from hlopass.torch._guards import Guards
+from hlopass.torch._watching import reads_only_metadata, release
 
+_READ_GRADIENT = torch.Tensor.grad.__get__
 # PyTorch reads these factors as numbers. Each is given with the operand that it multiplies.
 _FACTORS = {
     **dict.fromkeys(["add", "add_", "sub", "sub_"], "alpha"),
@@ -26,13 +30,17 @@ _ASSIGNMENTS = {
 
 
 class Operands(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, guards: Guards) -> None:
         super().__init__()
         self.stand_ins: dict[int, Any] = {}
         """By the id of a tensor of the state. It reaches the references that the function holds by itself."""
         self.signs: dict[int, float] = {}
         """By the id of a stand-in, a number that compares with zero as its value does."""
         self.failed_call = ""
+        self.gradients_read: set[int] = set()
+        """The ids of the stand-ins whose `grad` the function has read."""
+        self._guards = guards
+        self._guarded = WeakIdKeyDictionary()
         self._moved: dict[int, tuple[Any, int, Any]] = {}
 
     def has_read(self, tensor: Any) -> bool:
@@ -55,6 +63,10 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
             return found[-1]
 
         args, kwargs = _mapped(substituted, (args, kwargs or {}))
+        if function == _READ_GRADIENT:
+            self.gradients_read.add(id(args[0]))
+        if not reads_only_metadata(function):
+            self._guard([each for each in found if not each.is_xla and each not in self._guarded])
         if len(found) > 1 and len({each.is_xla for each in found}) > 1:
             is_changed = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
             kept = args[0] if is_changed else kwargs.get("out")
@@ -73,6 +85,11 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
             self.failed_call = name
             raise
         return pytorch.with_usable_indices(returned)
+
+    def _guard(self, constants: list[Any]) -> None:
+        release(*constants)
+        self._guarded.update((each, None) for each in constants)
+        self._guards.note_constants(constants)
 
     def _on_device(self, tensor: Any) -> Any:
         if tensor.is_xla:

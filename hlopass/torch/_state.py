@@ -26,7 +26,8 @@ class Entry:
     holders: list[tuple[dict[str, Any], str]] = field(default_factory=list)
     """The dictionaries in which its owners keep it, each with the key."""
     weight: Any = None
-    """If it is an optimizer's state, the weight that it is about."""
+    """If it is a gradient or an optimizer's state, the weight that it is about."""
+    is_gradient: bool = False
 
     @property
     def name(self) -> str:
@@ -34,8 +35,10 @@ class Entry:
 
 
 class State:
-    def __init__(self, members: Any, root: Any = None) -> None:
+    def __init__(self, members: Any, root: Any = None, *, has_gradients: bool = False) -> None:
         """`root` is a module that is itself the traced function."""
+        self.has_gradients = has_gradients
+        """Whether the weights' gradients last from one call to the next too."""
         self.optimizers: list[Any] = []
         self._tensors: dict[str, Any] = {}
         modules: dict[str, Any] = {}
@@ -92,6 +95,13 @@ class State:
                 for key, tensor in (holder := optimizer.state.get(weight, {})).items():
                     if isinstance(tensor, torch.Tensor):
                         note(f"{found[id(weight)].name}.{key}", tensor, weight).holders.append((holder, key))
+        # Without autograd, only an optimizer has a use for them.
+        if self.has_gradients and (self.optimizers or torch.is_grad_enabled()):
+            for entry in [
+                each for each in found.values() if each.tensor.requires_grad and each.tensor.is_leaf
+            ]:
+                if (gradient := entry.tensor.grad) is not None:
+                    note(f"{entry.name}.grad", gradient, entry.tensor).is_gradient = True
         return list(found.values())
 
 

@@ -14,6 +14,7 @@ from hlopass.errors import HlopassError
 from hlopass.jax import NamedArguments
 from hlopass.torch._call_jax import call_jax
 from hlopass.torch._decompositions import decomposing
+from hlopass.torch._guards import Guards
 from hlopass.torch._operands import Operands
 from hlopass.torch._optimizers import OptimizerWatch
 from hlopass.torch._places import Places
@@ -39,6 +40,8 @@ class Call:
     """The hyperparameters, other than learning rates, that are arguments."""
     freezes_weights: bool = False
     trees: dict[str, Tree] = field(init=False)
+    guards: Guards = field(init=False, default_factory=Guards)
+    """Tracing fills these."""
 
     def __post_init__(self) -> None:
         self.trees = {name: Tree(value, name) for name, value in self.arguments.values.items()}
@@ -50,9 +53,11 @@ class Outcome(NamedTuple):
     returned: Structure
     changed_objects: list[tuple[int, Structure]]
     """The objects among the arguments whose attributes the function replaced, by their number."""
+    gradients: Structure
+    """A dictionary of the gradients that the function replaced, by the number of their weight's input."""
     sources: list[int]
     """For each tensor in those, the number of its result. The inputs are numbered on after the results."""
-    new_state: list[tuple[Any, Any, str, Any]]
+    new_state: list[tuple[Any, Any]]
     scheduler_steps: list[Any]
 
 
@@ -68,7 +73,7 @@ class Traced(NamedTuple):
 
 
 def trace(call: Call, places: Places) -> Traced:
-    stand_ins, operands = StandIns(), Operands()
+    stand_ins, operands = StandIns(), Operands(call.guards)
     values = {
         name: tree.structure.build(
             stand_ins.add(Input([leaf.name, name], pytorch.plain_tensor(leaf.value), name in call.donated))
@@ -79,21 +84,28 @@ def trace(call: Call, places: Places) -> Traced:
     objects = [
         (each, Tree(each, name)) for pair in values.items() for name, each in Tree(pair[1], pair[0]).objects
     ]
-    with locating_refusals(operands), TracedState(call.state, stand_ins, operands) as state:
+    with (
+        call.guards.recording([module for _, module in call.state.modules()]),
+        locating_refusals(operands),
+        TracedState(call.state, stand_ins, operands) as state,
+    ):
         state.swap_in(call.donated, call.varying, is_kept=call.keeps_state, is_frozen=call.freezes_weights)
         first_seed = restart_sequence()
         with OptimizerWatch() as optimizers, _tracing_ordinary_code(places, operands):
             returned = Tree(call.arguments.call(call.function, values), "result")
         state.require_nothing_lost()
+        gradients = Tree(state.replaced_gradients(), "gradients")
         finals = stand_ins.last_values()
         optimizers.require_state_among([*(leaf.value for leaf in returned.tensors), *finals])
     changed = _changed(objects)
-    results, sources = _results(returned, list(changed.values()), finals, operands)
+    results, sources = _results(returned, [*changed.values(), gradients], finals, operands)
     outputs = list(map(pytorch.as_graph_output, [*results.values(), *finals]))
     if not outputs:
         raise HlopassError("the function neither takes nor returns a tensor")
     structures = [(number, tree.structure) for number, tree in changed.items()]
-    outcome = Outcome(returned.structure, structures, sources, state.new_state, state.scheduler_steps)
+    outcome = Outcome(
+        returned.structure, structures, gradients.structure, sources, state.new_state, state.scheduler_steps
+    )
     bytecode, data = pytorch.graph_bytecode(outputs), pytorch.graph_inputs(outputs)
     return Traced(bytecode, stand_ins.inputs, list(results), data, first_seed, outcome)
 

@@ -17,13 +17,14 @@ from hlopass.errors import HlopassError
 from hlopass.support import replacing_attribute
 from hlopass.torch._hyperparameters import LEARNING_RATE, Hyperparameter, hyperparameters
 from hlopass.torch._initial_state import initial_states
+from hlopass.torch._leftovers import ONE_CALL, Gradients
 from hlopass.torch._operands import Operands
 from hlopass.torch._stand_ins import Input, StandIns
 from hlopass.torch._state import State, weights_of
 from hlopass.torch._trees import Tree
+from hlopass.torch._turns import uninterrupted
 
 _STEP_OUTSIDE = "step the scheduler between the calls"
-_ONE_CALL = "gradients do not last from one call to the next; to accumulate them, loop inside the function"
 
 
 class TracedState(ExitStack):
@@ -36,14 +37,22 @@ class TracedState(ExitStack):
         self._names: dict[int, str] = {}
         self._varying: list[tuple[Hyperparameter, Any]] = []
         self._attributes = [(path, each, dict(vars(each))) for path, each in state.modules()]
-        self._clears_gradients = False
-        self.new_state: list[tuple[Any, Any, str, Any]] = []
-        """The tensors that the optimizers start from, each after its optimizer, its weight and its key."""
+        self._weights: list[Any] = []
+        self._gradients = Gradients(stand_ins, operands)
+        self.new_state: list[tuple[Any, Any]] = []
+        """The weights that get their first state, each after its optimizer."""
         self.scheduler_steps: list[Any] = []
         """The schedulers that the function steps.
 
         That is Python's work, so it is left for after each call.
         """
+
+    def __exit__(self, *details: Any) -> None:
+        """A stand-in that stayed in a module would take the place of its trained weight."""
+        uninterrupted(self.close)
+
+    def close(self) -> None:
+        super().__exit__(None, None, None)
 
     def swap_in(
         self, donated: Collection[str], varying: Collection[str], *, is_kept: bool, is_frozen: bool
@@ -56,6 +65,12 @@ class TracedState(ExitStack):
             input = Input(entry.names, tensor, entry.name in donated, is_frozen, is_kept, entry.weight)
             stand_in = self._stand_ins.add(input, next(iter(entry.holders), None))
             self._operands.stand_ins[id(entry.tensor)] = stand_in
+            if entry.is_gradient:
+                self._gradients.give(self._operands.stand_ins[id(entry.weight)], stand_in)
+            elif tensor.requires_grad and tensor.is_leaf:
+                self._weights.append(stand_in)
+                for handle in self._gradients.follow(stand_in, tensor):
+                    self.enter_context(handle)
             for holder, key in entry.holders:
                 self.callback(holder.__setitem__, key, entry.tensor)
                 holder[key] = stand_in
@@ -79,6 +94,7 @@ class TracedState(ExitStack):
         self.enter_context(replacing_attribute(optimizer, "param_groups", groups))
         self.enter_context(replacing_attribute(optimizer, "state", state))
         self.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        self.enter_context(optimizer.register_step_post_hook(self._after_step))
 
     def _make_argument(self, hyperparameter: Hyperparameter) -> None:
         if (value := hyperparameter.value) is not None:
@@ -93,15 +109,21 @@ class TracedState(ExitStack):
             return
         for each in [*optimizers, *self._state.roots.values()]:
             self.enter_context(
-                replacing_attribute(each, "zero_grad", partial(self._zero_grad, each.zero_grad))
+                replacing_attribute(each, "zero_grad", partial(self._zero_grad, each, each.zero_grad))
             )
         for each in gc.get_objects():
             if issubclass(type(each), LRScheduler) and getattr(each, "optimizer", None) in optimizers:
                 self.enter_context(replacing_attribute(each, "step", partial(self._step_scheduler, each)))
 
-    def _zero_grad(self, as_ever: Any, *args: Any, **kwargs: Any) -> None:
-        self._clears_gradients = True
+    def _zero_grad(self, owner: Any, as_ever: Any, *args: Any, **kwargs: Any) -> None:
+        is_module = isinstance(owner, torch.nn.Module)
+        self._gradients.note_cleared(owner.parameters() if is_module else self._trained_by(owner))
         as_ever(*args, **kwargs)
+
+    def _trained_by(self, *optimizers: Any) -> list[Any]:
+        return [
+            self._operands.stand_ins[id(each)] for optimizer in optimizers for each in weights_of(optimizer)
+        ]
 
     def _step_scheduler(self, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         if args or kwargs:
@@ -115,14 +137,23 @@ class TracedState(ExitStack):
         has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
         stepped = [each for each in weights_of(optimizer) if has_closure or each.grad is not None]
         if not stepped:
-            raise HlopassError(
-                "the function steps an optimizer whose weights have no gradient", notes=[_ONE_CALL]
-            )
+            notes = [] if self._state.has_gradients else [ONE_CALL]
+            raise HlopassError("the function steps an optimizer whose weights have no gradient", notes=notes)
         for weight in stepped:
-            for key, tensor in self._initial[optimizer].pop(id(weight), {}).items():
+            for key, tensor in (initial := self._initial[optimizer].pop(id(weight), {})).items():
                 input = Input([f"{self._names[id(weight)]}.{key}"], tensor, is_state=True, weight=weight)
                 optimizer.state[weight][key] = self._stand_ins.add(input, (optimizer.state[weight], key))
-                self.new_state.append((optimizer, weight, key, tensor))
+            self.new_state += [(optimizer, weight)] * bool(initial)
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        self._gradients.note_applied(self._trained_by(optimizer))
+
+    def replaced_gradients(self) -> dict[int, Any]:
+        """Return the gradients to put in the weights after each call, by the numbers of those inputs."""
+        if self._state.has_gradients:
+            return self._gradients.replaced(self._weights)
+        self._gradients.require_none_dropped(self._trained_by(*self._state.optimizers))
+        return {}
 
     def require_nothing_lost(self) -> None:
         """Refuse a function whose next call would depend on something that is not among its results."""
@@ -131,11 +162,6 @@ class TracedState(ExitStack):
                 raise HlopassError(
                     f"the function sets {hyperparameter.name}", notes=["set it between the calls"]
                 )
-        weights = [each for optimizer in self._state.optimizers for each in weights_of(optimizer)]
-        if not self._clears_gradients and any(
-            self._operands.stand_ins[id(each)].grad is not None for each in weights
-        ):
-            raise HlopassError("the function leaves gradients, and never calls zero_grad", notes=[_ONE_CALL])
         for path, module, before in self._attributes:
             for name, value in before.items():
                 if self._operands.has_read(value) and vars(module).get(name) is not value:

@@ -1,5 +1,7 @@
 """Replacements written as JAX functions."""
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,3 +89,29 @@ def test_an_exception_is_located_at_the_op_and_shows_the_users_frame():
 def test_it_needs_an_insertion_point():
     with pytest.raises(hlopass.HlopassError, match="emit has nowhere to insert"):
         emit(jnp.sin, hlopass.parse(unary()).main.inputs[0].value)
+
+
+def test_only_the_passs_own_settings_reach_what_it_emits():
+    def digest(precision=None):
+        @hlopass.pattern("stablehlo.sine")
+        def replace(op):
+            with jax.default_matmul_precision(precision) if precision else nullcontext():
+                return hlopass.jax.emit(lambda x: x @ x + jnp.arange(4), *op.operands)
+
+        return hlopass.canonical_hash(hlopass.run(hlopass.parse(unary(type="tensor<4x4xf32>")), replace))
+
+    plain, precise = digest(), digest("highest")
+    assert plain != precise
+    mesh = jax.make_mesh((8,), ("x",))
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.disable_jit(),
+        jax.set_mesh(mesh),
+    ):
+        assert (digest(), digest("highest")) == (plain, precise)
+    try:
+        jax.config.update("jax_numpy_rank_promotion", "raise")
+        assert digest() == plain
+    finally:
+        jax.config.update("jax_numpy_rank_promotion", "allow")

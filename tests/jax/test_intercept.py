@@ -1,3 +1,4 @@
+import asyncio
 import logging
 from dataclasses import dataclass
 from functools import partial
@@ -148,3 +149,79 @@ def test_parse_and_run_take_what_jax_staged(stage):
     staged = stage(jax.jit(lambda unused, x: x * 2))(X[:2], X)
     assert len(hlopass.parse(staged).main.inputs) == 1
     assert hlopass.compile(hlopass.run(staged), cache=False)(X[:2], X)[0].tolist() == (X * 2).tolist()
+
+
+def test_a_lowering_that_is_compiled_on_both_sides_keeps_them_apart():
+    function = jax.jit(lambda x: jnp.sin(x))
+    for lowered in (function.lower(X), intercept(sine_to_cosine)(function.lower)(X)):
+        for _ in range(2):
+            assert intercept(sine_to_cosine)(lowered.compile)()(X)[0] == 1
+            assert lowered.compile()(X)[0] == function(X)[0] == 0
+
+
+def test_a_decorated_body_is_intercepted_whenever_it_runs_and_only_then():
+    @intercept(sine_to_cosine)
+    def steps():
+        given = yield jnp.sin(X)[0]
+        yield jnp.sin(given)[0]
+
+    @intercept(sine_to_cosine)
+    async def items():
+        await asyncio.sleep(0)
+        yield jnp.sin(X)[0]
+
+    @intercept(sine_to_cosine)
+    async def inside():
+        await asyncio.sleep(0)
+        return jnp.sin(X)[0]
+
+    async def outside():
+        return [jnp.sin(X)[0], *[each async for each in items()], jnp.sin(X)[0]]
+
+    async def both():
+        return await asyncio.gather(inside(), outside())
+
+    started = steps()
+    assert [next(started), jnp.sin(X)[0], started.send(X)] == [1, 0, 1]
+    assert asyncio.run(both()) == [1, [0, 1, 0]]
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+def test_a_block_inside_a_transformation_says_that_it_cannot_work(transform, recwarn):
+    with intercept(sine_to_cosine):
+        transform(intercept(sine_to_cosine)(lambda x: jnp.sin(x)))(0.0)
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="cannot run its passes"):
+        transform(intercept(sine_to_cosine)(lambda x: jnp.sin(x)))(0.0)
+
+
+def test_a_pass_may_emit_while_jax_folds_constants():
+    @hlopass.pattern("stablehlo.sine")
+    def add_steps(op):
+        return hlopass.jax.emit(
+            lambda x: jax.lax.fori_loop(0, 2, lambda i, x: x + jnp.ones(8), x), *op.operands
+        )
+
+    def outer(y):
+        with jax.ensure_compile_time_eval():
+            return jax.jit(lambda x: jnp.sin(x))(X) + y
+
+    with intercept(add_steps):
+        assert jax.jit(outer)(1.0).tolist() == (X + 3).tolist()
+
+
+def test_an_argument_may_be_in_host_memory_on_a_cpu():
+    device = jax.devices()[0]
+    on_host = jax.device_put(X, jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host"))
+    function = jax.jit(
+        lambda w: jax.device_put(w, jax.sharding.SingleDeviceSharding(device, memory_kind="device")) * 2
+    )
+    assert intercept()(function)(on_host).tolist() == (X * 2).tolist()
+
+
+def test_remarks_and_programs_are_shown_on_request(tmp_path, capsys):
+    with intercept(sine_to_cosine, verbose=True, dump_to=tmp_path):
+        jax.jit(lambda x: jnp.sin(jnp.sin(x)))(X)
+    assert "sine-to-cosine rewrote this stablehlo.sine (2 times" in capsys.readouterr().err
+    after, before = map(hlopass.load, sorted(tmp_path.iterdir()))
+    assert len(before.find("stablehlo.sine")) == len(after.find("stablehlo.cosine")) == 2

@@ -125,7 +125,6 @@ def test_each_call_draws_afresh_from_pytorchs_seed():
     ("body", "message"),
     [
         (lambda loop: loop.optimizer.step(), "have no gradient"),
-        (lambda loop: loop.model(X).sum().backward(), "never calls zero_grad"),
         (lambda loop: loop.optimizer.param_groups[0].update(lr=0.5), r"sets optimizer.param_groups\[0\].lr"),
         (lambda loop: loop.scheduler.step() or loop(X), "scheduler before its optimizer"),
     ],

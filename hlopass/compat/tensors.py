@@ -1,0 +1,72 @@
+"""The private names of PyTorch that keeping a tensor's value elsewhere needs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch.nn.modules import module
+from torch.optim import optimizer
+
+as_plain = torch._C.DisableTorchFunction
+"""Within it, neither a subclass nor a mode sees the calls into PyTorch."""
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether a tensor is plain memory on the host or a GPU, with no handlers of a subclass."""
+    kind, disabled = type(tensor), torch._C._disabled_torch_function_impl
+    has_no_handlers = kind is torch.Tensor or (
+        kind.__torch_function__ is disabled and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+    return has_no_handlers and has_memory(tensor)
+
+
+def has_memory(tensor: Any) -> bool:
+    return bool(
+        (tensor.is_cpu or tensor.is_cuda) and tensor.layout is torch.strided and torch._C._has_storage(tensor)
+    )
+
+
+def storage_id(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _references(tensor: Any) -> int:
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def tensors_on_storage_of(tensor: Any) -> int:
+    """Count the tensors that share this one's storage, itself included."""
+    return _references(tensor) - _references(torch.empty(1, device="cpu")) + 1
+
+
+def refuse_reads(tensor: Any, message: str) -> None:
+    """Make each access to the tensor's storage raise, for good. PyTorch's CPU builds cannot do that."""
+    if refuse := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        refuse(storage_id(tensor), message)
+
+
+def gradient_hooks(tensor: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Return the hooks that run before a gradient is accumulated, and those that run after, by their ids."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def hook_ids(tensors: Iterable[Any], optimizers: Iterable[Any]) -> Hashable:
+    """Return the ids of the hooks on these, and of those that hold for all modules or all optimizers."""
+    tables = [
+        module._global_forward_pre_hooks,
+        module._global_forward_hooks,
+        module._global_backward_pre_hooks,
+        module._global_backward_hooks,
+        optimizer._global_optimizer_pre_hooks,
+        optimizer._global_optimizer_post_hooks,
+        *(
+            table
+            for each in optimizers
+            for table in (each._optimizer_step_pre_hooks, each._optimizer_step_post_hooks)
+        ),
+        *(table for each in tensors for table in gradient_hooks(each)),
+    ]
+    return tuple([key for table in tables for key in table])
