@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from hlopass.analysis import Effects, EqualOps
+from hlopass.analysis import Effects, EqualOps, PartialSums
 from hlopass.ir import Module, Op, Region
 from hlopass.pipeline import Context, Pass
 
@@ -14,8 +14,8 @@ __all__ = ["Cse", "merge_equal_ops"]
 class Cse(Pass):
     """Merge the ops of a region that compute the same from the same inputs.
 
-    Ops with effects stay apart. So do optimization barriers, which are there to keep computations apart, and
-    the values of sharding groups.
+    Ops with effects stay apart. So do optimization barriers, which are there to keep computations apart, the
+    values of sharding groups, and unreduced values.
 
     Before:  %a = stablehlo.sine %x;  %b = stablehlo.sine %x;  %y = stablehlo.add %a, %b
     After:   %a = stablehlo.sine %x;  %y = stablehlo.add %a, %a
@@ -28,7 +28,8 @@ class Cse(Pass):
 def merge_equal_ops(module: Module) -> bool:
     """Merge equal ops, and return whether there were any."""
     equal, effects = EqualOps(module), Effects(module)
-    grouped = {op.operands[0].producer for op in module.find("sdy.sharding_group")}
+    apart = {op.operands[0].producer for op in module.find("sdy.sharding_group")}
+    apart |= {value.producer for value in PartialSums.of(module).values}
 
     def merge_in(region: Region) -> int:
         first: dict[Hashable, Op] = {}
@@ -36,7 +37,7 @@ def merge_equal_ops(module: Module) -> bool:
         for op in region.ops[:-1]:
             count += sum(map(merge_in, op.regions))
             key = equal.key(op)
-            kept = op if key is None or op in grouped else first.setdefault((key, *op.reads), op)
+            kept = op if key is None or op in apart else first.setdefault((key, *op.reads), op)
             if kept != op and op.name != "stablehlo.optimization_barrier" and op not in effects:
                 op.replace_with(*kept.results)
                 count += 1

@@ -39,6 +39,7 @@ class ResizeMesh(Pass):
             return False
         for obstacle in obstacles_to_resizing(module, old, new):
             raise obstacle
+        module.run_native_passes("sdy-lift-inlined-meshes,builtin.module(sdy-lift-inlined-meshes)")
         for each in (module, *module.nested_modules):
             _redeclare(each, new)
         return True

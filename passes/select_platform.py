@@ -9,6 +9,8 @@ from hlopass.ir import CallingConvention, Module
 from hlopass.passes.fold_branches import fold_branches
 from hlopass.pipeline import Context, Pass, Requires
 
+_STACKED_FROM = "hlopass.stacked_from"
+
 
 @dataclass(frozen=True)
 class SelectPlatform(Pass):
@@ -32,6 +34,8 @@ class SelectPlatform(Pass):
             raise module.error(f"the module {error.message}", *error.notes) from None
         port.value.replace_uses_with(module.main.first_op.insert_constant(index))
         module.main.drop_inputs(port.index)
+        for stack in (each for each in module.main.inputs if _STACKED_FROM in each.attributes):
+            stack.attributes[_STACKED_FROM] = [number - 1 for number in stack.attributes[_STACKED_FROM]]
         convention._replace(platforms=()).record(module)
         fold_branches(module)
         return True

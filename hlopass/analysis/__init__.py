@@ -25,6 +25,7 @@ from hlopass.analysis._merkle import REGION as REGION
 from hlopass.analysis._merkle import START as START
 from hlopass.analysis._merkle import GraphBuilder as GraphBuilder
 from hlopass.analysis._merkle import Node as Node
+from hlopass.analysis._partial_sums import PartialSums
 from hlopass.analysis._propagation import Shardings
 from hlopass.analysis._roles import Role, Roles
 from hlopass.analysis._scopes import ManualScopes
@@ -41,6 +42,7 @@ __all__ = [
     "HostValues",
     "ManualScopes",
     "OpIndex",
+    "PartialSums",
     "Role",
     "Roles",
     "Shardings",

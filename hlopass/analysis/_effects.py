@@ -38,8 +38,17 @@ def has_own_effect(op: ir.Operation) -> bool:
     """Whether `op` has an effect, leaving aside its regions and the functions that it calls."""
     name = op.name
     if name == "stablehlo.custom_call":
-        return "has_side_effect" in op.attributes and bool(op.attributes["has_side_effect"])
+        if op.attributes.get("has_side_effect"):
+            return True
+        return any(map(_holds_a_buffer, op.results.types))
     return name not in _PURE and not name.startswith("chlo.")
+
+
+def _holds_a_buffer(type: ir.Type) -> bool:
+    """A buffer is memory that later calls write to, so two that are made alike are still two."""
+    if isinstance(type, ir.TupleType):
+        return any(_holds_a_buffer(type.get_type(index)) for index in range(type.num_types))
+    return isinstance(type, ir.MemRefType)
 
 
 class Effects(Analysis):

@@ -9,6 +9,7 @@ from hlopass.analysis._analysis import Analysis
 from hlopass.analysis._digests import ElidedConstantError
 from hlopass.analysis._labels import Labels
 from hlopass.analysis._merkle import GraphBuilder
+from hlopass.analysis._partial_sums import PartialSums
 from hlopass.dialects import ir
 from hlopass.ir import Function, Module, Op, blocks_of, ops_in
 
@@ -42,7 +43,7 @@ class EqualOps(Analysis):
 
     @cached_property
     def _graphs(self) -> GraphBuilder:
-        return GraphBuilder(self.module.functions, self._labels)
+        return GraphBuilder(self.module.functions, self._labels, PartialSums.of(self.module))
 
     def _regions_key(self, op: ir.Operation, numbers: dict[ir.Value, int]) -> Hashable:
         """Values are numbered as they are met, so the captures take theirs in the order of `Op.reads`."""

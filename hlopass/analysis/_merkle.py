@@ -6,8 +6,8 @@ and sharing leave no trace. Effects are threaded through as an input, which keep
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import sha256
 from operator import attrgetter
@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from hlopass.analysis._dataflow import Body, Dataflow
 from hlopass.analysis._index import OpIndex
 from hlopass.analysis._labels import CONSTRAINT, Crossings, Label, Labels, text_field
-from hlopass.ir import Function, is_used
+from hlopass.analysis._partial_sums import PartialSums
+from hlopass.ir import Function, Value, is_used
 
 FUNCTION, REGION, ARGUMENT, PROJECTION, START = "function", "region", "argument", "result", "start"
 _DIGEST = attrgetter("digest")
@@ -78,13 +79,21 @@ class Listing:
     """A function's dataflow graph with a label for each op, read once however often the function is
     inlined."""
 
-    def __init__(self, function: Function, labels: Labels, index: OpIndex | None) -> None:
+    def __init__(
+        self, function: Function, labels: Labels, index: OpIndex | None, disputed: Mapping[Value, str]
+    ) -> None:
         self.function = function
         self.label = labels.of_op(function.raw)
         with function.batch():  # So that each port's attributes are fetched once.
             self.ports = [labels.of_port(port) for port in function.ports]
         self.flow = Dataflow(function, index) if function.has_body else None
         self.labels = list(map(labels.of_op, self.flow._ops)) if self.flow else []
+        # The graph does not show which readers share a value, and for a partial sum that matters.
+        for value, wishes in disputed.items():
+            if self.flow and value.producer and (number := self.flow.number_of(value)) is not None:
+                label = self.labels[node := self.flow.producers[number]]
+                fields = {**label.fields, f"readers of partial sum {value.index}": text_field(wishes)}
+                self.labels[node] = replace(label, fields=fields)
 
     @property
     def is_plain(self) -> bool:
@@ -106,7 +115,14 @@ class _Frame(NamedTuple):
 
 
 class GraphBuilder:
-    def __init__(self, functions: Iterable[Function], labels: Labels, index: OpIndex | None = None) -> None:
+    def __init__(
+        self,
+        functions: Iterable[Function],
+        labels: Labels,
+        partial_sums: PartialSums,
+        index: OpIndex | None = None,
+    ) -> None:
+        self._disputed = partial_sums._disputed()
         self.inlines_calls = False
         self._index = index
         self._functions = {function.symbol: function for function in functions}
@@ -120,7 +136,9 @@ class GraphBuilder:
 
     def listing(self, symbol: str) -> Listing:
         if symbol not in self._listings:
-            self._listings[symbol] = Listing(self._functions[symbol], self._labels, self._index)
+            self._listings[symbol] = Listing(
+                self._functions[symbol], self._labels, self._index, self._disputed
+            )
         return self._listings[symbol]
 
     def is_plain_call(self, label: Label) -> bool:

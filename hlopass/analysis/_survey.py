@@ -7,7 +7,6 @@ from functools import cached_property
 
 from jaxlib.mlir import ir
 
-from hlopass.analysis._effects import has_own_effect
 from hlopass.analysis._index import IndexedAnalysis, OpIndex
 from hlopass.errors import HlopassError
 from hlopass.ir import FRONTEND_ATTRIBUTES, Function, Module, Op, Port, is_transfer, types_of
@@ -82,6 +81,10 @@ class Survey(IndexedAnalysis):
     def shardings(self) -> list[Sharding]:
         """Each distinct sharding that is written."""
         return [sharding for sharding, _ in self._first_holders.values()]
+
+    @property
+    def _has_partial_sums(self) -> bool:
+        return any(each.unreduced or each.fully_unreduced for each in self.shardings)
 
     @property
     def is_mixed(self) -> bool:
@@ -207,7 +210,7 @@ class Survey(IndexedAnalysis):
 
 
 def _is_call_with_effect(op: Op) -> bool:
-    return op.name == "stablehlo.custom_call" and has_own_effect(op.raw)
+    return op.name == "stablehlo.custom_call" and bool(op.attributes.get("has_side_effect"))
 
 
 def _carries_shardy(holder: Op | Port) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,6 +64,8 @@ def app() -> None:
 def exit_status_of(arguments: Sequence[str]) -> int:
     logger, handler = logging.getLogger("hlopass"), logging.StreamHandler(sys.stderr)
     logger.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name is printed as the bytes that it is.
+        sys.stdout.reconfigure(errors="surrogateescape")
     try:
         status = _invoke(arguments)
         sys.stdout.flush()

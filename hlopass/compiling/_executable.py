@@ -67,7 +67,7 @@ class Executable:
         from hlopass.runtime import read_inputs, unstacked
 
         arguments, convention = self.report.arguments, CallingConvention.of(self._module)
-        kept = dict(zip(convention.kept_arguments, arguments))
+        kept = dict(zip(convention.kept_arguments, unstacked(arguments)))
         exported = [[kept.get(index) for index in range(convention.argument_count or 0)]]
         return read_inputs(path, [unstacked(arguments), arguments, *filter(None, exported)])
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import hlopass
 from hlopass.analysis import Survey
 from hlopass.compiling._environment import compiler_versions, digest_of, machine_digest
-from hlopass.compiling._program import Program, meshes_in_use, process_tie
+from hlopass.compiling._program import Program, beyond_the_hash, process_tie
 from hlopass.compiling._refusals import check_custom_calls, check_process_tie
 from hlopass.compiling._settings import compiler_flags, jax_settings
 from hlopass.hashing import canonical_graph, hash_of
@@ -71,5 +71,5 @@ def _attached(target: Target, needed: int) -> list[str]:
 def shared_identity(module: Module) -> str | None:
     """Return a digest that equal programs share, or None if no other process could use the executable."""
     survey = Survey(module)
-    identity = (hash_of(canonical_graph(survey)), survey.style.value, meshes_in_use(survey))
+    identity = (hash_of(canonical_graph(survey)), survey.style.value, *beyond_the_hash(survey))
     return None if process_tie(module) else digest_of(identity)

@@ -102,7 +102,7 @@ class Program:
 
         The hash omits the style and the meshes, which steer the partitioner.
         """
-        return self.hash, self.style.value, tuple(self.mesh_shape), meshes_in_use(self.survey)
+        return self.hash, self.style.value, tuple(self.mesh_shape), *beyond_the_hash(self.survey)
 
     @cached_property
     def process_tie(self) -> Op | None:
@@ -151,7 +151,10 @@ class Program:
         names."""
 
         def renamed(buffers: tuple[Buffer, ...], own: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
-            return tuple(replace(buffer, name=each.name) for buffer, each in zip(buffers, own))
+            return tuple(
+                replace(buffer, name=each.name, stacked_from=each.stacked_from)
+                for buffer, each in zip(buffers, own)
+            )
 
         return replace(
             report,
@@ -188,10 +191,12 @@ def least_argument_bytes(main: Function, device_count: int, parts_of: Callable[[
     return total
 
 
-def meshes_in_use(survey: Survey) -> tuple[object, ...]:
-    """Return the sizes and the devices of each mesh, without its names."""
+def beyond_the_hash(survey: Survey) -> tuple[object, ...]:
+    """Return the rest of a cache's key: the sizes and the devices of each mesh, without its names."""
     used = dict.fromkeys(each.mesh for each in survey.shardings if not each.mesh.is_stand_in)
-    return tuple(sorted((tuple(mesh.shape.values()), tuple(mesh.devices)) for mesh in used))
+    meshes = tuple(sorted((tuple(mesh.shape.values()), tuple(mesh.devices)) for mesh in used))
+    # An entry without this mark may be that of a module that merged two partial sums, which hashed alike.
+    return (meshes, "partial sums") if survey._has_partial_sums else (meshes,)
 
 
 def process_tie(module: Module) -> Op | None:

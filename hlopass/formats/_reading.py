@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -58,6 +59,7 @@ def parse(data: str | bytes | Lowered | Exported, source: str = _UNNAMED) -> Mod
 
 
 def parse_into(context: ir.Context, data: bytes, source: str) -> Module:
+    source = os.fsencode(source).decode(errors="backslashreplace")  # A file's name need not be UTF-8.
     if data.startswith(BYTECODE_MAGIC):
         module = _mlir.read_bytecode(context, data, source)
     elif _CONTROL_BYTE.search(data, 0, _SNIFFED_BYTES):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlopass.analysis import Calls, GraphBuilder, Label, Labels, Node, Survey, text_field
+from hlopass.analysis import Calls, GraphBuilder, Label, Labels, Node, PartialSums, Survey, text_field
 from hlopass.errors import HlopassError
 from hlopass.ir import Module, require_module
 from hlopass.sharding import Style
@@ -40,7 +40,8 @@ def canonical_graph(survey: Survey) -> Node:
         ]
         live = calls.reachable([*roots, *others])
 
-        builder = GraphBuilder(calls.functions.values(), labels, calls.index)
+        partial_sums = PartialSums(module, survey if module is survey.module else None)
+        builder = GraphBuilder(calls.functions.values(), labels, partial_sums, calls.index)
         builder.inlines_calls = _can_inline(
             builder, [name for name in order if name in live], [*roots, *others]
         )

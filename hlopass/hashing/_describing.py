@@ -15,6 +15,13 @@ from hlopass.ir import Function, Port, to_python
 from hlopass.sharding import Sharding, open_dims_text, to_gspmd
 
 _CONTEXT = 40
+# These attributes spell out sizes, and so change with the shapes around them.
+_SIZED = frozenset(
+    """
+    start_indices limit_indices slice_sizes edge_padding_low edge_padding_high padding window_dimensions
+    fft_length backend_config
+    """.split()  # noqa: SIM905
+) | {"Pallas kernel"}
 
 
 def subject_of(node: Node) -> str:
@@ -47,6 +54,19 @@ def changed_fields(a: Label, b: Label) -> Iterator[tuple[str, str, str]]:
             if left == right and pair[0] and pair[1]:  # Such as the same number in two types.
                 _, left, right = _contrast(str(pair[0].value), str(pair[1].value))
             yield f"{aspect} {where}".strip(), left, right
+
+
+def changes_beyond_type(a: Label, b: Label) -> Iterator[tuple[str, str, str]]:
+    """Do as `changed_fields` does for two ops of different types, without the changes that those imply."""
+    if a.name != "stablehlo.constant":
+        yield from (each for each in changed_fields(a, b) if each[0].partition(" element")[0] not in _SIZED)
+        return
+    values = [_value(each.fields["@value"]) for each in (a, b)]
+    if all(isinstance(each, np.ndarray) and each.size and (each == each.flat[0]).all() for each in values):
+        first, second = (each.flat[0] for each in values)
+        with np.errstate(all="ignore"):
+            if first.astype(second.dtype) != second and second.astype(first.dtype) != first:
+                yield "", str(first), str(second)
 
 
 def _value(field: Field) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from hlopass.analysis import ARGUMENT, FUNCTION, REGION, Node, Survey
+from hlopass.analysis import ARGUMENT, FUNCTION, PROJECTION, REGION, Node, Survey
 from hlopass.dialects import ir
 from hlopass.errors import SourceLocation, abridged
 from hlopass.hashing._canonical import canonical_graph
-from hlopass.hashing._describing import changed_fields, subject_of
+from hlopass.hashing._describing import changed_fields, changes_beyond_type, subject_of
 from hlopass.hashing._naming import Pairing, lined_up
 from hlopass.ir import Module, Op, Port, describe_types, require_module, source_location
 
@@ -99,6 +100,14 @@ def _signature_changes(arguments: Pairing, results: Pairing) -> list[Difference]
     return found
 
 
+def _elements_of(node: Node) -> list[str]:
+    """Return the element types of the values that a node stands for."""
+    if node.label.name == PROJECTION:
+        return _elements_of(node.inputs[0])
+    texts = [node.label.fields["type"].value] if node.label.name == ARGUMENT else map(str, node.label.types)
+    return [re.sub(r"(\d+|\?)x", "", each) for each in texts]
+
+
 class _Comparison:
     def __init__(self, a: Module, b: Module) -> None:
         self._modules = (a, b)
@@ -143,21 +152,7 @@ class _Comparison:
             return [], ()
         if name == FUNCTION:
             return self._compare_functions(a, b)
-        found = (
-            []
-            if name == REGION
-            else [self._difference(pair, *each) for each in changed_fields(a.label, b.label)]
-        )
-        types = [describe_types(node.label.types)[1:-1] for node in pair]
-        if types[0] != types[1]:
-            follows = self._retyped and not isinstance(a.origin, Port)
-            self._retyped = True
-            if not follows and all(
-                str(x.label.types) == str(y.label.types) for x, y in zip(a.inputs, b.inputs)
-            ):
-                found = found or [self._difference(pair, "type", *types)]
-            elif not isinstance(a.origin, Port):
-                found = []
+        found = [] if name == REGION else self._own_differences(a, b)
         if a.depth != b.depth and a.label.digest == b.label.digest:
             found.append(self._difference(pair, "region depth", str(a.depth), str(b.depth)))
         if len(a.inputs) != len(b.inputs):
@@ -174,6 +169,27 @@ class _Comparison:
             if ARGUMENT == x.label.name == y.label.name and subject_of(x) != subject_of(y):
                 found.append(self._difference(pair, f"operand {index} is", subject_of(x), subject_of(y)))
         return found, below
+
+    def _own_differences(self, a: Node, b: Node) -> list[Difference]:
+        """Compare two ops or ports of one kind, leaving out what follows from an earlier change of type."""
+        changes = list(changed_fields(a.label, b.label))
+        types = [describe_types(node.label.types)[1:-1] for node in (a, b)]
+        if types[0] != types[1]:
+            inputs = [(x.label.types, y.label.types) for x, y in zip(a.inputs, b.inputs)]
+            is_first = not self._retyped and all(str(x) == str(y) for x, y in inputs)
+            converts = bool(inputs) and all(
+                _elements_of(x) == _elements_of(y) for x, y in zip(a.inputs, b.inputs)
+            )
+            self._retyped = True
+            if isinstance(a.origin, Port):
+                changes.insert(0, ("type", types[0], types[1]))
+            elif is_first:
+                changes = changes or [("type", types[0], types[1])]
+            else:
+                changes = list(changes_beyond_type(a.label, b.label))
+                if converts and _elements_of(a) != _elements_of(b):
+                    changes.insert(0, ("type", types[0], types[1]))
+        return [self._difference((a, b), *each) for each in changes]
 
     def _compare_functions(self, a: Node, b: Node) -> tuple[list[Difference], Sequence[Pair]]:
         found = [self._difference((a, b), *each) for each in changed_fields(a.label, b.label)]

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from hlopass.analysis import Calls, ElidedConstantError, Survey
-from hlopass.errors import abridged
+from hlopass.errors import HlopassError, abridged
 from hlopass.hashing import canonical_graph, hash_of
 from hlopass.ir import (
     OPTIMIZED,
@@ -24,8 +24,9 @@ from hlopass.ir import (
     types_of,
     with_shape,
 )
+from hlopass.passes.normalize_shardings import normalize
 from hlopass.passes.splice import SITE_OPS, statics_attribute
-from hlopass.sharding import GSPMD_MARKERS, Mesh, Sharding, infer_mesh, shardings_of, to_gspmd
+from hlopass.sharding import GSPMD_MARKERS, Mesh, Sharding, Style, infer_mesh, shardings_of, to_gspmd
 
 
 class PortRow(NamedTuple):
@@ -67,8 +68,9 @@ def sharding_text(sharding: Sharding) -> str:
 def summarize(module: Module) -> Summary:
     survey, entry = Survey(module), module.entry
     graph = Calls(module, survey.index)
-    inferred = None if survey.named_meshes else infer_mesh(survey.shardings)
-    meshes = survey.named_meshes or ([inferred] if inferred and inferred.axes else [])
+    named = survey.named_meshes or _carried_meshes(survey)
+    inferred = None if named else infer_mesh(survey.shardings)
+    meshes = named or ([inferred] if inferred and inferred.axes else [])
     placed = {id(each): _on_first(each, meshes) for each in survey.shardings}
     moves = Counter(transfer_destination(op) for op in find_transfers(module))
     facts = {
@@ -100,6 +102,18 @@ def summarize(module: Module) -> Summary:
             for each in graph.bottom_up()
         },
     )
+
+
+def _carried_meshes(survey: Survey) -> list[Mesh]:
+    """Return the meshes that Shardy wrote into the attributes of a module that went through HLO."""
+    if not survey.carriers:
+        return []
+    restored = survey.module.copy()
+    try:
+        normalize(restored, Style.SHARDY)
+    except HlopassError:  # A module that cannot be converted can still be looked at.
+        return []
+    return Survey(restored).named_meshes
 
 
 def _hash(survey: Survey) -> str:

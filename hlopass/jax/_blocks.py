@@ -44,7 +44,10 @@ class Block(AbstractContextManager[None]):
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
             return await call(*args, **kwargs)
 
-        kinds = {inspect.isgeneratorfunction: generator, inspect.iscoroutinefunction: coroutine}
+        kinds: dict[Any, Callable[..., Any]] = {
+            inspect.isgeneratorfunction: generator,
+            inspect.iscoroutinefunction: coroutine,
+        }
         wrapper = next((each for is_kind, each in kinds.items() if is_kind(function)), call)
         return cast("Callable[P, T]", functools.wraps(function)(wrapper))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlopass.analysis import Constants
+from hlopass.analysis import Constants, Effects
 from hlopass.errors import abridged
 from hlopass.ir import Array, Op, Value, rank_of
 from hlopass.matching._match import Match, Miss, Through
@@ -27,6 +27,8 @@ class _State(NamedTuple):
     ops: tuple[Op, ...] = ()
     skipped: tuple[Op, ...] = ()
     alignments: tuple[tuple[str, bool], ...] = ()
+    calls: tuple[tuple[str, tuple[Op, ...]], ...] = ()
+    """For each captured value, the calls that it is inside. It is another value in each call."""
 
 
 @dataclass
@@ -42,11 +44,18 @@ class _Search:
         """A name that is used twice has to capture the same both times."""
         if name is None:
             yield state
-        elif name not in state.captures or _is_same(state.captures[name], found):
-            aligned = (*state.alignments, (name, spot.is_aligned))
-            yield state._replace(captures={**state.captures, name: found}, alignments=aligned)
-        else:
+            return
+        calls = spot.calls if isinstance(found, Value) else ()
+        if name in state.captures and not (
+            _is_same(state.captures[name], found) and (name, calls) in state.calls
+        ):
             self.fail(state, spot.value, f"'{name}' is not the same value each time")
+            return
+        yield state._replace(
+            captures={**state.captures, name: found},
+            alignments=(*state.alignments, (name, spot.is_aligned)),
+            calls=(*state.calls, (name, calls)),
+        )
 
 
 class Expression(ABC):
@@ -72,11 +81,11 @@ class Expression(ABC):
     ) -> Match | Miss:
         """Do as `match` does, but say why if there is no match."""
         search = _Search(through)
+        # A rule replaces the root, so only a call that does nothing but give one value is seen through there.
+        enters = Through.CALLS in through and op.name == "func.call" and len(op.results) == 1
+        at_root = Through.CALLS if enters and op not in Effects.of(op.module) else Through.NOTHING
         for result in op.results[:1]:
-            # Only a call is seen through at the root, since the root itself is what a rule replaces.
-            for spot, skipped in trail(
-                Spot(result, tuple(range(rank_of(result.type)))), through & Through.CALLS
-            ):
+            for spot, skipped in trail(Spot(result, tuple(range(rank_of(result.type)))), at_root):
                 for state in self._at(spot, _State({}, skipped=skipped), search):
                     found = Match(op, state.captures, state.ops, state.skipped, state.alignments)
                     if where is None or where(found):
@@ -197,7 +206,7 @@ class _ConstantExpression(Expression):
         if array is None:
             search.fail(state, spot.value, "there is a computed value in place of a constant")
             return
-        if self.equal_to is not None and not (array == self.equal_to).all():
+        if self.equal_to is not None and not _equals_throughout(array, spot.value.shape, self.equal_to):
             search.fail(
                 state, spot.value, f"the constant is {abridged(str(array))} in place of {self.equal_to}"
             )
@@ -234,6 +243,15 @@ def _all_of(
         return
     for further in expressions[0]._behind(spots[0], state, search):
         yield from _all_of(expressions[1:], spots[1:], further, search)
+
+
+def _equals_throughout(array: Array, shape: tuple[int, ...], wanted: Any) -> bool:
+    try:
+        return bool(
+            (array == np.broadcast_to(wanted, shape)).all() if np.ndim(wanted) else (array == wanted).all()
+        )
+    except ValueError:  # It is of another shape.
+        return False
 
 
 def _is_same(a: Any, b: Any) -> bool:

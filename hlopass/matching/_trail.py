@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hlopass.ir import Op, Value, is_static, rank_of
 from hlopass.matching._match import Through
-from hlopass.sharding import is_constraint
+from hlopass.sharding import is_constraint, shardings_of
 
 # These stand for a dimension of a value that became none of the root's.
 REDUCED, UNKNOWN = -1, -2
@@ -66,13 +66,19 @@ def trail(spot: Spot, through: Through) -> Iterator[tuple[Spot, tuple[Op, ...]]]
             if callee is None or not callee.has_body:
                 return
             spot = Spot(callee.body.returned[spot.value.index], spot.dims, (*spot.calls, op))
-        elif through & (
-            Through.CONSTRAINTS if is_constraint(op) else _PASSING_ON.get(op.name, Through.NOTHING)
-        ):
+        elif through & _kind_of(op):
             spot = spot.operand(op, op.operands[0])
         else:
             return
         skipped += (op,)
+
+
+def _kind_of(op: Op) -> Through:
+    if not is_constraint(op):
+        return _PASSING_ON.get(op.name, Through.NOTHING)
+    # A constraint to an unreduced sharding changes what its operand's producer computes.
+    is_partial = any(each.unreduced or each.fully_unreduced for each in shardings_of(op))
+    return Through.NOTHING if is_partial else Through.CONSTRAINTS
 
 
 def _operand_dims(op: Op, result: Spot, operand: Value) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,6 +29,7 @@ from hlopass.ir import (
 from hlopass.pipeline import Pass, gathering_remarks, is_heard, remark, say, summary, user_frames
 from hlopass.rewrite._dead_code import erase_if_dead
 from hlopass.rewrite._replacing import inherit_frontend_attributes, replace_op
+from hlopass.rewrite._runaways import Runaways
 
 if TYPE_CHECKING:
     from hlopass.rewrite._patterns import Pattern
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
 DEFAULT_MAX_ROUNDS = 32
 LOG = logging.getLogger("hlopass.patterns")
 MATCHED_OP: ContextVar[Op] = ContextVar("matched_op")
-_SMALLEST_MODULE = 1024
 
 
 class Rewrite(NamedTuple):
@@ -53,7 +53,8 @@ def apply_patterns(
     """Rewrite `module` in place until no pattern matches, and return what matched.
 
     Rules that never end are an error: those that rewrite one place more than `max_rounds` times, and those
-    that keep adding ops, to more than `max_rounds` times the module's size.
+    that keep adding ops, to more than `max_rounds` times the module's size, or to their own output for more
+    than `max_rounds` generations and then as many eighths of a second.
     """
     require_module(module)
     _check(patterns, module, max_rounds)
@@ -103,24 +104,21 @@ class _Driver:
     def __init__(self, module: Module, patterns: Sequence[type[Pattern]], max_rounds: int) -> None:
         self.rewrites: list[Rewrite] = []
         self.declined = Counter[str]()
-        self._module, self._effects, self._max_rounds = module, Effects(module), max_rounds
+        self._module, self._effects, self._ops = module, Effects(module), module.find()
+        self._runaways = Runaways(max_rounds, len(self._ops))
         self._for_any = [each for each in patterns if not each.op_names]
         names = {name for each in patterns for name in each.op_names}
         self._by_name = {
             name: [each for each in patterns if name in each.op_names or not each.op_names] for name in names
         }
         self._known: set[Op] = set()
-        self._size = 0
         self._worklist: deque[Op] = deque()
         self._waiting: set[Op] = set()
-        self._visits = Counter[Hashable]()
-        self._growths = 0
 
     def sweep(self) -> bool:
         """Offer every op, and whatever the rewrites touch. Return whether any was rewritten."""
-        ops, count = self._module.find(), len(self.rewrites)
+        ops, count = self._module.find() if self.rewrites else self._ops, len(self.rewrites)
         self._known.update(ops)
-        self._size = self._size or max(len(ops), _SMALLEST_MODULE)
         self.declined.clear()
         self._enqueue(ops)
         while self._worklist:
@@ -134,7 +132,7 @@ class _Driver:
         for op in ops:
             if op not in self._waiting and not op.is_erased and (self._for_any or op.name in self._by_name):
                 self._waiting.add(op)
-                self._worklist.append(op)
+                (self._worklist.appendleft if self._runaways.is_suspect(op) else self._worklist.append)(op)
 
     def _offer(self, op: Op) -> None:
         """Give the op to each of its patterns, until one rewrites it."""
@@ -160,17 +158,10 @@ class _Driver:
         producers = [Op(each, module) for each in map(defining_op, inputs) if each is not None]
         erased_before = len(module._erased)
         erase_if_dead(producers, self._effects)
-        self._enqueue(
-            [
-                *made,
-                *(each for op in made if not op.is_erased for each in op.find()),
-                *(user for user, _ in users),
-                *producers,
-            ]
-        )
-        self._watch(
-            pattern, frozenset([*read, *users]), len(made) - 1 - (len(module._erased) - erased_before)
-        )
+        growth = len(made) - 1 - (len(module._erased) - erased_before)
+        made += [each for outer in made if not outer.is_erased for each in outer.find()]
+        self._runaways.note(pattern.name, op, frozenset([*read, *users]), made, growth)
+        self._enqueue([*made, *(user for user, _ in users), *producers])
 
     def _new_ops(self, values: Sequence[ir.Value]) -> tuple[list[Op], set[ir.Value]]:
         """Return the ops that a rule made for these values, producers first, and the older values they
@@ -186,25 +177,6 @@ class _Driver:
                 made.append(op)
                 pending += inputs_of(raw)
         return made[::-1], read - {result for op in made for result in op.raw.results}
-
-    def _watch(self, pattern: type[Pattern], place: Hashable, growth: int) -> None:
-        """A *place* is what a replacement reads and who reads it.
-
-        Rules that undo each other come back to one.
-        """
-        self._visits[pattern, place] += 1
-        self._growths += growth > 0
-        allowance = self._max_rounds * self._size
-        if self._visits[pattern, place] > self._max_rounds or len(self.rewrites) > allowance + self._size**2:
-            symptom = f"still matches after {self._max_rounds} rounds"
-        elif self._growths > allowance:
-            symptom = "matches more ops each round"
-        else:
-            return
-        raise HlopassError(
-            f"the pattern '{pattern.name}' {symptom}; does it match its own output?",
-            self.rewrites[-1].location,
-        )
 
 
 def _call_rule(pattern: type[Pattern], op: Op) -> Any:

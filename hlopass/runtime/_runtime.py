@@ -58,8 +58,9 @@ class Runtime:
         """It takes the arrays, and returns the results. Give what it raises to `failure`."""
 
     def place(self, arrays: Sequence[Any], how: Callable[[Slot, Any], Any] = Slot.place) -> list[Any]:
-        if len(arrays) != len(self._arguments):
-            arrays = self._as_compiled(arrays)
+        arrays = self._of_the_entry(arrays)
+        if not self._stacking.is_stacked(arrays):
+            arrays = self._stacking.stack_arguments(arrays)
         try:
             return list(map(how, self._arguments, arrays))
         except HlopassError as error:
@@ -76,7 +77,7 @@ class Runtime:
         results: list[Any] = self._loaded.execute_sharded(placed).consume_with_handlers(self._handlers)
         for index, slot in self._irregular:
             results[index] = slot.regular(results[index])
-        if self._stacking.has_stacked_results and len(arrays) == self._stacking.argument_count:
+        if self._stacking.has_stacked_results and not self._stacking.is_stacked(self._of_the_entry(arrays)):
             with x64_enabled(True):
                 return self._stacking.unstack_results(results), False
         is_as_given = len(placed) == len(arrays) and all(map(operator.is_, placed, map(xla.key_data, arrays)))
@@ -87,18 +88,17 @@ class Runtime:
         platforms = self._convention.platforms
         return self._platform in platforms and np.array_equal(array, platforms.index(self._platform))
 
-    def _as_compiled(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        count, unstacked = len(self._arguments), self._stacking.argument_count
-        if len(arrays) == self._convention.argument_count:  # They are those of the exported function.
+    def _of_the_entry(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Leave out the arguments that only the exported function has. The rest may be stacked or not."""
+        counts = count, unstacked = len(self._arguments), self._stacking.argument_count
+        if len(arrays) in counts:
+            return arrays
+        if len(arrays) == self._convention.argument_count:
             return [arrays[index] for index in self._convention.kept_arguments]
-        if len(arrays) == count + 1 and self._is_own_platform_index(arrays[0]):
+        if len(arrays) - 1 in counts and self._is_own_platform_index(arrays[0]):
             return arrays[1:]
-        if len(arrays) != unstacked:
-            also = f", or {unstacked} before stacking" if unstacked != count else ""
-            raise HlopassError(
-                f"the executable takes {count} arguments{also}, not {len(arrays)}", self._place
-            )
-        return self._stacking.stack_arguments(arrays)
+        also = f", or {unstacked} before stacking" if unstacked != count else ""
+        raise HlopassError(f"the executable takes {count} arguments{also}, not {len(arrays)}", self._place)
 
 
 def _assigned_devices(artifact: Artifact, place: SourceLocation) -> list[Any]:

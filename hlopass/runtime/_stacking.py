@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hlopass.compat import xla
 from hlopass.errors import HlopassError
 from hlopass.ir import dtype_named
 from hlopass.reports import Buffer
@@ -50,7 +51,20 @@ class Stacking:
         self._arguments = list(zip(arguments, original_numbers(arguments)))
         self._results = results
         self.has_stacked_results = any(buffer.stacked_from for buffer in results)
-        self.argument_count = sum(len(numbers) for _, numbers in self._arguments)
+        self.argument_count = len({number for _, numbers in self._arguments for number in numbers})
+        """How many arguments there were before stacking. One may be in several layers."""
+        self._stacks = [(index, each.shape) for index, each in enumerate(arguments) if each.stacked_from]
+
+    def is_stacked(self, arrays: Sequence[Any]) -> bool:
+        """Whether these are the arguments after stacking. Their number may be the same as before."""
+        return (
+            bool(self._stacks)
+            and len(arrays) == len(self._arguments)
+            and (
+                len(arrays) != self.argument_count
+                or all(np.shape(xla.key_data(arrays[index])) == shape for index, shape in self._stacks)
+            )
+        )
 
     def stack_arguments(self, arrays: Sequence[Any]) -> list[Any]:
         return [
@@ -67,7 +81,7 @@ class Stacking:
 def _stack(buffer: Buffer, arrays: Sequence[Any]) -> Any:
     dtype, layers = dtype_named(buffer.dtype), []
     for index in buffer.stacked_from or ():
-        layer = host_array(arrays[index], dtype, f"arg {index}")
+        layer = host_array(xla.key_data(arrays[index]), dtype, f"arg {index}")
         if (layer.shape, layer.dtype) != (buffer.shape[1:], dtype):
             raise HlopassError(
                 f"arg {index} must be {dtype}{list(buffer.shape[1:])}, not {layer.dtype}{list(layer.shape)}"

@@ -33,7 +33,7 @@ def _summary(value: Any, known: dict[int, Hashable], depth: int = 0) -> Hashable
 
     `known` has the objects that were met before, such as a configuration that all layers share.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _ATOMS:
         return kind, value
     if isinstance(value, float | complex | np.generic | np.ndarray):

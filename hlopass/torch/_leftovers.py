@@ -49,7 +49,7 @@ class Gradients:
 
         One that the optimizer has applied, and that the next call would clear, is not worth its memory.
         """
-        own, found = set(map(id, weights)), {}
+        own, found = set(map(id, weights)), dict[int, Any]()
         for number, weight in enumerate(self._stand_ins.tensors):
             given = self._given.get(id(weight))
             if id(weight) not in own:

@@ -56,7 +56,7 @@ class CompiledStep:
         report, main = executable.report, exported.module.main
         self._arguments, self._results = map(_Port.of, (report.arguments, report.results))
         for own, ports in ((self._arguments, main.inputs), (self._results, main.outputs)):
-            if sum(len(each.numbers) for each in own) != len(ports):
+            if len({number for each in own for number in each.numbers}) != len(ports):
                 raise exported.module.error("the passes changed the signature by more than stacking")
         if not any(each.is_stacked for each in self._arguments):  # Results then come back apart.
             self._results = [_Port((each,), False) for each in range(len(main.outputs))]

@@ -86,12 +86,13 @@ def can_watch(tensor: Any) -> bool:
 
 
 def watch_of(tensor: Any) -> Watch | None:
-    return vars(tensor).get(_WATCH)
+    found: Watch | None = vars(tensor).get(_WATCH)
+    return found
 
 
 def watch(tensor: Any, fetch: Callable[[], None]) -> Watch:
     made = vars(tensor)[_WATCH] = Watch(tensor.detach(), fetch)
-    tensor.__class__ = _watching_class(type(tensor))
+    tensor.__class__ = _watching_class(tensor.__class__)
     return made
 
 

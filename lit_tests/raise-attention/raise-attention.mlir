@@ -134,7 +134,7 @@ func.func @main(%q: tensor<128x16xf32>, %k: tensor<128x16xf32>, %v: tensor<128x1
 // -----
 
 // Dropout.
-// CHECK: as by dropout
+// CHECK: changed after the softmax
 func.func @main(%q: tensor<128x16xf32>, %k: tensor<128x16xf32>, %v: tensor<128x16xf32>, %other: tensor<128x128xf32>) -> tensor<128x16xf32> {
   %s = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (tensor<128x16xf32>, tensor<128x16xf32>) -> tensor<128x128xf32>
   %zero = stablehlo.constant dense<0.0> : tensor<f32>

@@ -81,7 +81,8 @@ def _operands(plan: Plan, form: Form, inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Return q, k and v, and for the queries and for the keys, which are not padding."""
     orders = (_order(plan, name) for name in (OUTPUT, KEY_GRADIENT, VALUE_GRADIENT))
     q, k, v = (_arranged(plan, *each) for each in zip(inputs, form.operands, orders))
-    dtype = jnp.bfloat16 if q.dtype == k.dtype == v.dtype == jnp.bfloat16 else jnp.float32
+    is_narrow = q.dtype == k.dtype == v.dtype == jnp.bfloat16 and not plan.is_precise
+    dtype = jnp.bfloat16 if is_narrow else jnp.float32
     is_real = {
         axis: jnp.ones([each.size for each in (*plan.batch, axis)], bool)
         for axis in (plan.queries, plan.keys)
@@ -111,9 +112,11 @@ def _sharded(
             )
             for each, is_grouped in zip(arrays, inputs)
         ]
+        with jax.default_matmul_precision("highest" if plan.is_precise else None):
+            results = jax.vmap(partial(function, plan))(*flat)
         return tuple(
             each.reshape(*batch, *((*groups, *each.shape[2:]) if is_grouped else each.shape[1:]))
-            for each, is_grouped in zip(jax.vmap(partial(function, plan))(*flat), outputs)
+            for each, is_grouped in zip(results, outputs)
         )
 
     if plan.mesh_axes is None:

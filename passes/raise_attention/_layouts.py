@@ -19,6 +19,7 @@ from hlopass.sharding import is_constraint
 
 # The features of a query or a value are no axis of the scores, so they get a stride beyond all of those.
 FEATURES = 1 << 100
+FLOATS = ("bfloat16", "float16", "float32")
 
 
 class Obstacle(Exception):
@@ -98,7 +99,7 @@ def is_rearranging(op: Op) -> bool:
 def is_rounding(op: Op) -> bool:
     """Whether the op only converts between floats of 16 bits or more."""
     return op.name == "stablehlo.convert" and all(
-        each.dtype.name in ("bfloat16", "float16", "float32") for each in (op.operands[0], op.result)
+        each.dtype.name in FLOATS for each in (op.operands[0], op.result)
     )
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlopass.analysis import Constants
-from hlopass.ir import Op, Value
+from hlopass.ir import Module, Op, Value
 from hlopass.passes.raise_attention._layouts import (
     Factor,
     Layout,
@@ -22,9 +24,16 @@ from hlopass.passes.raise_attention._layouts import (
     operand_layout,
 )
 
-_LARGEST_DENSE_MASK = 1 << 24
-# Less than this does not reliably make a weight vanish.
-LEAST_PENALTY = -1e4
+_LARGEST_WRITTEN_MASK = 1 << 24
+_LARGEST_COMPUTED_MASK = 1 << 20
+# A score that could outweigh this is itself rounded by more than 1, so its softmax is noise either way.
+_LEAST_PENALTY = -1e8
+_LINEAR: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "negate": np.negative,
+    "convert": np.positive,
+}
 _OPPOSITES = {"LT": "GE", "GE": "LT", "GT": "LE", "LE": "GT", "EQ": "NE", "NE": "EQ"}
 
 
@@ -64,8 +73,12 @@ NOTHING_SEEN = Mask(math.inf, -math.inf)
 
 
 class MaskReader:
-    def __init__(self, queries: Factor, keys: Factor, constants: Constants) -> None:
-        self._queries, self._keys, self._constants = queries, keys, constants
+    def __init__(self, module: Module, queries: Factor, keys: Factor, dtype: np.dtype[Any]) -> None:
+        self._queries, self._keys = queries, keys
+        self.least_penalty = float(np.finfo(dtype).min) if dtype == np.float16 else _LEAST_PENALTY
+        """A penalty that is this or lower makes a weight vanish. No float16 score reaches the usual one."""
+        # These are the positions and all else that is smaller than a mask.
+        self._constants = Constants(module, largest=min(queries.size * keys.size - 1, _LARGEST_WRITTEN_MASK))
         self._masks: dict[Test, Mask] = {}
 
     def bias(self, value: Value, layout: Layout, scale: float) -> list[tuple[Mask, float]]:
@@ -87,7 +100,7 @@ class MaskReader:
             for holds, (kept, other) in ((True, branches), (False, branches[::-1])):
                 if (element := self._constants.element(other)) is not None and scale * float(
                     element
-                ) <= LEAST_PENALTY:
+                ) <= self.least_penalty:
                     return [
                         (self.mask(Test.of(condition, layout, holds)), scale * float(element)),
                         *self.bias(kept, layout, scale),
@@ -96,23 +109,28 @@ class MaskReader:
             op
             and op.name == "stablehlo.convert"
             and op.operands[0].dtype == np.bool_
-            and scale <= LEAST_PENALTY
+            and scale <= self.least_penalty
         ):
             return [(self.mask(Test.of(value, layout, holds=False)), scale)]
-        if (
-            (array := self._array(value, layout)) is not None
-            and len(levels := np.unique(array.astype(float))) == 2
-            and 0 in levels
-        ):
-            penalty = scale * float(levels.sum())
-            if penalty <= LEAST_PENALTY:
-                return [(self._band(array == 0), penalty)]
-        raise Obstacle("it adds a bias to its scores, or a mask whose values are not known")
+        if (array := self._array(value, layout)) is not None:
+            seen, level = array == 0, array.min() if scale > 0 else array.max()
+            if seen.all():
+                return []
+            if scale * float(level) <= self.least_penalty and (seen | (array == level)).all():
+                return [(self._band(seen), scale * float(level))]
+        raise Obstacle("it adds a bias to its scores, or a mask whose values are not known or not low enough")
 
     def mask(self, test: Test) -> Mask:
         if test not in self._masks:
-            self._masks[test] = self._prove(test)
+            self._masks[test] = self._within_scores(self._prove(test))
         return self._masks[test]
+
+    def _within_scores(self, mask: Mask) -> Mask:
+        """A bound that every query and key meet is no bound."""
+        return mask._replace(
+            lowest=mask.lowest if mask.lowest > 1 - self._keys.size else -math.inf,
+            highest=mask.highest if mask.highest < self._queries.size - 1 else math.inf,
+        )
 
     def _prove(self, test: Test) -> Mask:
         value, layout, holds = test
@@ -158,11 +176,24 @@ class MaskReader:
         direction = op.attributes["comparison_direction"]
         if direction in ("EQ", "NE") and self._constants.element(op.operands[1]) == 0:
             return self.mask(Test.of(op.operands[0], layout, holds == (direction == "NE")))
+        wanted = direction if holds else _OPPOSITES[direction]
+        distance = _before_rearranging(op.operands[0], layout)
+        if (absolute := distance[0].produced_by("stablehlo.abs")) and wanted in ("LT", "LE"):
+            inner, limit = (
+                self._affine(absolute.operands[0], distance[1]),
+                self._affine(op.operands[1], layout),
+            )
+            if inner is None or limit is None or self._checked(-inner, absolute.result) is None:
+                return None
+            sides = [self._bounded(each - limit, wanted) for each in (inner, -inner)]
+            return sides[0] & sides[1] if sides[0] and sides[1] else None
         left, right = (self._affine(each, layout) for each in op.operands)
-        if left is None or right is None:
-            return None
-        by_query, by_key, offset = (left - right).tolist()
-        # These are the least and the most that the difference of the two sides may be.
+        return None if left is None or right is None else self._bounded(left - right, wanted)
+
+    def _bounded(self, difference: NDArray[Any], wanted: str) -> Mask | None:
+        """Return the mask of the places where an affine value compares with zero in the `wanted` way."""
+        by_query, by_key, offset = difference.tolist()
+        # These are the least and the most that the value may be.
         bounds = {
             "LT": (-math.inf, -1),
             "LE": (-math.inf, 0),
@@ -170,7 +201,6 @@ class MaskReader:
             "GE": (0, math.inf),
             "GT": (1, math.inf),
         }
-        wanted = direction if holds else _OPPOSITES[direction]
         if by_query == by_key == 0:
             passes = offset != 0 if wanted == "NE" else bounds[wanted][0] <= offset <= bounds[wanted][1]
             return Mask() if passes else NOTHING_SEEN
@@ -180,45 +210,46 @@ class MaskReader:
         return Mask(lowest, highest)
 
     def _affine(self, value: Value, layout: Layout) -> NDArray[Any] | None:
-        """Return a, b and c if the value is an integer that equals `a * query + b * key + c`."""
-        op = value.producer
-        if value.dtype.kind not in "iu":
+        """Return a, b and c if the value is a whole number that equals `a * query + b * key + c`."""
+        if value.dtype.kind not in "iu" and value.dtype != np.float32:
             return None
+        value, layout = _before_rearranging(value, layout)
         if (element := self._constants.element(value)) is not None:
-            return np.array([0, 0, int(element)])
-        if op and is_rearranging(op):
-            return self._affine(op.operands[0], operand_layout(op, layout))
-        if op and op.name == "stablehlo.iota" and value.dtype.itemsize >= 4:
+            return self._checked(_exact(0, 0, element), value) if float(element).is_integer() else None
+        op = value.producer
+        name = op.name.removeprefix("stablehlo.") if op else ""
+        if op and name == "iota":
             counted = by_dimension(layout, value.shape)[op.attributes["iota_dimension"]]
             slopes = [counted == (axis,) for axis in (self._queries, self._keys)]
-            return np.array([*slopes, 0]) if any(slopes) or not counted else None
-        if (
-            op
-            and op.name in ("stablehlo.add", "stablehlo.subtract")
-            and value.dtype.name in ("int32", "int64")
-        ):
-            left, right = (self._affine(each, layout) for each in op.operands)
-            if left is not None and right is not None:
-                return np.asarray(left + right if op.name == "stablehlo.add" else left - right)
-        if (array := self._array(value, layout)) is None:
+            return self._checked(_exact(*slopes, 0), value) if any(slopes) or not counted else None
+        if op and name in _LINEAR:
+            operands = [self._affine(each, layout) for each in op.operands]
+            if all(each is not None for each in operands):
+                return self._checked(_LINEAR[name](*operands), value)
+        if (array := self._array(value, layout)) is None or not np.isfinite(array).all():
             return None
-        array = array.astype(np.int64)
-        first = array[0, 0, 0]
-        slopes = [array[0, -1:, 0].item() - first, array[0, 0, -1:].item() - first] // np.maximum(
-            1, np.array(array.shape[1:]) - 1
-        )
+        rows, columns = array[0, :2, 0].tolist(), array[0, 0, :2].tolist()
+        found = self._checked(_exact(rows[-1] - rows[0], columns[-1] - columns[0], rows[0]), value)
+        if found is None or np.abs(array).max() >= 2**53:
+            return None
         query, key = np.ogrid[: array.shape[1], : array.shape[2]]
-        return (
-            np.array([*slopes, first])
-            if (array == slopes[0] * query + slopes[1] * key + first).all()
-            else None
-        )
+        return found if (array == found[0] * query + found[1] * key + found[2]).all() else None
+
+    def _checked(self, affine: NDArray[Any], value: Value) -> NDArray[Any] | None:
+        """Return the affine form if the value's type holds it everywhere, and so neither wraps nor rounds."""
+        corners = itertools.product((0, self._queries.size - 1), (0, self._keys.size - 1), (1,))
+        limits = np.iinfo(value.dtype) if value.dtype.kind in "iu" else None
+        low, high = (limits.min, limits.max) if limits else (-(2**24), 2**24)
+        return affine if all(low <= affine.dot(_exact(*each)) <= high for each in corners) else None
 
     def _array(self, value: Value, layout: Layout) -> NDArray[Any] | None:
         """Return a constant by batch, query and key. An axis that it does not vary along has the size 1."""
         axes = (self._queries, self._keys)
         factors = cut(layout, [edge for axis in axes for edge in (axis.stride, axis.end)])
-        array = self._constants[value] if math.prod(value.shape) <= _LARGEST_DENSE_MASK else None
+        array = self._constants[value]
+        # A mask is computed only if it is small, or if the module already holds a constant as large.
+        if array is None and math.prod(value.shape) <= (largest := _affordable_size(value)):
+            array = Constants(value.module, largest=largest)[value]
         if array is None or any(covers(factors, axis) and axis not in factors for axis in axes):
             return None
         order = sorted(
@@ -228,11 +259,39 @@ class MaskReader:
         return spread.reshape(-1, *(axis.size if axis in factors else 1 for axis in axes))
 
     def _band(self, seen: NDArray[Any]) -> Mask:
-        seen = np.broadcast_to(seen, (len(seen), self._queries.size, self._keys.size))
-        distances = np.subtract.outer(np.arange(self._queries.size), np.arange(self._keys.size))
-        lowest, highest = (
-            (int(each(distances[seen[0]])) for each in (np.min, np.max)) if seen[0].any() else (1, 0)
-        )
-        if (seen != ((lowest <= distances) & (distances <= highest))).any():
+        queries, keys = self._queries.size, self._keys.size
+        seen = np.broadcast_to(seen, (len(seen), queries, keys))
+        # The first row and the first column cross every diagonal, from the lowest `query - key` on.
+        diagonals = np.concatenate([seen[0, 0, :0:-1], seen[0, :, 0]])
+        distances = np.flatnonzero(diagonals) - (keys - 1)
+        lowest, highest = (int(distances[0]), int(distances[-1])) if distances.size else (1, 0)
+        is_toeplitz = (seen == np.lib.stride_tricks.sliding_window_view(diagonals, keys)[:, ::-1]).all()
+        if not is_toeplitz or distances.size != highest - lowest + 1:
             raise Obstacle("its constant mask is not a band around the diagonal")
-        return Mask(lowest, highest)
+        return self._within_scores(Mask(lowest, highest))
+
+
+def _exact(*numbers: Any) -> NDArray[Any]:
+    """Return an array of Python's integers, which cannot overflow."""
+    return np.array(list(map(int, numbers)), object)
+
+
+def _before_rearranging(value: Value, layout: Layout) -> tuple[Value, Layout]:
+    while (op := value.producer) and is_rearranging(op):
+        value, layout = op.operands[0], operand_layout(op, layout)
+    return value, layout
+
+
+def _affordable_size(value: Value) -> int:
+    """Return how many elements an array may have in computing the value, or 0 if it is no constant."""
+    largest, seen, pending = _LARGEST_COMPUTED_MASK, {value}, [value]
+    while pending:
+        if (op := (current := pending.pop()).producer) is None:
+            if current.region.op.name == "func.func":
+                return 0
+            continue
+        if op.name == "stablehlo.constant" and Constants(value.module, largest=0).element(current) is None:
+            largest = max(largest, min(math.prod(current.shape), _LARGEST_WRITTEN_MASK))
+        pending += set(op.operands) - seen
+        seen.update(op.operands)
+    return largest

@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hlopass.ir import Op, Use
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
 from hlopass.passes.raise_attention._layouts import (
+    FLOATS,
     Factor,
     Layout,
     Obstacle,
@@ -20,11 +22,12 @@ from hlopass.passes.raise_attention._layouts import (
     joined,
     product_layouts,
 )
-from hlopass.passes.raise_attention._masks import LEAST_PENALTY, Mask, MaskReader, Test
+from hlopass.passes.raise_attention._masks import Mask, MaskReader, Test
 from hlopass.passes.raise_attention._scores import SCORES, Scores
 from hlopass.passes.raise_attention._views import View, destination_of, source_of
 
 SHORTEST = 128
+_DEEPEST_DROPOUT = 24
 # A penalty this large swallows any score that it is added to.
 _SWALLOWING = -1e30
 OUTPUT, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT = "output", "dq", "dk", "dv"
@@ -36,6 +39,8 @@ class EmptyRows(enum.Enum):
     IMPOSSIBLE = enum.auto()
     ZERO = enum.auto()
     NAN = enum.auto()
+    GATED_NAN = enum.auto()
+    """It is NaN, and so is the values' gradient, but no gradient reaches the scores."""
     MEAN = enum.auto()
     """It is the mean of all values, and no gradient reaches the scores."""
     MEAN_WITH_GRADIENT = enum.auto()
@@ -53,13 +58,14 @@ class Attention:
     cap: float | None = None
     mask: Mask = field(default_factory=Mask)
     empty_rows: EmptyRows = EmptyRows.IMPOSSIBLE
+    is_precise: bool = False
+    """Whether a matmul of float32 asks for more than the default precision."""
 
 
 class Matcher:
-    def __init__(
-        self, scores: Scores, readers: dict[tuple[Factor, Factor], MaskReader], *, ungroups: bool
-    ) -> None:
+    def __init__(self, scores: Scores, readers: Callable[..., MaskReader], *, ungroups: bool) -> None:
         self._scores, self._keys, self._ungroups = scores, scores.keys, ungroups
+        self._is_precise = False
         product, whole = scores.product, scores.layouts[scores.product.result]
         queries, keys = self._queries_and_keys(product, whole)
         side = next(each for each in Side.both(product) if each.value == queries.value)
@@ -71,7 +77,7 @@ class Matcher:
                 f"{self._queries.size} queries and {self._keys.size} keys are too few for the kernel to pay"
             )
         axes = (self._queries, self._keys)
-        self._reader = readers.setdefault(axes, MaskReader(*axes, scores.constants))
+        self._reader = readers(*axes, product.result.dtype)
         self._found = Attention(*axes, {})
         self._found.scale = self._operand("q", queries) * self._operand("k", keys)
         self._groups = tuple(
@@ -104,12 +110,25 @@ class Matcher:
             raise Obstacle("its weights are not applied to values")
         self._found.mask = functools.reduce(Mask.__and__, (mask for mask, _ in self._penalties), Mask())
         self._found.empty_rows = self._empty_rows(is_safe=is_safe, is_gated=False not in gated)
+        self._found.is_precise = self._is_precise
         return self._found
 
     def _edges(self, layout: Layout) -> set[int]:
         return {edge for each in (*layout, self._queries, self._keys) for edge in (each.stride, each.end)}
 
+    def _note_matmul(self, dot: Op) -> None:
+        if "algorithm" in dot.attributes:
+            raise Obstacle("a matmul in it names its algorithm")
+        for value in (*dot.operands, dot.result):
+            if value.dtype.name not in FLOATS:
+                raise Obstacle(f"the kernel has no {value.dtype}")
+        is_wide = any(each.dtype.name == "float32" for each in dot.operands)
+        self._is_precise |= is_wide and any(
+            each != "DEFAULT" for each in dot.attributes.get("precision_config", ())
+        )
+
     def _queries_and_keys(self, dot: Op, layout: Layout) -> tuple[View, View]:
+        self._note_matmul(dot)
         first, second = map(View, dot.operands, product_layouts(dot, layout))
         if covers(first.layout, self._keys) == covers(second.layout, self._keys):
             raise Obstacle("its softmax is over a batch")
@@ -139,7 +158,9 @@ class Matcher:
             ):
                 self._found.scale, self._found.cap = self._found.scale * inner * factor, factor
                 self._slope -= Polynomial.of(atom) * Polynomial.of(atom)
-            elif atom.kind == "masked" and factor > 0 and factor * atom.parts[2] <= LEAST_PENALTY:
+            elif (
+                atom.kind == "masked" and factor > 0 and factor * atom.parts[2] <= self._reader.least_penalty
+            ):
                 self._selects.append(atom.parts[0])
                 self._penalties.append((self._reader.mask(atom.parts[0]), factor * atom.parts[2]))
                 self._read_logits(atom.parts[1], factor)
@@ -166,7 +187,8 @@ class Matcher:
         outside = [atom for atom in polynomial.atoms if atom.kind == "outside"]
         dot = outside[0].parts[0].produced_by("stablehlo.dot_general") if len(outside) == 1 else None
         if dot is None:
-            raise Obstacle("its weights are changed before they are used, as by dropout")
+            cause = ", as by dropout" if _is_random(polynomial) else ""
+            raise Obstacle(f"its weights are masked or changed after the softmax{cause}")
         gradient, values = self._queries_and_keys(dot, outside[0].parts[1])
         scale, pulled = self._operand("do", gradient) * self._operand("v", values), Polynomial.of(outside[0])
         expected = weights * (pulled - (weights * pulled).summed_over_keys()) * self._slope
@@ -183,6 +205,7 @@ class Matcher:
 
     def _other_and_result(self, use: Use) -> tuple[View, View, bool]:
         """Return a matmul's other operand and its result, and whether it sums over the keys."""
+        self._note_matmul(use.op)
         sides = Side.both(use.op)
         own, other = sides[use.position], sides[1 - use.position]
         dims = by_dimension(self._scores.layouts[own.value], own.value.shape)
@@ -204,12 +227,27 @@ class Matcher:
         if not mask.tests:
             return EmptyRows.IMPOSSIBLE
         penalties = [penalty for each, penalty in self._penalties if each != Mask()]
-        if set(penalties) == {-math.inf}:
-            return EmptyRows.ZERO if is_safe else EmptyRows.NAN
         is_selected = len(self._selects) == len(self._penalties)
+        if set(penalties) == {-math.inf}:
+            if is_safe or not (self._selects and is_gated and "do" in self._found.operands):
+                return EmptyRows.ZERO if is_safe else EmptyRows.NAN
+            if is_selected:
+                return EmptyRows.GATED_NAN
         if len(penalties) == 1 and (is_selected or penalties[0] <= _SWALLOWING):
             return EmptyRows.MEAN if is_selected and is_gated else EmptyRows.MEAN_WITH_GRADIENT
         raise Obstacle("a row that is all padding would depend on how its masks add up")
+
+
+def _is_random(polynomial: Polynomial) -> bool:
+    """Whether a mask or a factor in it comes from random bits, which JAX's generator makes with shifts."""
+    parts = (atom.parts[0] for atom in polynomial.atoms if atom.kind in ("indicator", "outside"))
+    values = {each.value if isinstance(each, Test) else each for each in parts}
+    for _ in range(_DEEPEST_DROPOUT):
+        ops = set(filter(None, (each.producer for each in values)))
+        if any(op.name.startswith(("stablehlo.rng", "stablehlo.shift_right")) for op in ops):
+            return True
+        values = {each for op in ops if op.name != "stablehlo.dot_general" for each in op.operands}
+    return False
 
 
 def _unshifted(exponential: Atom) -> Polynomial:

@@ -1,20 +1,20 @@
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
 
-from hlopass.analysis import Constants, ManualScopes, OpIndex, batch_shardings
+from hlopass.analysis import Constants, ManualScopes, OpIndex, PartialSums, batch_shardings
 from hlopass.ir import Module, Op, Value, has_dtype
 from hlopass.passes.inline import Inline
-from hlopass.passes.raise_attention._layouts import Factor, Obstacle
+from hlopass.passes.raise_attention._layouts import FLOATS, Obstacle
 from hlopass.passes.raise_attention._masks import MaskReader
 from hlopass.passes.raise_attention._matching import Attention, Matcher
 from hlopass.passes.raise_attention._plan import Plan
 from hlopass.passes.raise_attention._replacing import plan_for, replace_attention
-from hlopass.passes.raise_attention._scores import Scores, products_before
+from hlopass.passes.raise_attention._scores import Scores, is_normalized, products_before
 from hlopass.pipeline import Context, Pass
 from hlopass.rewrite import erase_dead_ops, erase_if_dead
-
-_LARGEST_CONSTANT = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class RaiseAttention(Pass):
         is_changed = bool(index.find("func.call")) and Inline().apply(module, context)
         is_changed |= erase_dead_ops(module)
         exponentials = (
-            op for op in OpIndex.of(module).find("stablehlo.exponential") if has_dtype(op.result.type)
+            op
+            for op in OpIndex.of(module).find("stablehlo.exponential")
+            if has_dtype(op.result.type) and is_normalized(op)
         )
         products = dict.fromkeys(dot for op in exponentials for dot in products_before(op))
         finder, unread = _Finder(context), list[Value]()
@@ -56,14 +58,15 @@ class RaiseAttention(Pass):
 class _Finder:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._constants = Constants(context.module, largest=_LARGEST_CONSTANT)
+        self._constants = Constants(context.module)
+        self._partial_sums = PartialSums.of(context.module)
         self._scopes = ManualScopes.of(context.module)
-        self._readers: dict[tuple[Factor, Factor], MaskReader] = {}
+        self._readers = functools.cache(functools.partial(MaskReader, context.module))
         batches = batch_shardings(context.module).values() if context.module.entry else ()
         self._batch_axes = [axis.name for each in batches for axis in each.dims[0].axes]
 
     def find(self, product: Op) -> tuple[Attention, Plan]:
-        if product.result.dtype.name not in ("bfloat16", "float16", "float32"):
+        if product.result.dtype.name not in FLOATS:
             raise Obstacle(f"the kernel has no {product.result.dtype}")
         mesh, manual = self._context.mesh, self._scopes.manual_axes(product)
         if not self._scopes.is_certain(product) or (mesh and manual and not manual.issuperset(mesh.shape)):
@@ -72,6 +75,9 @@ class _Finder:
 
         def planned(*, ungroups: bool) -> tuple[Attention, Plan]:
             attention = Matcher(scores, self._readers, ungroups=ungroups).attention()
+            views = (*attention.operands.values(), *(view for _, view in attention.results))
+            if any(view.value in self._partial_sums for view in views):
+                raise Obstacle("it takes or gives an unreduced value")
             axes = [name for name in self._batch_axes if mesh and name in mesh.shape]
             return attention, plan_for(
                 attention, None if manual else mesh, axes, interprets=self._context.platform != "tpu"
@@ -85,9 +91,12 @@ class _Finder:
 
 def _describe(attention: Attention) -> str:
     mask = attention.mask
+    behind, ahead = mask.highest < math.inf, mask.lowest > -math.inf
     traits = {
         "causal": mask.lowest == 0,
-        f"a window of {mask.highest + 1:g}": mask.highest < attention.queries.size - 1,
+        f"a window of {mask.highest - mask.lowest + 1:g}": behind and ahead,
+        f"looking {mask.highest:g} back": behind and not ahead,
+        f"looking {-mask.lowest:g} ahead": ahead and not behind and mask.lowest != 0,
         "padded": bool(mask.tests),
         f"capped at {attention.cap}": attention.cap is not None,
         "with its backward pass": "do" in attention.operands,

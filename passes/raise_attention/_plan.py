@@ -28,6 +28,7 @@ class Plan:
     lowest: float
     highest: float
     empty_rows: EmptyRows
+    is_precise: bool
     interprets: bool
 
 

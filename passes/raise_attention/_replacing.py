@@ -60,6 +60,8 @@ def plan_for(attention: Attention, mesh: Mesh | None, batch_axes: Sequence[str],
             or not shared <= everything
         ):
             raise Obstacle("its keys and its values are not grouped alike")
+    if "do" in operands and len({_width(operands["do"]), _width(operands["v"])}) > 1:
+        raise Obstacle("its weights are also applied transposed, to values of another width")
     for test in attention.mask.tests:
         if not batch_of(test, *(axis for axis in (queries, keys) if covers(test.layout, axis))) <= shared:
             raise Obstacle("its mask differs between the heads of a group")
@@ -76,8 +78,13 @@ def plan_for(attention: Attention, mesh: Mesh | None, batch_axes: Sequence[str],
         attention.mask.lowest,
         attention.mask.highest,
         attention.empty_rows,
+        attention.is_precise,
         interprets,
     )
+
+
+def _width(view: View) -> int:
+    return next(each.size for each in view.layout if each.stride >= FEATURES)
 
 
 def _mesh_axes(

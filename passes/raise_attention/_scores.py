@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 
 from hlopass.analysis import Constants
 from hlopass.ir import Op, Use, Value, has_dtype
@@ -29,6 +30,7 @@ _ARITHMETIC = """
     reshape select subtract tanh transpose
 """
 _KNOWN = frozenset(f"stablehlo.{name}" for name in _ARITHMETIC.split())
+_BETWEEN = frozenset(f"stablehlo.{name}" for name in ("add", "convert", "maximum", "select"))
 _DEEPEST_SOFTMAX = 32
 _MOST_OPS = 400
 
@@ -46,6 +48,25 @@ def products_before(exponential: Op) -> list[Op]:
             each for op in ops if op and (op.name in _KNOWN or is_constraint(op)) for each in op.operands
         ]
     return list(found)
+
+
+def is_normalized(exponential: Op) -> bool:
+    """Whether something is divided by a sum of the exponentials, as in a softmax and not in a SiLU."""
+
+    def readers_behind(values: Iterable[Value]) -> Iterator[Use]:
+        pending, seen = list(values), set[Op]()
+        while pending and len(seen) < _MOST_OPS:
+            for use in pending.pop().readers:
+                yield use
+                if use.op not in seen and (use.op.name in _BETWEEN or is_rearranging(use.op)):
+                    seen.add(use.op)
+                    pending += use.op.results
+
+    sums = {use.op for use in readers_behind(exponential.results) if use.op.name == "stablehlo.reduce"}
+    return any(
+        (use.op.name, use.position) == ("stablehlo.divide", 1)
+        for use in readers_behind(each for op in sums for each in op.results)
+    )
 
 
 class Scores:

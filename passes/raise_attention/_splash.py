@@ -57,7 +57,7 @@ def attend(plan: Plan, q: Any, k: Any, v: Any, real_queries: Any, real_keys: Any
     output, normalizer = output[:, : q.shape[1], : v.shape[1]], normalizer[:, : q.shape[1]]
     if plan.empty_rows is EmptyRows.IMPOSSIBLE:
         return output, normalizer
-    fills = {EmptyRows.ZERO: 0.0, EmptyRows.NAN: math.nan}
+    fills = {EmptyRows.ZERO: 0.0, EmptyRows.NAN: math.nan, EmptyRows.GATED_NAN: math.nan}
     fill = jnp.asarray(fills.get(plan.empty_rows, v.mean(0, dtype=jnp.float32)), v.dtype)
     return jnp.where(normalizer[..., None] < _EMPTY_BELOW, fill, output), normalizer
 
@@ -90,6 +90,8 @@ def _through_empty_rows(plan: Plan, is_empty: Any, q: Any, k: Any, v: Any, gradi
     """All weights of an empty row are equal, so its share of the gradients needs no scores."""
     if plan.empty_rows is EmptyRows.NAN:
         return jnp.where(is_empty, math.nan, 0), *[jnp.where(is_empty.any(), math.nan, 0)] * 2
+    if plan.empty_rows is EmptyRows.GATED_NAN:
+        return 0, 0, jnp.where(is_empty.any(), math.nan, 0)
     dv, centred = gradient.sum((0, 1)) / len(v), (v - v.mean(0)) / len(v)
     if plan.empty_rows is EmptyRows.MEAN:
         return 0, 0, dv

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hlopass.analysis import Constants
 from hlopass.ir import Op, Value
 from hlopass.passes.raise_attention._layouts import (
+    FLOATS,
     Layout,
     Obstacle,
     by_dimension,
@@ -88,7 +89,7 @@ def _keeps_size(op: Op) -> bool:
 
 
 def _scaled(op: Op, constants: Constants) -> tuple[Value, float] | None:
-    if op.name not in ("stablehlo.multiply", "stablehlo.divide"):
+    if op.name not in ("stablehlo.multiply", "stablehlo.divide") or op.result.dtype.name not in FLOATS:
         return None
     is_product = op.name == "stablehlo.multiply"
     for value, other in (op.operands, op.operands[::-1])[: 1 + is_product]:

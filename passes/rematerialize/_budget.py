@@ -20,7 +20,8 @@ def costliest_within(budget: int, step: Step, layers: Sequence[Layer]) -> set[in
     columns: dict[Hashable, list[int]] = {}
     for layer in layers:
         for position, node in enumerate(filter(step.is_costly, sorted(layer.nodes))):
-            columns.setdefault((position, *flow.ops[node].result_types), []).append(node)
+            if step.partial_sums.isdisjoint(flow.results[node]):
+                columns.setdefault((position, *flow.ops[node].result_types), []).append(node)
 
     def size(value: Value) -> int:
         sharding = shardings[value]

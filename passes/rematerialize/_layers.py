@@ -10,7 +10,7 @@ import operator
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 
-from hlopass.analysis import Dataflow, Role, Roles
+from hlopass.analysis import Dataflow, PartialSums, Role, Roles
 from hlopass.ir import Module, Value, byte_size, has_dtype
 
 _DOT = "stablehlo.dot_general"
@@ -30,6 +30,7 @@ class Step:
         flow = self.flow = Dataflow.of(module.main)
         self.nodes = flow.body.nodes[:-1]
         self.names = flow.names
+        self.partial_sums = set(map(flow.number_of, PartialSums.of(module).values))
         roles, ports = Roles.of(module), module.main.inputs
         self.after_data = self._dependents(port.index for port in ports if roles[port] is Role.DATA)
         self.after_weights = self._dependents(port.index for port in ports if roles[port] is Role.WEIGHT)
@@ -83,7 +84,7 @@ class Step:
                 value: len(members.intersection(self.flow.users[value])) for value in self.flow.results[node]
             }
             live |= {value: count for value, count in readers.items() if count}
-            if len(live) == 1 and (only := next(iter(live))) in readers:
+            if len(live) == 1 and (only := next(iter(live))) in readers and only not in self.partial_sums:
                 yield only
 
     def _first_waist(self, nodes: Sequence[int], waists: Container[int]) -> list[int]:

@@ -92,7 +92,8 @@ class Recomputer:
         )
         held = [value for value in dict.fromkeys(inputs) if self._is_own(value, layer)]
         waist = self._waists[stage]
-        if any(flow.producers[value] > flow.producers[waist] for value in held):
+        is_late = any(flow.producers[value] > flow.producers[waist] for value in held)
+        if is_late or not self._step.partial_sums.isdisjoint(held):
             return False
         gradient = self._gradients.get(waist, flow.values[waist])
         operands, readers = [gradient, *(flow.values[value] for value in held)], gradient.readers

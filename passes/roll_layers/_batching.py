@@ -34,6 +34,7 @@ def is_batchable(graph: LayerGraph, column: Column) -> bool:
     if (
         op.name not in _BATCHABLE
         or len(op.results) != 1
+        or not graph.partial_sums.isdisjoint([*graph.inputs[column[0]], *graph.results[column[0]]])
         or not all(has_dtype(each.type) for each in (*op.operands, op.result))
     ):
         return False

@@ -26,6 +26,7 @@ class LayerGraph:
         kinds: Kinds,
         on_host: Iterable[Value],
         opaque: Iterable[Value],
+        partial_sums: Iterable[Value],
     ) -> None:
         flow = Dataflow(function, OpIndex.of(function.module))
         count = len(flow.body.nodes)
@@ -33,6 +34,7 @@ class LayerGraph:
         self.ops, self.results = flow.ops[:count], flow.results[:count]
         self.values, self.producers = flow.values, flow.producers
         self.argument_shardings = [shardings_of(port) for port in function.inputs]
+        self.partial_sums = set(map(flow.number_of, partial_sums))
         self.labels: list[int] = []
         self.inputs: list[list[int]] = []
         self.users: list[list[int]] = [[] for _ in self.values]

@@ -29,6 +29,7 @@ def grow(run: Run, *, is_chain: bool) -> None:
     if is_chain:
         _shed_summaries(run, core)
     _add_producers(run)
+    _shed_partial_sums(run, core)
 
 
 def reader_columns(graph: LayerGraph, values: Column, run: Run | None = None) -> Iterator[Column]:
@@ -81,6 +82,7 @@ def _shed_cheap_leaves(run: Run, core: set[Column], *, is_chain: bool) -> None:
             is_leaf
             and column not in core
             and not is_heavy(graph, column)
+            and graph.partial_sums.isdisjoint(graph.inputs[column[0]])
             and (graph.terminator in users or not is_scalar)
         ):
             run.remove(column)
@@ -108,6 +110,13 @@ def _shed_summaries(run: Run, core: set[Column]) -> None:
             derived.update(run.results_of(column))
     for column in reversed(summaries):
         if run.members.isdisjoint(_users(run, column)):
+            run.remove(column)
+
+
+def _shed_partial_sums(run: Run, core: set[Column]) -> None:
+    """An unreduced value that is not summed in its own layer cannot be stacked, so its producer leaves."""
+    for column in sorted(run.columns.keys() - core, reverse=True):
+        if run.splits_partial_sums(column) and run.members.isdisjoint(_users(run, column)):
             run.remove(column)
 
 

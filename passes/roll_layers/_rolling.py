@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlopass.analysis import HostValues
+from hlopass.analysis import HostValues, PartialSums
 from hlopass.passes.roll_layers._batching import batch, can_batch
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._growing import grow, is_heavy, reader_columns
@@ -22,9 +22,12 @@ from hlopass.rewrite import erase_dead_ops, restore_order
 def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool:
     module, is_changed = context.module, False
     kinds, on_host = Kinds(module), HostValues.of(module).possible()
+    partial_sums = PartialSums.of(module).values
     for function in filter(lambda function: function.has_body, module.functions):
         stacks = Stacks()
-        while _roll_all(LayerGraph(function, kinds, on_host, stacks.plumbing), stacks, fewest, context):
+        while _roll_all(
+            LayerGraph(function, kinds, on_host, stacks.plumbing, partial_sums), stacks, fewest, context
+        ):
             restore_order(function.body)
             erase_dead_ops(module)
             stacks.forget_erased()
@@ -45,7 +48,9 @@ def _roll_all(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) 
             if is_chain:  # The next reading comes before any lesser match of the same layers.
                 break
             continue
-        if (
+        if any(map(run.splits_partial_sums, run.columns)):
+            context.remark(function, "left these layers, because they pass on unreduced values")
+        elif (
             not is_chain
             and (len(run.columns) > 2 or any(is_heavy(graph, each) for each in run.columns))
             and can_batch(run)

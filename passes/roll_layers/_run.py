@@ -74,6 +74,15 @@ class Run:
         is_free = NO_OP not in column and len(set(column)) == self.length and self.members.isdisjoint(column)
         return is_free and len(labels) == 1 and self.first_fault(column) is None
 
+    def splits_partial_sums(self, column: Column) -> bool:
+        """Whether a loop would have to carry or stack an unreduced value that the column reads or makes."""
+        partial = self.graph.partial_sums
+        read = (values for values in self.inputs_of(column) if not partial.isdisjoint(values))
+        made = (value for values in self.results_of(column) for value in values if value in partial)
+        return bool(partial) and (
+            not all(map(self.is_computed, read)) or any(map(self.readers_outside, made))
+        )
+
     def readers_outside(self, value: int) -> list[int]:
         return [user for user in self.graph.users[value] if user not in self.members]
 

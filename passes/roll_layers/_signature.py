@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlopass.analysis import Calls
-from hlopass.ir import Function, Port, Value
+from hlopass.ir import CallingConvention, Function, Port, Value
 from hlopass.passes.roll_layers._stacks import Stacks, stacked_sharding
 from hlopass.rewrite import erase_dead_ops
 from hlopass.sharding import Sharding, Style, set_shardings, sharding_of, shardings_of
@@ -31,6 +31,7 @@ def stack_signature(main: Function, stacks: Stacks) -> None:
         raise call.error(f"cannot stack the arguments of @{main.symbol}: it is called here")
     if any(_STACKED_FROM in port.attributes for port in main.ports):
         return
+    convention = CallingConvention.of(main.module)
     inputs, outputs = _whole_stacks(main.inputs, stacks), _whole_stacks(main.outputs, stacks)
     input_facts, output_facts = (list(map(_Facts.of, each.values())) for each in (inputs, outputs))
 
@@ -52,6 +53,7 @@ def stack_signature(main: Function, stacks: Stacks) -> None:
         for ports, facts in ((main.inputs, input_facts), (main.outputs, output_facts)):
             for port, each in zip(reversed(ports), reversed(facts)):
                 each.write_to(port)
+    convention.record(main.module)  # It goes on describing the arguments before stacking.
 
 
 def _whole_stacks(ports: Sequence[Port], stacks: Stacks) -> dict[Value, list[Port]]:

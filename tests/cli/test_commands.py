@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -129,3 +131,24 @@ def test_the_page_keeps_names_as_text(write, folder):
     assert all(
         part in page for part in ("&lt;script&gt;", ">1, 3</td>", ">0, 2</td>", "memory per device", "<svg")
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+@pytest.mark.parametrize(
+    "command",
+    ["hash", "inspect --html page.html", "dedupe", "compile --target cpu -o out.hlox", "run --locations"],
+)
+def test_a_file_name_need_not_be_utf_8(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / os.fsdecode(b"caf\xe9.mlir")).write_text(unary())
+    status, _, err = cli(*command.split(), path.name)
+    assert status == 0, err
+
+
+def test_inspect_names_the_axes_of_a_mesh_that_was_carried_through_hlo():
+    sharding = '{xla.sdy.sharding = "#sdy.sharding<@mesh, [{\\22data\\22}]>"}'
+    text = unary(attributes=f"mhlo.frontend_attributes = {sharding}").replace(
+        "module {",
+        'module attributes {mhlo.frontend_attributes = {xla.sdy.meshes = "{mesh = #sdy.mesh<[\\22data\\22=2]>}"}} {',
+    )
+    assert "data=2" in cli("inspect", "-", stdin=text.encode()).out

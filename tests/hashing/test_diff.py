@@ -72,3 +72,25 @@ def test_an_extra_side_effect():
 def test_a_path_is_not_a_module():
     with pytest.raises(TypeError, match="from hlopass.load"):
         hlopass.diff("a.mlir", "b.mlir")
+
+
+def test_a_change_of_type_hides_no_other_change():
+    def text(size, eps, direction, narrow, kind):
+        body = f"""%c = stablehlo.constant dense<{eps}> : T
+            %p = stablehlo.compare {direction}, %x, %c : (T, T) -> tensor<{size}xi1>
+            %n = stablehlo.convert %x : (T) -> tensor<{size}x{narrow}>
+            %w = stablehlo.convert %n : (tensor<{size}x{narrow}>) -> T
+            %y = stablehlo.select %p, %w, %x : tensor<{size}xi1>, T"""
+        return unary(body, f"tensor<{size}xf32>", f'mhlo.memory_kind = "{kind}"')
+
+    found = "\n".join(
+        explained(text(8, 1.0, "LT", "bf16", "device"), text(4, 2.0, "GT", "f16", "pinned_host"))
+    )
+    for change in (
+        "8xf32> vs tensor<4xf32",
+        "device vs pinned_host",
+        "1.0 vs 2.0",
+        "LT vs GT",
+        "bf16> vs tensor<4xf16",
+    ):
+        assert change in found

@@ -86,3 +86,29 @@ def test_attributes_must_be_equal():
     found = root(typed("%y = stablehlo.transpose %x, dims = [1, 0] : (T) -> T", "tensor<2x2xf32>"))
     assert op("transpose", permutation=[1, 0]).match(found)
     assert "permutation" in op("transpose", permutation=[0, 1]).attempt(found).reason
+
+
+def test_a_value_inside_a_function_is_another_one_in_each_call():
+    rest = typed(
+        "func.func private @f(%a: T) -> T {\n%b = stablehlo.sine %a : T\nreturn %b : T\n}", "tensor<2x2xf32>"
+    )
+    calls = "%p = call @f(%x) : (T) -> T\n%q = call @f(%c) : (T) -> T\n%y = stablehlo.subtract %p, "
+    twice = op("subtract", op("sine", capture="t"), op("sine", capture="t"))
+    assert twice.match(root(calls + "%p : T", rest), Through.CALLS)
+    assert not twice.match(root(calls + "%q : T", rest), Through.CALLS)
+
+
+@pytest.mark.parametrize("has_effect", ["false", "true"])
+def test_a_call_with_an_effect_is_no_root(has_effect):
+    rest = f"""func.func private @f(%a: T) -> T {{
+        stablehlo.custom_call @log(%a) {{has_side_effect = {has_effect}}} : (T) -> ()
+        %b = stablehlo.sine %a : T
+        return %b : T
+    }}"""
+    match = op("sine", value("x")).match(root("%y = call @f(%x) : (T) -> T", rest), Through.CALLS)
+    assert bool(match) == (has_effect == "false")
+
+
+@pytest.mark.parametrize(("wanted", "matches"), [([3, 3], True), ([3, 3, 3], False), ([[[3]]] * 2, False)])
+def test_a_constant_of_another_shape_does_not_match(wanted, matches):
+    assert bool(op("add", value(), constant(wanted)).match(root("%y = stablehlo.add %x, %c : T"))) == matches

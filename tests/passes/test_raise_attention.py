@@ -1,16 +1,20 @@
 """Each variant keeps its results and gradients, with inputs large enough that a wrong mask or scale shows."""
 
+import base64
+import json
 import logging
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from support import exported
+from support import execute, exported
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 4), ("data", "model"))
 LOWEST = np.finfo("f4").min
@@ -42,6 +46,11 @@ def eager(
         return jnp.einsum("bhqk,bkhd->bqhd", change(weights), v)
 
     return attend
+
+
+def simple(q, k, v, mask=lambda scores: scores, precision=None):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q[:, :, :2], k, precision=precision, preferred_element_type="f4")
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(mask(scores)), v)
 
 
 def added(scores, seen):
@@ -119,7 +128,21 @@ NEAR_MISSES = {
     ),
     "a mild penalty": (eager(lambda s, seen: jnp.where(seen, s, -5.0)), "not a sum of scores and masks"),
     "weights that are used again": (eager(change=lambda p: p / jnp.sort(p)[..., -1:]), "used elsewhere"),
-    "a penalty that leaves the scores": (eager(lambda s, seen: s + jnp.where(seen, 0, -1e4)), "all padding"),
+    "a penalty that leaves the scores": (eager(lambda s, seen: s + jnp.where(seen, 0, -1e9)), "all padding"),
+    "a penalty that a score can outweigh": (
+        eager(lambda s, seen: s + jnp.where(seen, 0, -1e4), is_padded=False),
+        "not low enough",
+    ),
+    "a mask after the softmax": (
+        eager(change=lambda p: jnp.where(jnp.tri(128, dtype=bool), p, 0)),
+        "after the softmax\n",
+    ),
+    "positions that wrap": (
+        eager(lambda s, _: jnp.where(jnp.arange(128)[:, None] + (2**31 - 64) >= jnp.arange(128), s, LOWEST)),
+        "band",
+    ),
+    "integers": (lambda q, k, v, _: simple(lax.div(q.astype("i4"), 2), k.astype("i4"), v), "no int32"),
+    "a named algorithm": (lambda q, k, v, _: simple(q, k, v, precision="BF16_BF16_F32_X3"), "its algorithm"),
 }
 
 
@@ -158,3 +181,61 @@ def test_a_mask_that_is_kept_by_its_diagonals_equals_jaxs(shape):
     ):
         for block in (np.s_[:, :], np.s_[64:128, 0:128]):
             np.testing.assert_array_equal(ours(shape, *settings)[block], theirs(shape, *settings)[block])
+
+
+def test_rows_without_keys_keep_their_finite_gradients():
+    arrays = inputs()
+    before = exported(with_gradients(eager(lambda s, seen: jnp.where(seen, s, -jnp.inf))), *arrays)
+    after = hlopass.run(before, "raise-attention", target="cpu")
+    assert after.find("stablehlo.while")
+    for old, new in zip(execute(before, *arrays), execute(after, *arrays), strict=True):
+        np.testing.assert_allclose(new, old, atol=2e-4)
+
+
+@pytest.mark.parametrize("precision", [None, "high", "highest"])
+def test_the_kernel_has_the_modules_precision_and_not_the_processs(precision):
+    before = exported(lambda q, k, v: simple(q, k, v, precision=precision), *inputs()[:3])
+    with jax.default_matmul_precision(None if precision else "highest"):
+        [kernel] = hlopass.run(before, "raise-attention").find("stablehlo.custom_call")
+    body = base64.b64decode(json.loads(kernel.attributes["backend_config"])["custom_call_config"]["body"])
+    assert (b"contract_precision" in body) == bool(precision)
+
+
+def test_weights_that_are_applied_transposed_to_another_width_stay(caplog):
+    def attend(q, k, v, u):
+        weights = jax.nn.softmax(q @ k.T)
+        return weights @ v, weights.T @ u
+
+    with caplog.at_level(logging.INFO, "hlopass.passes"):
+        hlopass.run(
+            exported(attend, *(np.ones((128, width), "f4") for width in (16, 16, 16, 8))), "raise-attention"
+        )
+    assert "another width" in caplog.text
+
+
+MASKS = {
+    "causal (2 times": lambda i, j: jnp.tril(jnp.ones((4096, 4096), bool)),
+    "a window of 9 (2 times": lambda i, j: (i - j <= 5) & (j - i <= 3),
+    "a window of 7 (2 times": lambda i, j: abs(i - j) < 4,
+    "looking 5 back (2 times": lambda i, j: i.astype("f4") - j.astype("f4") <= 5,
+}
+
+
+@pytest.mark.parametrize("remark", MASKS)
+def test_a_long_mask_is_proved_without_being_built(remark, caplog):
+    def layers(x):
+        for _ in range(2):
+            seen = MASKS[remark](jnp.arange(4096)[:, None], jnp.arange(4096))
+            x = jax.nn.silu(jax.nn.softmax(jnp.where(seen, x @ x.T, LOWEST)) @ x)
+        return x
+
+    before = exported(layers, jax.ShapeDtypeStruct((4096, 16), "f4"))
+    hlopass.run(before, "raise-attention")  # It imports Pallas.
+    tracemalloc.start()
+    with caplog.at_level(logging.INFO, "hlopass.passes"):
+        hlopass.run(before, "raise-attention")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    [said] = caplog.messages
+    assert f"raised attention, {remark}" in said
+    assert peak < 4096**2

@@ -2,6 +2,7 @@
 
 import logging
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -32,7 +33,10 @@ def test_matches_through_producers_to_a_fixed_point_and_explains(caplog):
         ("double-negation", 5),
         ("double-negation", 7),
     ]
-    assert caplog.messages[0] == "in.mlir:5:6: remark: double-negation rewrote this stablehlo.negate"
+    assert (
+        caplog.messages[0]
+        == "in.mlir:5:6: remark: double-negation rewrote this stablehlo.negate (2 times, also at in.mlir:7:6)"
+    )
     assert caplog.messages[-1] == "double-negation: 2 rewritten, 1 declined"
 
 
@@ -149,6 +153,7 @@ def erased_result(op):
         (lambda op: op.attributes["missing"], r"(?s)raised KeyError: 'missing'.*test_patterns.py:\d+"),
         (lambda op: stablehlo.sine(op.operands[0]), "still matches after 32 rounds"),
         (lambda op: stablehlo.sine(stablehlo.sine(op.operands[0])), "matches more ops each round"),
+        (lambda op: hlopass.jax.emit(lambda x: jnp.sin(x / abs(x).max()), *op.operands), "its own output"),
     ],
 )
 def test_a_faulty_rule_is_an_error_at_the_op(rule, message):
