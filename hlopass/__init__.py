@@ -13,26 +13,28 @@ from hlopass.compat import forks as _forks  # noqa: F401  It must be watching be
 if TYPE_CHECKING:
     from hlopass import jax as jax
     from hlopass import torch as torch
-    from hlopass._run import run
-    from hlopass.checking import Adapted, Comparison, ResultComparison, check
-    from hlopass.compiling import Executable, compile, estimate, load_executable
+    from hlopass.compiling import Buffer, CollectiveCount, Memory, Report
     from hlopass.errors import DoesNotFitError, HlopassError
+    from hlopass.estimating import (
+        Candidate,
+        CollectiveCost,
+        Estimate,
+        Finding,
+        LiveBuffer,
+        Plan,
+        StepTime,
+        estimate,
+        plan,
+    )
+    from hlopass.executables import compile, load_executable
     from hlopass.formats import load, parse
     from hlopass.hashing import HASH_SCHEME, Difference, canonical_hash, diff
     from hlopass.ir import MemoryKind, Module
     from hlopass.pipeline import Context, Pass, PassRecord, Requires, register_pipeline
-    from hlopass.reports import (
-        Buffer,
-        CollectiveCost,
-        CollectiveCount,
-        Estimate,
-        Finding,
-        LiveBuffer,
-        Memory,
-        Report,
-        StepTime,
-    )
     from hlopass.rewrite import apply_patterns, pattern, rule
+    from hlopass.running import run
+    from hlopass.runtime import Executable
+    from hlopass.runtime.checking import Adapted, Comparison, ResultComparison, check
     from hlopass.targets import Target
 
 __version__ = "0.1.0"
@@ -44,6 +46,7 @@ __all__ = [
     "HASH_SCHEME",
     "Adapted",
     "Buffer",
+    "Candidate",
     "CollectiveCost",
     "CollectiveCount",
     "Comparison",
@@ -60,6 +63,7 @@ __all__ = [
     "Module",
     "Pass",
     "PassRecord",
+    "Plan",
     "Report",
     "Requires",
     "ResultComparison",
@@ -75,32 +79,35 @@ __all__ = [
     "load_executable",
     "parse",
     "pattern",
+    "plan",
     "register_pipeline",
     "rule",
     "run",
 ]
 
 _HOMES = {
-    "_run": ("run",),
-    "checking": ("Adapted", "Comparison", "ResultComparison", "check"),
-    "compiling": ("Executable", "compile", "estimate", "load_executable"),
+    "compiling": ("Buffer", "CollectiveCount", "Memory", "Report"),
     "errors": ("DoesNotFitError", "HlopassError"),
+    "estimating": (
+        "Candidate",
+        "CollectiveCost",
+        "Estimate",
+        "Finding",
+        "LiveBuffer",
+        "Plan",
+        "StepTime",
+        "estimate",
+        "plan",
+    ),
+    "executables": ("compile", "load_executable"),
     "formats": ("load", "parse"),
     "hashing": ("HASH_SCHEME", "Difference", "canonical_hash", "diff"),
     "ir": ("MemoryKind", "Module"),
     "pipeline": ("Context", "Pass", "PassRecord", "Requires", "register_pipeline"),
-    "reports": (
-        "Buffer",
-        "CollectiveCost",
-        "CollectiveCount",
-        "Estimate",
-        "Finding",
-        "LiveBuffer",
-        "Memory",
-        "Report",
-        "StepTime",
-    ),
     "rewrite": ("apply_patterns", "pattern", "rule"),
+    "running": ("run",),
+    "runtime": ("Executable",),
+    "runtime.checking": ("Adapted", "Comparison", "ResultComparison", "check"),
     "targets": ("Target",),
 }
 _SUBPACKAGES = (
@@ -113,6 +120,7 @@ _SUBPACKAGES = (
     "pipeline",
     "rewrite",
     "sharding",
+    "targets",
     "testing",
     "torch",
 )

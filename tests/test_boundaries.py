@@ -42,3 +42,15 @@ def test_private_names_of_other_libraries_are_in_compat(folder):
         if PRIVATE_LIBRARY_NAME.search(re.sub(r"hlopass\.\w+", "", line))
     ]
     assert found == []
+
+
+@pytest.mark.parametrize("folder", ["hlopass", "passes"])
+def test_no_lazy_attribute_hides_an_import(folder):
+    """The command line and the test kit are above everything, and so may use `hlopass.run` and the like."""
+    hiding = [
+        path.name
+        for path in (ROOT / folder).rglob("*.py")
+        if path.parent.name not in ("cli", "testing")
+        and re.search(r"^ *import hlopass$", path.read_text(), re.M)
+    ]
+    assert hiding == []

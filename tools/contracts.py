@@ -19,12 +19,12 @@ class _Listing(Contract):
 
 
 class FrontDoors(_Listing):
-    """A module whose name starts with an underscore is imported only from its own package."""
+    """A module whose name starts with an underscore is imported only from within its own package."""
 
     def faults(self, imports):
         for importer, modules in imports.items():
             for package, _, name in (each.rpartition(".") for each in modules):
-                if name.startswith("_") and package not in (importer, importer.rpartition(".")[0]):
+                if name.startswith("_") and not f"{importer}.".startswith(f"{package}."):
                     yield f"{importer} imports {package}.{name}"
 
 

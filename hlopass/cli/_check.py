@@ -27,7 +27,7 @@ def command(
 
     Exits 1 if a result differs, and 2 if the comparison says nothing, as when a result is all NaN.
     """
-    from hlopass.checking import compare, compile_afresh
+    from hlopass.runtime.checking import compare, compile_afresh
 
     keep_jax_to("cpu")
     modules = [read_module(before), read_module(after)]

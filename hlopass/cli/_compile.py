@@ -24,8 +24,8 @@ from hlopass.cli._progress import progress
 from hlopass.errors import DoesNotFitError
 
 if TYPE_CHECKING:
+    from hlopass.compiling import Report
     from hlopass.ir import Module
-    from hlopass.reports import Report
 
     Outcomes = dict[str, Report | dict[str, Any]]
 
@@ -135,7 +135,7 @@ def _print(path: str, outcomes: Outcomes, *, as_json: bool) -> int:
             fields = outcome if isinstance(outcome, dict) else outcome.to_json()
             click.echo(json.dumps({"input": path, "fits": "error" not in fields, **fields}))
     elif len(outcomes) > 1 or not misfits:
-        from hlopass.inspection import report_text
+        from hlopass.render import report_text
 
         reports = {target: None if isinstance(each, dict) else each for target, each in outcomes.items()}
         click.echo(report_text(path, reports))

@@ -30,7 +30,7 @@ def command(
 
     The memory is the TPU compiler's own figure, and the time is a model. Exits 1 if the program does not fit.
     """
-    from hlopass.inspection import estimate_text, summarize, write_page
+    from hlopass.render import estimate_text, summarize, write_page
 
     require_compilers(target)
     module = read_module(path)

@@ -48,15 +48,16 @@ def command(
     An .hlox holds machine code: run only those you trust.
     """
     from hlopass.analysis import Survey
-    from hlopass.reports import read_artifact
-    from hlopass.runtime import Cluster, to_host, write_outputs
+    from hlopass.compiling import read_artifact
+    from hlopass.runtime import write_outputs
+    from hlopass.runtime.devices import Cluster, to_host
     from hlopass.targets import Target
 
     chosen = Target.parse(
         target or (read_artifact(program).report.target if is_executable(program) else "cpu")
     )
     require_compilers(chosen.name)
-    platform = "tpu" if chosen.is_topology else chosen.name
+    platform = chosen.attached.name
     keep_jax_to(platform)
     cluster = Cluster.from_flags(coordinator, num_processes, process_id, timeout)
     with progress(lambda: f"running {program}"):

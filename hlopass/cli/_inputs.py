@@ -35,7 +35,7 @@ def read_module(path: str) -> Module:
     if path == "-":
         return parse(*read_bytes(path))
     if is_executable(path):
-        from hlopass.reports import read_artifact
+        from hlopass.compiling import read_artifact
 
         return parse(read_artifact(path).module, path)
     return load(path)

@@ -31,8 +31,8 @@ def command(
     verbose: bool,
 ) -> None:
     """Show a module's signature, meshes, shardings, call sites and ops."""
-    from hlopass.inspection import report_text, summarize, summary_text, write_page
-    from hlopass.reports import read_artifact
+    from hlopass.compiling import read_artifact
+    from hlopass.render import report_text, summarize, summary_text, write_page
 
     require_compilers(target)
     module = read_module(path)
@@ -48,7 +48,7 @@ def command(
             "verbose": verbose,
         }
         with progress(lambda: f"compiling for {target}"):
-            if html and hlopass.Target.parse(target, slices).is_topology:
+            if html and hlopass.Target.parse(target, slices).is_offline:
                 found = hlopass.estimate(module, target, **settings)
                 if not found.fits:  # The page says why, and the compile below is refused.
                     write_page(html, summary, None, found)

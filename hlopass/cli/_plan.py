@@ -26,22 +26,21 @@ def command(path: str, targets: tuple[str, ...], no_cache: bool, jobs: int | Non
     Each row is the TPU compiler's memory and the modelled time of the module that its pipeline makes. Exits 1
     if nothing fits.
     """
-    from hlopass.inspection import plan_text
-    from hlopass.planning import Search
-    from hlopass.reports import Plan, RuledOut
+    from hlopass.estimating import Plan, Search
+    from hlopass.render import plan_text
 
     require_compilers(*targets)
     search = Search(read_module(path), list(map(Target.parse, targets)), cache=not no_cache)
     # Several meshes show their own progress.
-    with nullcontext() if search.layouts[1:] else progress(lambda: "judging the one mesh"):
-        outcomes = in_parallel(search.judge, search.layouts, jobs, "judging meshes")
+    with nullcontext() if search.sizings[1:] else progress(lambda: "judging the one mesh"):
+        outcomes = in_parallel(search.judge, search.sizings, jobs, "judging meshes")
     if outcomes and all(isinstance(each, Failure) for each in outcomes):
         return report_failures(dict.fromkeys(outcomes))
     failed = [
-        RuledOut(target.name, layout.sizes, each.message)
-        for layout, each in zip(search.layouts, outcomes)
+        verdict
+        for sizing, each in zip(search.sizings, outcomes)
         if isinstance(each, Failure)
-        for target in layout.targets
+        for verdict in sizing.ruled_out(each.message)
     ]
     judged = [candidate for each in outcomes if not isinstance(each, Failure) for candidate in each]
     plan = Plan.of([*judged, *search.ruled_out, *failed])

@@ -22,7 +22,7 @@ from hlopass.support import atomic_write
 from hlopass.targets import Target
 
 if TYPE_CHECKING:
-    from hlopass.compiling import Executable
+    from hlopass.runtime import Executable
 
 
 # With --target, these passes prepare the result for XLA.
@@ -166,7 +166,7 @@ class Runner:
             for name, seconds in [*timings, ("total", sum(seconds for _, seconds in timings))]:
                 print(f"{seconds * 1000:9.1f} ms  {name}", file=sys.stderr)
         if self.check:
-            from hlopass.checking import check_each_pass
+            from hlopass.runtime.checking import check_each_pass
 
             with progress(lambda: "checking each pass"):
                 verdict = check_each_pass(snapshots, self.check_inputs)
@@ -190,7 +190,7 @@ class Runner:
         if not self.target:
             return None
         from hlopass.compiling import Program
-        from hlopass.inspection import report_text
+        from hlopass.render import report_text
 
         if self.print_ir_after:  # A cache hit would skip the passes that prepare the module for XLA.
             Program(module, Target.parse(self.target), self._print_if_wanted).for_xla()

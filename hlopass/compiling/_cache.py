@@ -12,21 +12,15 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from hlopass.compiling._artifact import Artifact, read_artifact, write_artifact
+from hlopass.compiling._report import from_json, to_json
 from hlopass.errors import HlopassError
 from hlopass.pipeline import Size
-from hlopass.reports import (
-    PROFILE_FORMAT,
-    Artifact,
-    Profile,
-    from_json,
-    read_artifact,
-    to_json,
-    write_artifact,
-)
 from hlopass.support import PARTIAL_SUFFIX, atomic_write, reporting_os_errors
 
+T = TypeVar("T")
 LOG = logging.getLogger("hlopass.cache")
 _FOLDER = "executables-v1"
 _DEFAULT_SIZE = "10G"
@@ -63,14 +57,16 @@ class Cache:
             self._write(key, artifact)
         return artifact, False
 
-    def get_or_profile(self, key: str, profile: Callable[[], Profile]) -> tuple[Profile, bool]:
-        """Do as `get_or_compile` does. A profile takes seconds, so no process waits for another's."""
-        path, label = self.folder / f"{key}.profile", {"format": PROFILE_FORMAT, "key": key}
+    def get_or_profile(
+        self, key: str, kind: type[T], format: int, profile: Callable[[], T]
+    ) -> tuple[T, bool]:
+        """Do as `get_or_compile` does for plain data. That takes seconds, so no process waits for another."""
+        path, label = self.folder / f"{key}.profile", {"format": format, "key": key}
         with suppress(OSError, ValueError, TypeError, EOFError, zlib.error):
             stored_label, stored = json.loads(gzip.decompress(path.read_bytes()))
             if stored_label == label:
                 os.utime(path)
-                return from_json(Profile, stored), True
+                return from_json(kind, stored), True
         made = profile()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import hlopass
+from hlopass import __version__
 from hlopass.analysis import Survey
 from hlopass.compiling._environment import compiler_versions, digest_of, machine_digest
+from hlopass.compiling._job import Job
 from hlopass.compiling._program import Program, beyond_the_hash, process_tie
 from hlopass.compiling._refusals import check_custom_calls, check_process_tie
 from hlopass.compiling._settings import compiler_flags, jax_settings
 from hlopass.hashing import canonical_graph, hash_of
 from hlopass.ir import Module
-from hlopass.reports import Job
 from hlopass.targets import Target
 
 # Raising this retires every entry in the cache. Entries of scheme 1 were compiled with other options than
@@ -47,7 +47,7 @@ def cache_key(program: Program, job: Job) -> str:
 
     target = Target(job.target, job.slices)
     settings = (job.options, job.jax_settings, compiler_flags(target))
-    versions = (_KEY_SCHEME, hlopass.__version__, job.compiler, metadata.version("jax"))
+    versions = (_KEY_SCHEME, __version__, job.compiler, metadata.version("jax"))
     return digest_of(
         program.identity,
         target,
@@ -62,7 +62,7 @@ def _attached(target: Target, needed: int) -> list[str]:
     """What `gpu` or `tpu` stands for on this machine."""
     if target.name not in ("gpu", "tpu"):
         return []
-    from hlopass.backend import devices_of
+    from hlopass.compiling.xla import devices_of
 
     devices = devices_of(target, needed)
     return [devices[0].client.platform_version, *(f"{device.device_kind} {device!r}" for device in devices)]

@@ -13,6 +13,7 @@ import jaxlib.version
 
 from hlopass.analysis import Survey
 from hlopass.compiling._renumbering import in_mesh_order
+from hlopass.compiling._report import TOKEN, Buffer, Report
 from hlopass.hashing import canonical_graph, hash_of
 from hlopass.ir import (
     OPTIMIZED,
@@ -31,7 +32,6 @@ from hlopass.ir import (
     shape_of,
 )
 from hlopass.pipeline import Context, PassRecord, build_built_in, run_passes
-from hlopass.reports import TOKEN, Buffer, Report
 from hlopass.sharding import Mesh, Sharding, infer_mesh, shardings_of
 from hlopass.targets import Target
 

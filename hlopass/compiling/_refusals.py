@@ -7,7 +7,9 @@ import math
 import re
 from collections.abc import Iterator
 
+from hlopass.compiling._job import CompilerRefusal
 from hlopass.compiling._program import PARTITIONING_HOOKS, Program
+from hlopass.compiling._report import Report, format_bytes
 from hlopass.errors import DoesNotFitError, HlopassError, abridged
 from hlopass.ir import (
     PALLAS_TARGET,
@@ -21,17 +23,9 @@ from hlopass.ir import (
     shape_of,
     with_shape,
 )
-from hlopass.reports import CompilerRefusal, Report, format_bytes
 from hlopass.sharding import sharding_of, shardings_of
-from hlopass.targets import Target
+from hlopass.targets import PLATFORMS, Target
 
-_PLATFORM_CALLS = {
-    "cpu": re.compile(r"lapack_.*|blas_.*|cpu_.*"),
-    "cuda": re.compile(
-        r"cu(solver|blas|sparse|dnn)?_.*|__(gpu|cudnn|cublas)\$.*|mosaic_gpu.*|triton_kernel_call"
-    ),
-    "tpu": re.compile(PALLAS_TARGET),
-}
 # XLA fuses these into their users, so they seldom get a buffer.
 _FUSED = ("stablehlo.broadcast_in_dim", "stablehlo.iota", "stablehlo.reshape", "stablehlo.transpose")
 _ON_CHIP_MEMORY = re.compile(
@@ -46,8 +40,8 @@ def check_custom_calls(program: Program, target: Target) -> None:
     for name, op in program.custom_calls.items():
         if name in nested:
             raise op.error(f"the kernel '{name}' is not spliced in yet", "run --pipeline bridge first")
-        for platform, pattern in _PLATFORM_CALLS.items():
-            if platform != target.platform and pattern.fullmatch(name):
+        for platform, rules in PLATFORMS.items():
+            if platform != target.platform and rules.own_calls.fullmatch(name):
                 raise op.error(
                     f"@{name} is {platform.upper()}-only, and the target is {target}",
                     f"export it again for {target.platform}, or splice it with --target {target.name}",
@@ -55,7 +49,7 @@ def check_custom_calls(program: Program, target: Target) -> None:
 
 
 def check_process_tie(program: Program, target: Target) -> None:
-    for name in PARTITIONING_HOOKS if target.is_topology else ():
+    for name in PARTITIONING_HOOKS if target.is_offline else ():
         if op := program.custom_calls.get(name):
             raise op.error(
                 f"@{name} calls back into the process that exported it, and a topology compiles in another",

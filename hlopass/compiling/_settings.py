@@ -56,7 +56,7 @@ def compiler_flags(target: Target) -> list[str]:
     files = [Path(match[1] or match[2]) for each in flags for match in _FLAG_FILE.finditer(each)]
     flags += [path.read_text(errors="replace") for path in files if path.is_file()]
     # A change after XLA has read them may or may not count, so such a compile must stand for neither.
-    if not target.is_topology and _flags_at_first_compile not in ([], flags[: len(_FLAG_VARIABLES)]):
+    if not target.is_offline and _flags_at_first_compile not in ([], flags[: len(_FLAG_VARIABLES)]):
         flags += _flags_at_first_compile
     if target.platform == "tpu":
         flags += sorted(

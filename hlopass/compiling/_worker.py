@@ -1,7 +1,7 @@
-"""Compiles for a TPU topology in a process of its own.
+"""Runs the compiler for hardware that is not attached in a process of its own.
 
-libtpu reads its settings once, aborts on some inputs, cannot be interrupted, and would contend with a
-torch_xla in the same process.
+Such a compiler reads its settings once, aborts on some inputs, cannot be interrupted, and would contend with
+a torch_xla in the same process.
 """
 
 from __future__ import annotations
@@ -13,48 +13,32 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
 
+from hlopass.compiling._job import CompilerRefusal, Job
+from hlopass.compiling._report import from_json, to_json
 from hlopass.compiling._settings import JAX_DEFAULTS
 from hlopass.errors import HlopassError
-from hlopass.reports import (
-    Artifact,
-    CompilerRefusal,
-    Job,
-    Profile,
-    from_json,
-    read_artifact,
-    to_json,
-    write_artifact,
-)
 from hlopass.support import describe_crash, reporting_os_errors
+from hlopass.targets import PLATFORMS, Target
 
-_SETTINGS = {
-    "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks a cloud metadata server what is attached.
-    "JAX_PLATFORMS": "cpu",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-}
-_COMPILE, _PROFILE = "compile", "profile"
+T = TypeVar("T")
 _JOB, _MODULE, _RESULT, _FAILURE, _LOG = "job.json", "module.mlirbc", "result", "failure.json", "log"
+_MAIN = f"from {__name__} import _main; _main()"
 
 
-def run_job_in_worker(job: Job, bytecode: bytes, *, verbose: bool) -> Artifact:
-    with _result_of(_COMPILE, job, bytecode, verbose=verbose) as path:
-        return read_artifact(path)
-
-
-def profile_in_worker(job: Job, bytecode: bytes, *, verbose: bool) -> Profile:
-    with _result_of(_PROFILE, job, bytecode, verbose=verbose) as path:
-        profile: Profile = from_json(Profile, json.loads(path.read_text()))
-        return profile
-
-
-@contextmanager
-def _result_of(task: str, job: Job, bytecode: bytes, *, verbose: bool) -> Iterator[Path]:
+def in_worker(
+    task: Callable[[Job, bytes, Path], None],
+    read: Callable[[Path], T],
+    job: Job,
+    bytecode: bytes,
+    *,
+    verbose: bool,
+) -> T:
+    """Have a new process import `task` and call it. It writes its result to a path, which goes to `read`."""
     with (
         reporting_os_errors(tempfile.gettempdir(), "write"),
         tempfile.TemporaryDirectory(prefix="hlopass-") as name,
@@ -62,24 +46,25 @@ def _result_of(task: str, job: Job, bytecode: bytes, *, verbose: bool) -> Iterat
         folder = Path(name)
         (folder / _JOB).write_text(json.dumps(to_json(job)))
         (folder / _MODULE).write_bytes(bytecode)
-        status = _run_worker(task, job, folder, verbose=verbose)
+        status = _run_worker([task.__module__, task.__name__], job, folder, verbose=verbose)
         if (folder / _FAILURE).exists():
             failure = json.loads((folder / _FAILURE).read_text())
             raise HlopassError(**failure) if "notes" in failure else CompilerRefusal(**failure)
         if status:
             raise CompilerRefusal(f"it {describe_crash(status, (folder / _LOG).read_bytes())}")
-        yield folder / _RESULT
+        return read(folder / _RESULT)
 
 
-def _run_worker(task: str, job: Job, folder: Path, *, verbose: bool) -> int:
+def _run_worker(task: list[str], job: Job, folder: Path, *, verbose: bool) -> int:
     environment = {
         "TPU_LOG_DIR": str(folder),
         **{name: text for name, text in os.environ.items() if name.lower() not in JAX_DEFAULTS},
         **{name.upper(): str(value) for name, value in job.jax_settings.items()},
-        **_SETTINGS,
+        **PLATFORMS[Target(job.target).platform].offline_environment,
+        "JAX_PLATFORMS": "cpu",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
-    command = [sys.executable, "-P", "-m", __name__, str(folder), task]
+    command = [sys.executable, "-P", "-c", _MAIN, str(folder), *task]
     with (folder / _LOG).open("wb") as log:
         output = 2 if verbose else log
         with subprocess.Popen(
@@ -102,23 +87,14 @@ def _exit_with_parent(folder: Path) -> None:
     os._exit(1)
 
 
-def _work(folder: Path, task: str) -> None:
-    from hlopass.backend import profile_job, run_job
-
+def _main() -> None:
+    folder, (home, name) = Path(sys.argv[1]), sys.argv[2:]
+    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     try:
         job = from_json(Job, json.loads((folder / _JOB).read_text()))
-        bytecode = (folder / _MODULE).read_bytes()
-        if task == _COMPILE:
-            write_artifact(folder / _RESULT, run_job(job, bytecode))
-        else:
-            (folder / _RESULT).write_text(json.dumps(to_json(profile_job(job, bytecode, folder / "dump"))))
+        getattr(import_module(home), name)(job, (folder / _MODULE).read_bytes(), folder / _RESULT)
     except HlopassError as error:
         (folder / _FAILURE).write_text(json.dumps({"message": error.message, "notes": error.notes}))
     except CompilerRefusal as error:
         (folder / _FAILURE).write_text(json.dumps({"message": str(error), "device_kind": error.device_kind}))
-
-
-if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, args=(Path(sys.argv[1]),), daemon=True).start()
-    _work(Path(sys.argv[1]), sys.argv[2])
     os._exit(0)  # Tearing the compiler down takes seconds.

@@ -81,7 +81,6 @@ from hlopass.ir._types import shape_of as shape_of
 from hlopass.ir._types import types_of as types_of
 from hlopass.ir._value import Use, Value
 from hlopass.ir._walk import blocks_of as blocks_of
-from hlopass.ir._walk import captures as captures
 from hlopass.ir._walk import defining_op as defining_op
 from hlopass.ir._walk import inputs_of as inputs_of
 from hlopass.ir._walk import is_used as is_used

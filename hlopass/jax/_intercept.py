@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import hlopass
 from hlopass.compat.mlir import native_bytecode
 from hlopass.errors import HlopassError, abridged
 from hlopass.formats import parse
@@ -17,6 +16,7 @@ from hlopass.ir import STACKED_FROM, Module
 from hlopass.jax._blocks import Block
 from hlopass.kernels import Binding, static_key
 from hlopass.pipeline import Pass, PipelineSpec, Showing, build_pipeline
+from hlopass.running import run
 from hlopass.support import StrPath
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class _Rewriter:
         # A binding that matches no site is an error, and most programs of a script have none.
         sites = before._custom_call_targets()
         rewrite = functools.partial(
-            hlopass.run,
+            run,
             pipeline=self._passes,
             bind={site: each for site, each in self._bindings.items() if site in sites},
             sharding=None if request.uses_shardy else "gspmd",

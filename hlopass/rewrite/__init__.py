@@ -7,7 +7,14 @@ from hlopass.rewrite._carrying import carry_out
 from hlopass.rewrite._dead_code import erase_dead_ops, erase_if_dead, erase_unused_functions
 from hlopass.rewrite._driver import MATCHED_OP as MATCHED_OP
 from hlopass.rewrite._driver import Rewrite, apply_patterns
+from hlopass.rewrite._expressions import Expression as Expression
+from hlopass.rewrite._expressions import constant as constant
+from hlopass.rewrite._expressions import op as op
+from hlopass.rewrite._expressions import value as value
 from hlopass.rewrite._functions import copy_for_each_scope, import_function
+from hlopass.rewrite._match import Match as Match
+from hlopass.rewrite._match import Miss as Miss
+from hlopass.rewrite._match import Through as Through
 from hlopass.rewrite._moving import extract, inline, inlining_obstacle, outline
 from hlopass.rewrite._ordering import in_order, restore_order
 from hlopass.rewrite._patterns import Pattern, pattern, rule

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hlopass.ir import Module, Op
-from hlopass.matching import Expression, Match, Through
 from hlopass.pipeline import Context, Pass, Requires, is_heard, remark
 from hlopass.rewrite._driver import DEFAULT_MAX_ROUNDS, LOG, apply_patterns
+from hlopass.rewrite._expressions import Expression
+from hlopass.rewrite._match import Match, Through
 
 
 @dataclass(frozen=True)

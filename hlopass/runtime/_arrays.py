@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from hlopass.compiling import Buffer
 from hlopass.errors import HlopassError, SourceLocation, abridged
 from hlopass.ir import Array, dtype_named
-from hlopass.reports import Buffer
 from hlopass.support import StrPath, atomic_write, reporting_os_errors
 
 _PREFIXES = ("arg", "arr_")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import hlopass
 
 if TYPE_CHECKING:
-    from hlopass.checking import Adapted
     from hlopass.ir import Module
+    from hlopass.runtime.checking import Adapted
 
 
 def assert_same_results(

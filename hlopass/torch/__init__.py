@@ -1,11 +1,8 @@
 """JAX functions and modules inside torch_xla graphs, and PyTorch functions as modules and compiled steps."""
 
-from hlopass.torch._cache import CacheInfo
-from hlopass.torch._call_jax import cache_clear, cache_info, call_jax
 from hlopass.torch._export import export
 from hlopass.torch._jit import Jitted, jit
-from hlopass.torch._modules import as_function
-from hlopass.torch._sites import call_site
+from hlopass.torch.xla import CacheInfo, as_function, cache_clear, cache_info, call_jax, call_site
 
 __all__ = [
     "CacheInfo",

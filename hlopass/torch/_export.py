@@ -16,17 +16,20 @@ from hlopass.ir import Module
 from hlopass.jax import NamedArguments, Selection
 from hlopass.passes.normalize_shardings import normalize
 from hlopass.sharding import Style
-from hlopass.torch._call_jax import mesh_or_global
 from hlopass.torch._donation import keep_state_in_place
 from hlopass.torch._globs import Spec, shard_inputs
-from hlopass.torch._live import protecting_live_tensors
-from hlopass.torch._places import Places
-from hlopass.torch._signature import arrange_signature
-from hlopass.torch._sites import Recording
-from hlopass.torch._stand_ins import Input
-from hlopass.torch._state import State
-from hlopass.torch._tracing import Call, Outcome, trace
-from hlopass.torch._turns import turn
+from hlopass.torch.state import State, turn
+from hlopass.torch.xla import (
+    Call,
+    Input,
+    Outcome,
+    Places,
+    Recording,
+    arrange_signature,
+    mesh_or_global,
+    protecting_live_tensors,
+    trace,
+)
 
 
 def export(

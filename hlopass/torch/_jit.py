@@ -10,24 +10,30 @@ from typing import Any, NamedTuple
 import torch
 from torch_xla import runtime
 
-import hlopass
 from hlopass.compat import pytorch, tensors
-from hlopass.compiling import Executable, compile, compiler_versions
+from hlopass.compiling import compiler_versions
 from hlopass.errors import HlopassError
+from hlopass.executables import compile
 from hlopass.kernels import static_key
 from hlopass.pipeline import PipelineSpec, Showing
+from hlopass.running import run
+from hlopass.runtime import Executable
 from hlopass.support import StrPath
 from hlopass.targets import Target
 from hlopass.torch._export import export_call, named_arguments, state_of
 from hlopass.torch._globs import Spec
-from hlopass.torch._guards import Guards
-from hlopass.torch._holdings import bring_home
-from hlopass.torch._hyperparameters import LEARNING_RATE, hyperparameters
-from hlopass.torch._initial_state import initial_states
-from hlopass.torch._state import Entry
 from hlopass.torch._step import LOG, CompiledStep
-from hlopass.torch._tracing import Call
-from hlopass.torch._turns import turn, uninterrupted
+from hlopass.torch.state import (
+    LEARNING_RATE,
+    Entry,
+    Guards,
+    bring_home,
+    hyperparameters,
+    initial_states,
+    turn,
+    uninterrupted,
+)
+from hlopass.torch.xla import Call
 
 _MOST_VARIANTS, _VARIANTS_BEFORE_WARNING = 64, 8
 
@@ -146,7 +152,7 @@ class Jitted:
                 "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
             )
         exported = export_call(call, self._mesh, self._shardings, self._target.platform)
-        rewrite = functools.partial(hlopass.run, pipeline=self._pipeline, target=self._target.name)
+        rewrite = functools.partial(run, pipeline=self._pipeline, target=self._target.name)
         module = self._showing.around(rewrite, exported.module)
         return CompiledStep(exported, compile(module, self._target.name, cache=self._cache))
 

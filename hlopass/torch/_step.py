@@ -9,22 +9,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlopass.compiling import Executable
+from hlopass.compiling import Buffer
 from hlopass.errors import HlopassError
-from hlopass.reports import Buffer
-from hlopass.runtime import (
+from hlopass.runtime import Executable, original_numbers, to_torch
+from hlopass.runtime.devices import (
     from_each_process,
     from_first_process,
-    original_numbers,
     spans_processes,
     to_host,
-    to_torch,
     with_unequal_replicas,
 )
 from hlopass.torch._export import Exported
-from hlopass.torch._holdings import Group, Holding, bring_home, holding_of, overwrite, take_to_devices
-from hlopass.torch._overlaps import overlapping_pairs, repeats_elements
-from hlopass.torch._trees import update_object
+from hlopass.torch.state import (
+    Group,
+    Holding,
+    bring_home,
+    holding_of,
+    overlapping_pairs,
+    overwrite,
+    repeats_elements,
+    take_to_devices,
+    update_object,
+)
 
 LOG = logging.getLogger("hlopass.torch")
 # All processes of a job count alike, since they make these calls together.

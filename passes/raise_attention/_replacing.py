@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import hlopass
 from hlopass.ir import Op, Region, Value, move_ops
 from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Obstacle, by_dimension, covers, cut
 from hlopass.passes.raise_attention._masks import Test
@@ -109,6 +108,7 @@ def replace_attention(attention: Attention, plan: Plan) -> list[Value]:
 
     Return the values that nothing may read any longer.
     """
+    from hlopass.jax import emit
     from hlopass.passes.raise_attention import _kernels
 
     names, tests = ("q", "k", "v"), attention.mask.tests
@@ -118,20 +118,18 @@ def replace_attention(attention: Attention, plan: Plan) -> list[Value]:
     outputs = [view for name, view in attention.results if name == OUTPUT]
     gradients = [(name, view) for name, view in attention.results if name != OUTPUT]
     with _place_after(inputs, outputs or [view for _, view in gradients]).building():
-        residuals = hlopass.jax.emit(_kernels.forward, plan, form, inputs)
-        made = [
-            hlopass.jax.emit(_kernels.shaped, plan, OUTPUT, _wanted(view), residuals[0]) for view in outputs
-        ]
+        residuals = emit(_kernels.forward, plan, form, inputs)
+        made = [emit(_kernels.shaped, plan, OUTPUT, _wanted(view), residuals[0]) for view in outputs]
     replaced, found = list(zip(outputs, made)), ()
     if gradients:
         pulled = attention.operands["do"]
         with _place_after([*residuals, pulled.value], [view for _, view in gradients]).building():
-            found = hlopass.jax.emit(
+            found = emit(
                 _kernels.backward, plan, form, inputs, residuals, Pulled(pulled.layout), pulled.value
             )
             by_name = dict(zip((QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT), found))
             replaced += [
-                (view, hlopass.jax.emit(_kernels.shaped, plan, name, _wanted(view), by_name[name]))
+                (view, emit(_kernels.shaped, plan, name, _wanted(view), by_name[name]))
                 for name, view in gradients
             ]
     for view, value in replaced:

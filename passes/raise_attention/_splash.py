@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-import hlopass
+from hlopass.jax import splash_gradients
 from hlopass.passes.raise_attention._matching import EmptyRows
 from hlopass.passes.raise_attention._plan import Plan
 
@@ -70,7 +70,7 @@ def pull_back(plan: Plan, *arrays: Any) -> tuple[Any, ...]:
     q, k, v, real_queries, real_keys, output, normalizer, gradient = arrays
     is_empty = normalizer[..., None] < _EMPTY_BELOW if plan.empty_rows is not EmptyRows.IMPOSSIBLE else False
     seen = [jnp.where(is_empty, 0, each) for each in (output, normalizer[..., None], gradient)]
-    found = hlopass.jax.splash_gradients(
+    found = splash_gradients(
         _kernel(plan, len(q), is_forward=False),
         *map(_padded, (q, k, v)),
         segment_ids=_segments(plan, real_queries, real_keys),

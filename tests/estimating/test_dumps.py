@@ -1,14 +1,14 @@
 import pytest
 
 import hlopass
-from hlopass.dumps._hlo import Hlo
-from hlopass.dumps._loops import trip_count
-from hlopass.dumps._reading import read_profile
-from hlopass.dumps._transfers import transfers_in
-from hlopass.explaining._time import TimeModel
-from hlopass.reports._profile import Chip, Transfer
+from hlopass.estimating._time import TimeModel
+from hlopass.estimating.dumps._hlo import Hlo
+from hlopass.estimating.dumps._loops import trip_count
+from hlopass.estimating.dumps._profile import Devices, Transfer
+from hlopass.estimating.dumps._reading import read_profile
+from hlopass.estimating.dumps._transfers import transfers_in
 
-CHIP = Chip("TPU v5 lite", 1 << 34, 8, 1)
+CHIP = Devices("TPU v5 lite", 1 << 34, 8, 1)
 LOOP = """HloModule m
 
 %test (s: (s32[])) -> pred[] {{

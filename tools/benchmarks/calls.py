@@ -71,7 +71,7 @@ def step_time(corpus, scratch):
     import llama
 
     import hlopass
-    from hlopass.checking._check import _seeded_inputs
+    from hlopass.runtime.checking._check import _seeded_inputs
 
     yield "Small Llama step on one CPU device", "Milliseconds", "Ratio"
     module = hlopass.run(

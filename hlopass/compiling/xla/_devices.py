@@ -1,0 +1,122 @@
+"""Finds a target's devices, and chooses which of them plays each of the module's."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+
+from hlopass.compat import xla
+from hlopass.compat.forks import inherited_jax
+from hlopass.compat.tracing import backends_are_open, current_setting
+from hlopass.errors import HlopassError
+from hlopass.support import MAX_CPU_DEVICES
+from hlopass.targets import Target
+
+
+def devices_of(target: Target, needed: int) -> list[Any]:
+    """Return at least `needed` devices of the target."""
+    if inherited_jax():
+        raise HlopassError(
+            "this process was forked after JAX started its threads, so XLA would wait for them for ever",
+            notes=["start it with multiprocessing's 'spawn' or 'forkserver' method"],
+        )
+    if target.is_offline:
+        devices = _topology_devices(target, needed)
+    else:
+        devices = _cpu_devices(needed) if target.name == "cpu" else _attached_devices(target.name)
+        if needed == 1:  # In a job, each process runs such a program by itself.
+            devices = [each for each in devices if each.process_index == each.client.process_index()]
+    if len(devices) < needed:
+        raise HlopassError(
+            f"the module is for {needed} devices, but {target} has {len(devices)}",
+            notes=["choose a larger topology or more --slices, or export the module for a smaller mesh"],
+        )
+    return devices
+
+
+def _topology_devices(target: Target, needed: int) -> list[Any]:
+    from jax.experimental import topologies
+
+    settings: dict[str, Any] = {"num_slices": target.slices} if target.slices > 1 else {}
+    if any(target.wraparound):
+        settings["wrap"] = target.wraparound
+    if min(target.sides[:2]) == 1:  # Less than one host's four chips.
+        settings["chips_per_host_bounds"] = (*(min(side, 2) for side in target.sides[:2]), 1)
+    if target.name.startswith("v4:") and needed <= math.prod(target.sides) * target.slices:
+        settings["chip_config_name"] = "megacore"  # One device a chip, as on Cloud.
+    try:
+        return list(topologies.get_topology_desc(target.name, "tpu", **settings).devices)
+    except RuntimeError as error:
+        raise HlopassError(f"the installed libtpu does not know the topology {target}: {error}") from None
+
+
+def _cpu_devices(count: int) -> list[Any]:
+    if count > MAX_CPU_DEVICES:
+        raise HlopassError(
+            f"the module is for {count:,} devices, and at most {MAX_CPU_DEVICES:,} can be simulated"
+        )
+    is_chosen = current_setting("jax_num_cpu_devices") > 0 or "host_platform_device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if count > 1 and not backends_are_open() and not is_chosen:
+        jax.config.update("jax_num_cpu_devices", count)
+    own = xla.open_devices("cpu")
+    return own if len(own) >= count or jax.process_count("cpu") > 1 else xla.private_cpu_devices(count)
+
+
+def _attached_devices(platform: str) -> list[Any]:
+    if platform == "tpu" and not xla.has_tpu():
+        hint = "a topology such as v5e:2x4 compiles without one, and the target cpu runs anywhere"
+        raise HlopassError("no TPU is attached to this machine", notes=[hint])
+    try:
+        return xla.open_devices(platform)
+    except RuntimeError as error:
+        raise HlopassError(f"JAX finds no {platform.upper()}: {error}") from None
+
+
+def assign(devices: Sequence[Any], needed: int, mesh_shape: Sequence[int]) -> list[Any]:
+    """Neighbours along a mesh axis become neighbours on the torus. The first axis spans the slices."""
+    chosen = list(devices[:needed])
+    if not mesh_shape or chosen[0].platform != "tpu":
+        return chosen
+    slices = len({getattr(device, "slice_index", 0) for device in chosen})
+    first, *others = mesh_shape
+    try:
+        if slices == 1:
+            return list(
+                mesh_utils.create_device_mesh(mesh_shape, chosen, allow_split_physical_axes=True).flat
+            )
+        within, across = [first // slices, *others], [slices, *[1] * len(others)]
+        return list(
+            mesh_utils.create_hybrid_device_mesh(within, across, chosen, allow_split_physical_axes=True).flat
+        )
+    except (ValueError, AssertionError, NotImplementedError, IndexError):  # They do not form a whole torus.
+        return chosen
+
+
+def in_partition_order(devices: Sequence[Any], device_order: Sequence[int]) -> list[Any]:
+    """Take the device for each of a module's, and return the one for each of its executable's partitions."""
+    return [devices[each] for each in device_order or range(len(devices))]
+
+
+def pod_shape(devices: Sequence[Any]) -> str:
+    """Describe the slices that TPU devices form, as in `1 x 2x4x1`. Compiled code routes by that shape."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    return describe_pod(slices, [max(along) + 1 for along in zip(*(device.coords for device in devices))])
+
+
+def describe_pod(slices: int, sides: Sequence[int]) -> str:
+    return f"{slices} x {'x'.join(map(str, [*sides, 1][:3]))}"
+
+
+def capacity_of(device: Any, target: Target) -> int | None:
+    if target.name == "cpu":
+        return None
+    if not target.is_offline:
+        return (device.client.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return getattr(device, "device_memory_bytes_limit", None) or target.chip.memory

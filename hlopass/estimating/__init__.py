@@ -1,0 +1,21 @@
+"""Says what takes a program's memory and time, and searches for the best way to run it.
+
+The compiler's dump is read into a *profile*, which names ops only by number. An *estimate* puts that in the
+model's own terms. A *plan* ranks *candidates*, each of which is a target, a size for each axis of the mesh,
+and a budget for saved activations. This package is not part of the public API.
+"""
+
+from hlopass.estimating._candidates import Candidate as Candidate
+from hlopass.estimating._candidates import Plan as Plan
+from hlopass.estimating._candidates import RuledOut as RuledOut
+from hlopass.estimating._estimate import estimate as estimate
+from hlopass.estimating._estimate import require_fit as require_fit
+from hlopass.estimating._figures import CollectiveCost as CollectiveCost
+from hlopass.estimating._figures import Estimate as Estimate
+from hlopass.estimating._figures import Finding as Finding
+from hlopass.estimating._figures import LiveBuffer as LiveBuffer
+from hlopass.estimating._figures import StepTime as StepTime
+from hlopass.estimating._figures import layer_of as layer_of
+from hlopass.estimating._figures import module_of as module_of
+from hlopass.estimating._planning import Search as Search
+from hlopass.estimating._planning import plan as plan

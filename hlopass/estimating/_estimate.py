@@ -1,0 +1,121 @@
+"""`hlopass.estimate`: ask the TPU compiler what a program takes, without waiting for its code."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from hlopass.compiling import (
+    Cache,
+    CompilerRefusal,
+    Job,
+    Program,
+    cache_key,
+    digest_of,
+    explain_failure,
+    format_bytes,
+    from_json,
+    in_worker,
+    job_for,
+    to_json,
+)
+from hlopass.errors import DoesNotFitError, HlopassError
+from hlopass.estimating._explain import explain
+from hlopass.estimating._figures import Estimate
+from hlopass.estimating._tags import numbering_of, tagged_copy
+from hlopass.estimating.dumps import PROFILE_FORMAT, Profile
+from hlopass.ir import Module, require_module
+from hlopass.sharding import Mesh
+from hlopass.targets import Target
+
+_LISTED_BUFFERS = 5
+
+
+def estimate(
+    module: Module,
+    target: str,
+    *,
+    slices: int = 1,
+    options: Mapping[str, bool | int | float | str] | None = None,
+    cache: bool = True,
+    verbose: bool = False,
+) -> Estimate:
+    """Say what takes the memory and the time on each chip of a TPU topology, whether or not the program fits.
+
+    The memory is the compiler's own figure, and the time is a model. The other arguments are those of
+    `compile`.
+    """
+    require_module(module)
+    chosen = Target.parse(target, slices)
+    if not chosen.is_offline:
+        raise HlopassError(f"an estimate needs a TPU topology such as v5e:2x4, not '{target}'")
+    program = Program(module, chosen)
+    try:
+        return estimate_job(program, job_for(program, chosen, options), cache=cache, verbose=verbose)
+    except HlopassError as error:
+        error.location = error.location or module.error("").location
+        raise
+
+
+def estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> Estimate:
+
+    target, (module, order) = Target(job.target, job.slices), program.for_xla()
+    job = replace(job, device_order=order)
+    mesh = Mesh(program.mesh.axes) if order else program.mesh
+
+    def profile() -> Profile:
+        try:
+            return in_worker(
+                _profile_to_file, _read_profile, job, tagged_copy(module)._native_bytecode(), verbose=verbose
+            )
+        except CompilerRefusal as refusal:
+            raise explain_failure(program, target, refusal) from None
+
+    if not cache:
+        return explain(profile(), module, target, mesh, "off")
+    key = digest_of(cache_key(program, job), numbering_of(module), *order)
+    found, is_hit = Cache().get_or_profile(key, Profile, PROFILE_FORMAT, profile)
+    return explain(found, module, target, mesh, "hit" if is_hit else "miss")
+
+
+def _profile_to_file(job: Job, bytecode: bytes, path: Path) -> None:
+    from hlopass.estimating._profiling import profile_job
+
+    path.write_text(json.dumps(to_json(profile_job(job, bytecode, path.with_name("dump")))))
+
+
+def _read_profile(path: Path) -> Profile:
+    profile: Profile = from_json(Profile, json.loads(path.read_text()))
+    return profile
+
+
+def require_fit(program: Program, job: Job, *, cache: bool) -> None:
+    """Refuse a program whose buffers do not fit. Their peak decides, as it does for `estimate`."""
+    found = estimate_job(program, job, cache=cache, verbose=False)
+    if not found.fits:
+        raise _misfit_error(program, found) from None
+
+
+def _misfit_error(program: Program, found: Estimate) -> DoesNotFitError:
+    alike = Counter((each.bytes, each.shape, each.category) for each in found.buffers)
+    first = {(each.bytes, each.shape, each.category): each for each in reversed(found.buffers)}
+    lines = (
+        f"{format_bytes(each.bytes):>11}  {each.shape} {each.category}: {each.name} at {each.location}"
+        + f" in {each.scope}" * bool(each.scope)
+        + f" and {count - 1} more" * (count > 1)
+        for each, count in ((first[key], alike[key]) for key in list(alike)[:_LISTED_BUFFERS])
+    )
+    need, have = format_bytes(found.peak_bytes), format_bytes(found.capacity_bytes)
+    error = DoesNotFitError(
+        f"the program does not fit on {found.target}: it needs {need} on each device, which has {have}",
+        program.module.error("").location,
+        [
+            "\n".join(["the largest buffers at the peak:", *lines]),
+            *(f"{format_bytes(each.bytes)}: {each.message}; {each.remedy}" for each in found.findings),
+        ],
+    )
+    error._device_kind, error.estimate = found.device_kind, found
+    return error

@@ -1,0 +1,157 @@
+"""What takes a program's memory and time, in the model's own terms. Every figure is for one chip."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hlopass.compiling import to_json
+
+_LAYER = re.compile(r".*?(?:^|[^0-9A-Za-z])(?:\d+|\*)(?![0-9A-Za-z])\]?")
+
+
+def layer_of(scope: str) -> str:
+    """Return the scope up to its first number, as in `model.layers.3`. It is empty if there is none.
+
+    A stack of all layers has `*` for its number.
+    """
+    found = _LAYER.match(scope)
+    return found[0] if found else ""
+
+
+def module_of(scope: str) -> str:
+    """Return the scope with its layer's number left open, as in `model.layers.*.mlp`."""
+    layer = layer_of(scope)
+    return re.sub(r"\d+(?=\]?$)", "*", layer) + scope[len(layer) :]
+
+
+@dataclass(frozen=True)
+class LiveBuffer:
+    """A buffer that is in memory at the peak."""
+
+    bytes: int
+    """With padding."""
+    shape: str
+    category: str
+    """`weights`, `optimizer state`, `gradients`, `activations` or `other`."""
+    location: str
+    scope: str
+    name: str
+    """The argument's name, or else the op's."""
+
+
+@dataclass(frozen=True)
+class CollectiveCost:
+    """The collectives of one kind, over the same mesh axes and from the same place, with loops multiplied
+    out."""
+
+    kind: str
+    count: int
+    bytes: int
+    axes: tuple[str, ...]
+    location: str
+    scope: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that costs memory, and what to do about it."""
+
+    kind: str
+    bytes: int
+    message: str
+    remedy: str
+    location: str
+    scope: str
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """A model of the step, which no TPU has checked. A loop of unknown length counts once in it."""
+
+    flops: int
+    traffic_bytes: int
+    compute_seconds: float
+    """The time of the instructions that the matrix unit bounds."""
+    memory_seconds: float
+    """The time of the instructions that HBM bounds."""
+    network_seconds: float
+    seconds: float
+    """It is less than the sum of the three where collectives overlap with the rest."""
+    mfu: float
+
+    @property
+    def bound(self) -> str:
+        """`compute`, `memory` or `network`."""
+        times = {
+            "compute": self.compute_seconds,
+            "memory": self.memory_seconds,
+            "network": self.network_seconds,
+        }
+        return max(times, key=times.__getitem__)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    target: str
+    device_kind: str
+    num_devices: int
+    cache: str
+    """`hit`, `miss` or `off`."""
+    peak_bytes: int
+    capacity_bytes: int
+    buffers: tuple[LiveBuffer, ...]
+    """Those that are live at the peak, largest first."""
+    course: tuple[int, ...]
+    """The bytes in use at evenly spaced points of the schedule."""
+    time: StepTime
+    unknown_loops: tuple[str, ...]
+    """The location of each loop whose trip count is not known."""
+    collectives: tuple[CollectiveCost, ...]
+    findings: tuple[Finding, ...]
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.capacity_bytes
+
+    @property
+    def flops(self) -> int | None:
+        """Those of matmuls, convolutions and kernels. It is None if a loop's trip count is unknown."""
+        return None if self.unknown_loops else self.time.flops
+
+    @property
+    def step_seconds(self) -> float | None:
+        return None if self.unknown_loops else self.time.seconds
+
+    @property
+    def unused_bytes(self) -> int:
+        """The gaps that the compiler leaves between the buffers."""
+        return max(0, self.peak_bytes - sum(each.bytes for each in self.buffers))
+
+    @property
+    def by_category(self) -> dict[str, int]:
+        return self._sum_by(lambda buffer: buffer.category)
+
+    @property
+    def by_module(self) -> dict[str, int]:
+        return self._sum_by(lambda buffer: module_of(buffer.scope))
+
+    @property
+    def by_layer(self) -> dict[str, int]:
+        return self._sum_by(lambda buffer: layer_of(buffer.scope))
+
+    def _sum_by(self, key: Callable[[LiveBuffer], str]) -> dict[str, int]:
+        sums = Counter[str]()
+        for buffer in self.buffers:
+            sums[key(buffer)] += buffer.bytes
+        return dict(sums.most_common())
+
+    def to_json(self) -> dict[str, Any]:
+        derived = ("fits", "flops", "step_seconds", "unused_bytes", "by_category", "by_module", "by_layer")
+        data: dict[str, Any] = {name: getattr(self, name) for name in derived} | to_json(self)
+        data["time"]["bound"] = self.time.bound
+        return data

@@ -1,0 +1,161 @@
+"""The known ways to waste memory. A byte that one of them accounts for is not counted again for the next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from hlopass.analysis import ManualScopes, Shardings, batch_shardings
+from hlopass.estimating._figures import Finding, LiveBuffer
+from hlopass.estimating._tags import tag_of, tagged_copy
+from hlopass.estimating._terms import ACTIVATIONS, Terms
+from hlopass.estimating.dumps import Profile
+from hlopass.ir import Op, Value, has_dtype
+from hlopass.pipeline import Context, build_built_in, run_passes
+
+_MOST_FINDINGS = 5
+# A finding has to cost this share of the peak. Unused donations and gathers count at any size.
+_LEAST_SHARE = 0.02
+_SOFTMAX_DEPTH = 24
+
+
+def findings_of(profile: Profile, terms: Terms, buffers: Sequence[LiveBuffer]) -> tuple[Finding, ...]:
+    """`buffers` are the profile's residents, in the same order."""
+    search = _Search(profile, terms, dict(enumerate(buffers)))
+    found = [search.replicated(), search.scores(), search.padding()]
+    large = [each for each in found if each and each.bytes >= _LEAST_SHARE * profile.peak_bytes]
+    others = filter(None, [search.unused_donations(), search.gathers_before_kernels()])
+    return tuple(sorted([*large, *others], key=lambda each: -each.bytes)[:_MOST_FINDINGS])
+
+
+class _Search:
+    def __init__(self, profile: Profile, terms: Terms, buffers: Mapping[int, LiveBuffer]) -> None:
+        self._profile, self._terms, self._buffers = profile, terms, buffers
+        self._unexplained = {index: buffer.bytes for index, buffer in buffers.items()}
+        values = (
+            (index, terms.value(profile.residents[index].tags))
+            for index, each in buffers.items()
+            if each.category == ACTIVATIONS
+        )
+        self._activations = {index: value for index, value in values if value is not None}
+
+    def replicated(self) -> Finding | None:
+        if not self._activations or not batch_shardings(self._terms.module):
+            return None
+        module = tagged_copy(self._terms.module)
+        run_passes(build_built_in("normalize-shardings{sharding=shardy}"), Context(module))
+        batch = next(iter(batch_shardings(module).values()))
+        axes = next(dim.axes for dim in batch.dims if dim.axes)
+        shardings, parts = Shardings(module), batch.mesh.size_along(axes)
+        names = ", ".join(axis.name for axis in axes)
+        twins = {tag_of(op): op for op in module.find() if op.results}
+
+        def is_whole(index: int) -> bool:
+            twin = twins.get(self._profile.residents[index].tags[-1])
+            if twin is None or ManualScopes.of(module).manual_axes(twin):
+                return False
+            sharding = shardings[twin.results[min(self._activations[index].index, len(twin.results) - 1)]]
+            return not sharding or not {axis for dim in sharding.dims for axis in dim.axes} >= set(axes)
+
+        return self._finding(
+            "replicated activations",
+            {
+                index: self._unexplained[index] * (parts - 1) // parts
+                for index in self._activations
+                if is_whole(index)
+            },
+            f"activations are replicated over '{names}', which shards the batch",
+            "run the pass shard-activations, or constrain the activations to the batch's sharding",
+        )
+
+    def scores(self) -> Finding | None:
+        found = filter(None, map(_scores_before, self._terms.module.find("stablehlo.exponential")))
+        sizes = {
+            math.prod(each.shape): each.shape[-1] for each in found if self._is_between_activations(each)
+        }
+        costs = {
+            index: self._unexplained[index]
+            for index, value in self._activations.items()
+            if sizes.get(math.prod(value.shape)) in value.shape
+        }
+        return self._finding(
+            "attention scores",
+            costs,
+            "attention scores are held in memory, and grow with the square of the length",
+            "run the pass raise-attention, or call a flash attention kernel",
+        )
+
+    def padding(self) -> Finding | None:
+        residents = self._profile.residents
+        costs = {
+            index: left
+            * (residents[index].bytes - residents[index].unpadded_bytes)
+            // max(1, residents[index].bytes)
+            for index, left in self._unexplained.items()
+        }
+        return self._finding(
+            "padding",
+            costs,
+            "buffers are padded to the TPU's tiles",
+            "make the last two dimensions on each chip multiples of 8 and 128",
+        )
+
+    def unused_donations(self) -> Finding | None:
+        used = set(self._profile.aliased_arguments)
+        costs = {
+            index: each.bytes
+            for index, each in enumerate(self._profile.residents)
+            if each.argument is not None
+            and each.argument not in used
+            and self._terms.arguments[each.argument].is_donated
+        }
+        return self._finding(
+            "unused donation",
+            costs,
+            "arguments are donated, and no result reuses them",
+            "return a value of the same shape, dtype and sharding",
+        )
+
+    def gathers_before_kernels(self) -> Finding | None:
+        work = max(self._profile.work, key=lambda each: each.gathered_bytes, default=None)
+        op = self._terms.op(work.tags) if work and work.gathered_bytes else None
+        if work is None or op is None:
+            return None
+        return Finding(
+            "all-gather before a kernel",
+            work.gathered_bytes,
+            f"an all-gather puts together the operands of {op.attributes.get('kernel_name', 'a kernel')}",
+            "call the kernel under shard_map, with the shardings that its operands already have",
+            *self._terms.place(work.tags),
+        )
+
+    def _is_between_activations(self, product: Value) -> bool:
+        return product.producer is not None and all(
+            map(self._terms.roles.depends_on_data, product.producer.operands)
+        )
+
+    def _finding(self, kind: str, costs: Mapping[int, int], message: str, remedy: str) -> Finding | None:
+        if not any(costs.values()):
+            return None
+        for index, cost in costs.items():
+            self._unexplained[index] -= cost
+        worst = self._buffers[max(costs, key=costs.__getitem__)]
+        example = f"{message}, such as {worst.name} {worst.shape}"
+        return Finding(kind, sum(costs.values()), example, remedy, worst.location, worst.scope)
+
+
+def _scores_before(exponential: Op) -> Value | None:
+    """Return the matmul's result that the exponential is of, if ops of the same size lead back to one."""
+    if not has_dtype(exponential.result.type):
+        return None
+    size, values = math.prod(exponential.result.shape), set(exponential.operands)
+    for _ in range(_SOFTMAX_DEPTH):
+        ops = [
+            each.producer
+            for each in values
+            if each.producer and has_dtype(each.type) and math.prod(each.shape) == size
+        ]
+        if dot := next((op for op in ops if op.name == "stablehlo.dot_general"), None):
+            return dot.result
+        values = {operand for op in ops for operand in op.operands}
+    return None

@@ -1,0 +1,84 @@
+"""From a dump folder to a `Profile`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hlopass.errors import HlopassError
+from hlopass.estimating.dumps._hlo import Computation, Hlo, UnexpectedDump
+from hlopass.estimating.dumps._loops import trip_count
+from hlopass.estimating.dumps._memory import read_memory
+from hlopass.estimating.dumps._profile import Devices, Profile, Transfer, Work
+from hlopass.estimating.dumps._transfers import gathers_before, transfers_in
+from hlopass.estimating.dumps._work import work_of
+
+# XLA writes this file after those that are read here. If the program does not fit, it stops in its place.
+_LAST_FILE = "_after_buffer_assignment.txt"
+_USAGE_REPORT = "-memory-usage-report.txt"
+
+
+def finished_dump(folder: Path, *, has_stopped: bool) -> str | None:
+    """Return the start that the dump's paths share, once all that `read_profile` needs is written."""
+    stems = (str(path).removesuffix(_USAGE_REPORT) for path in sorted(folder.glob(f"*{_USAGE_REPORT}")))
+    return next((stem for stem in stems if has_stopped or Path(stem + _LAST_FILE).exists()), None)
+
+
+def read_profile(stem: str, chip: Devices) -> Profile:
+    try:
+        text, assignment = (
+            Path(stem + end).read_text(errors="replace") for end in (".txt", "-buffer-assignment.txt")
+        )
+        # An older libtpu has no such file, and puts the live ranges after the assignment.
+        live_ranges = Path(f"{stem}-live-range.txt")
+        hlo = Hlo(text)
+        tally = _Tally(hlo, chip.device_count)
+        tally.add(hlo.entry, 1)
+        memory = read_memory(hlo, assignment, live_ranges.read_text() if live_ranges.exists() else assignment)
+    except (UnexpectedDump, OSError, LookupError, ValueError) as error:
+        raise HlopassError(
+            f"this libtpu's dump is not what hlopass expects: {error}",
+            notes=["`hlopass compile` does not need the dump"],
+        ) from error
+    return Profile(
+        chip,
+        *memory,
+        tuple(tally.work),
+        tuple(tally.transfers.values()),
+        tuple(tally.uncounted_loops),
+        hlo.aliased_parameters,
+    )
+
+
+@dataclass
+class _Tally:
+    hlo: Hlo
+    device_count: int
+    work: list[Work] = field(default_factory=list)
+    transfers: dict[object, Transfer] = field(default_factory=dict)
+    uncounted_loops: list[tuple[int, ...]] = field(default_factory=list)
+
+    def add(self, computation: Computation, count: int) -> None:
+        """Add a computation that runs `count` times. A loop of unknown length counts once."""
+        hlo = self.hlo
+        for instruction in computation.instructions:
+            if instruction.opcode == "while":
+                trips = trip_count(hlo, instruction)
+                self.uncounted_loops += [instruction.tags] * (trips is None)
+                self.add(
+                    hlo.computations[instruction.attribute("body")], count * (1 if trips is None else trips)
+                )
+            elif instruction.opcode in ("call", "conditional"):
+                self.add(max(map(hlo.computations.__getitem__, instruction.callees), key=self._cost), count)
+            else:
+                self.transfers.update(transfers_in(hlo, instruction, count, self.device_count))
+                if work := work_of(hlo, instruction, count):
+                    gathered = gathers_before(hlo, instruction) if work.is_kernel else 0
+                    self.work.append(replace(work, gathered_bytes=gathered))
+
+    def _cost(self, branch: Computation) -> tuple[int, int]:
+        trial = _Tally(self.hlo, self.device_count)
+        trial.add(branch, 1)
+        return sum(each.count * each.flops for each in trial.work), sum(
+            each.count * each.bytes for each in trial.work
+        )

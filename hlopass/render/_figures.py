@@ -1,0 +1,63 @@
+"""A compile report as labelled figures, for both the text and the page."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from hlopass.compiling import Memory, Report, format_bytes
+from hlopass.errors import abridged
+from hlopass.render._summary import sharding_text
+
+
+def memory_parts(memory: Memory) -> dict[str, int]:
+    """They add up to the total."""
+    outputs = "outputs, less donated" if memory.aliased else "outputs"
+    return {
+        "arguments": memory.arguments,
+        outputs: memory.outputs - memory.aliased,
+        "temporaries": max(
+            0, memory.total - memory.arguments - memory.outputs + memory.aliased - memory.code
+        ),
+        "code": memory.code,
+    }
+
+
+def figures(report: Report) -> dict[str, str]:
+    memory = report.memory
+    share = (
+        f" of {format_bytes(memory.capacity)} ({memory.total / memory.capacity:.1%})"
+        if memory.capacity
+        else ""
+    )
+    collectives = {each.kind: f"{each.count}, {format_bytes(each.bytes)}" for each in report.collectives}
+    return {
+        "devices": f"{report.num_devices} x {report.device_kind}"
+        + f" in {report.slices} slices" * (report.slices > 1),
+        "device order": abridged(",".join(map(str, report.device_assignment)), 48),
+        "memory per device": format_bytes(memory.total) + share,
+        **{f"  {name}": format_bytes(size) for name, size in memory_parts(memory).items()},
+        "host memory": format_bytes(memory.host),
+        "FLOPs per device": "unknown" if report.flops is None else f"{report.flops:.3g}",
+        "collectives": str(sum(each.count for each in report.collectives)),
+        **{f"  {kind}": text for kind, text in collectives.items()},
+        "compile time": f"{report.compile_seconds:.1f} s (cache {report.cache})",
+    }
+
+
+def layouts(report: Report) -> list[tuple[str, str, str]]:
+    """The arguments and results, with those of one type, sharding and memory kind on one row."""
+    rows = []
+    for kind, buffers in (("arg", report.arguments), ("result", report.results)):
+        keys = [(each.type, each.sharding, each.memory_kind) for each in buffers]
+        for key, count in Counter(keys).items():
+            index = keys.index(key)
+            buffer = buffers[index]
+            label = (
+                f"{kind} {index}"
+                + f" ({buffer.name})" * bool(buffer.name)
+                + f" and {count - 1} more" * (count > 1)
+            )
+            sharding = sharding_text(report.sharding_of(buffer))
+            host = buffer.memory_kind != "device" and buffer.memory_kind not in sharding
+            rows.append((label, buffer.type, sharding + f" in {buffer.memory_kind}" * host))
+    return rows

@@ -1,0 +1,270 @@
+"""The expressions, and the search that matches them. It backtracks over alternatives and operand orders."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hlopass.analysis import Constants, Effects
+from hlopass.errors import abridged
+from hlopass.ir import Array, Op, Value, rank_of
+from hlopass.rewrite._match import Match, Miss, Through
+from hlopass.rewrite._trail import Spot, trail
+
+_COMMUTATIVE = frozenset(
+    f"stablehlo.{name}" for name in ("add", "and", "maximum", "minimum", "multiply", "or", "xor")
+)
+
+
+class _State(NamedTuple):
+    """What has matched so far. It is never changed, so that backtracking needs no undoing."""
+
+    captures: Mapping[str, Any]
+    ops: tuple[Op, ...] = ()
+    skipped: tuple[Op, ...] = ()
+    alignments: tuple[tuple[str, bool], ...] = ()
+    calls: tuple[tuple[str, tuple[Op, ...]], ...] = ()
+    """For each captured value, the calls that it is inside. It is another value in each call."""
+
+
+@dataclass
+class _Search:
+    through: Through
+    furthest: tuple[int, str, Op | Value] | None = None
+
+    def fail(self, state: _State, where: Op | Value, reason: str) -> None:
+        if self.furthest is None or len(state.ops) >= self.furthest[0]:
+            self.furthest = len(state.ops), reason, where
+
+    def capture(self, state: _State, name: str | None, found: Any, spot: Spot) -> Iterator[_State]:
+        """A name that is used twice has to capture the same both times."""
+        if name is None:
+            yield state
+            return
+        calls = spot.calls if isinstance(found, Value) else ()
+        if name in state.captures and not (
+            _is_same(state.captures[name], found) and (name, calls) in state.calls
+        ):
+            self.fail(state, spot.value, f"'{name}' is not the same value each time")
+            return
+        yield state._replace(
+            captures={**state.captures, name: found},
+            alignments=(*state.alignments, (name, spot.is_aligned)),
+            calls=(*state.calls, (name, calls)),
+        )
+
+
+class Expression(ABC):
+    """A description of how a value is computed. `a | b` matches what either does."""
+
+    def __or__(self, other: Expression) -> Expression:
+        return _Either(self, other)
+
+    @property
+    def root_names(self) -> tuple[str, ...]:
+        """The names of the ops at which the expression can match. It is empty if any will do."""
+        return ()
+
+    def match(
+        self, op: Op, through: Through = Through.NOTHING, where: Callable[[Match], object] | None = None
+    ) -> Match | None:
+        """Return the first match at `op` that satisfies `where`, or None."""
+        outcome = self.attempt(op, through, where)
+        return outcome if isinstance(outcome, Match) else None
+
+    def attempt(
+        self, op: Op, through: Through = Through.NOTHING, where: Callable[[Match], object] | None = None
+    ) -> Match | Miss:
+        """Do as `match` does, but say why if there is no match."""
+        search = _Search(through)
+        # A rule replaces the root, so only a call that does nothing but give one value is seen through there.
+        enters = Through.CALLS in through and op.name == "func.call" and len(op.results) == 1
+        at_root = Through.CALLS if enters and op not in Effects.of(op.module) else Through.NOTHING
+        for result in op.results[:1]:
+            for spot, skipped in trail(Spot(result, tuple(range(rank_of(result.type)))), at_root):
+                for state in self._at(spot, _State({}, skipped=skipped), search):
+                    found = Match(op, state.captures, state.ops, state.skipped, state.alignments)
+                    if where is None or where(found):
+                        return found
+                    search.fail(state, op, f"the condition {_name_of(where)} is false")
+        count, reason, place = search.furthest or (0, f"'{op.name}' has no result", op)
+        location = (place if isinstance(place, Op) else place.producer or place.region.op).location
+        return Miss(reason, location, count, count >= max(2, self._fewest_ops() / 2))
+
+    def _behind(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
+        """Match at the spot, or at any that lies behind it through ops that may be skipped."""
+        for each, skipped in trail(spot, search.through):
+            yield from self._at(each, state._replace(skipped=state.skipped + skipped), search)
+
+    @abstractmethod
+    def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]: ...
+
+    def _fewest_ops(self) -> int:
+        return 0
+
+
+def op(
+    name: str,
+    *operands: Expression,
+    capture: str | None = None,
+    where: Callable[[Op], object] | None = None,
+    **attributes: Any,
+) -> Expression:
+    """Match an op with these operands, in either order if it commutes. Without operands, any will do.
+
+    A `name` without a dialect is StableHLO's. `attributes` must equal the op's, as Python values.
+    """
+    return _OpExpression(name if "." in name else f"stablehlo.{name}", operands, capture, where, attributes)
+
+
+def value(capture: str | None = None, where: Callable[[Value], object] | None = None) -> Expression:
+    """Match any value that is in reach of the root, and so is not inside a function that was seen through."""
+    return _ValueExpression(capture, where)
+
+
+def constant(
+    equal_to: Any = None, capture: str | None = None, where: Callable[[Array], object] | None = None
+) -> Expression:
+    """Match a value that constants determine.
+
+    One element that is repeated is captured as an array of rank 0.
+    """
+    return _ConstantExpression(equal_to, capture, where)
+
+
+@dataclass(frozen=True, eq=False)
+class _OpExpression(Expression):
+    name: str
+    operands: tuple[Expression, ...]
+    capture: str | None
+    where: Callable[[Op], object] | None
+    attributes: Mapping[str, Any]
+
+    @property
+    def root_names(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def _fewest_ops(self) -> int:
+        return 1 + sum(each._fewest_ops() for each in self.operands)
+
+    def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
+        found = spot.value.producer
+        if found is None or found.name != self.name:
+            what = f"'{found.name}'" if found else "an argument"
+            search.fail(state, spot.value, f"there is {what} in place of '{self.name}'")
+            return
+        state = state._replace(ops=(*state.ops, found))
+        if objection := self._objection(found):
+            search.fail(state, found, objection)
+            return
+        spots = [spot.operand(found, each) for each in found.operands] if self.operands else []
+        is_symmetric = self.name in _COMMUTATIVE and len(spots) == 2 and spots[0] != spots[1]
+        for captured in search.capture(state, self.capture, spot.value, spot):
+            for order in (spots, spots[::-1]) if is_symmetric else (spots,):
+                yield from _all_of(self.operands, order, captured, search)
+
+    def _objection(self, found: Op) -> str | None:
+        if self.operands and len(found.operands) != len(self.operands):
+            return f"'{self.name}' has {len(found.operands)} operands in place of {len(self.operands)}"
+        for key, wanted in self.attributes.items():
+            if not np.array_equal(actual := found.attributes.get(key), wanted):
+                return f"'{self.name}' has {key} = {actual} in place of {wanted}"
+        if self.where and not self.where(found):
+            return f"the condition {_name_of(self.where)} is false for '{self.name}'"
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class _ValueExpression(Expression):
+    capture: str | None
+    where: Callable[[Value], object] | None
+
+    def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
+        if spot.calls and self.capture is not None:
+            search.fail(state, spot.value, f"'{self.capture}' is inside @{spot.calls[-1].target}")
+            return
+        if self.where and not self.where(spot.value):
+            search.fail(state, spot.value, f"the condition {_name_of(self.where)} is false")
+            return
+        yield from search.capture(state, self.capture, spot.value, spot)
+
+
+@dataclass(frozen=True, eq=False)
+class _ConstantExpression(Expression):
+    equal_to: Any
+    capture: str | None
+    where: Callable[[Array], object] | None
+
+    def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
+        constants = Constants(spot.value.module)
+        element = constants.element(spot.value)
+        array = constants[spot.value] if element is None else element
+        if array is None:
+            search.fail(state, spot.value, "there is a computed value in place of a constant")
+            return
+        if self.equal_to is not None and not _equals_throughout(array, spot.value.shape, self.equal_to):
+            search.fail(
+                state, spot.value, f"the constant is {abridged(str(array))} in place of {self.equal_to}"
+            )
+            return
+        if self.where and not self.where(array):
+            search.fail(state, spot.value, f"the condition {_name_of(self.where)} is false")
+            return
+        yield from search.capture(state, self.capture, array, spot)
+
+
+@dataclass(frozen=True, eq=False)
+class _Either(Expression):
+    first: Expression
+    second: Expression
+
+    @property
+    def root_names(self) -> tuple[str, ...]:
+        first, second = self.first.root_names, self.second.root_names
+        return tuple(dict.fromkeys(first + second)) if first and second else ()
+
+    def _fewest_ops(self) -> int:
+        return min(self.first._fewest_ops(), self.second._fewest_ops())
+
+    def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
+        yield from self.first._at(spot, state, search)
+        yield from self.second._at(spot, state, search)
+
+
+def _all_of(
+    expressions: Sequence[Expression], spots: Sequence[Spot], state: _State, search: _Search
+) -> Iterator[_State]:
+    if not expressions:
+        yield state
+        return
+    for further in expressions[0]._behind(spots[0], state, search):
+        yield from _all_of(expressions[1:], spots[1:], further, search)
+
+
+def _equals_throughout(array: Array, shape: tuple[int, ...], wanted: Any) -> bool:
+    try:
+        return bool(
+            (array == np.broadcast_to(wanted, shape)).all() if np.ndim(wanted) else (array == wanted).all()
+        )
+    except ValueError:  # It is of another shape.
+        return False
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Value) or isinstance(b, Value):
+        return isinstance(a, Value) and isinstance(b, Value) and bool(a == b)
+    return bool(np.array_equal(a, b))
+
+
+def _name_of(condition: Callable[..., object]) -> str:
+    code = getattr(condition, "__code__", None)
+    is_anonymous = code is not None and code.co_name == "<lambda>"
+    return (
+        f"on line {code.co_firstlineno}"
+        if code and is_anonymous
+        else getattr(condition, "__name__", repr(condition))
+    )

@@ -1,0 +1,50 @@
+"""Finds the first pass that changed a module's results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hlopass.errors import HlopassError, ResultsDifferError
+from hlopass.ir import Module
+from hlopass.runtime._executable import Executable
+from hlopass.runtime.checking._check import compare, compile_afresh
+
+
+def check_each_pass(snapshots: Sequence[tuple[str, Module]], inputs: str | None) -> str:
+    """Compare the module after each pass with the first that can run: one with unbound sites cannot."""
+    reference: tuple[str, Executable] | None = None
+    arrays, checked = None, 0
+    for index, (name, module) in enumerate(snapshots):
+        try:
+            executable = compile_afresh(module)
+        except HlopassError as error:
+            if reference is None and index < len(snapshots) - 1:
+                continue
+            error.notes.append(f"--check could not run the module after '{name}' on the CPU")
+            raise
+        if reference is None:
+            reference = (
+                name if index == 0 else f"the module after '{name}', the first that can run",
+                executable,
+            )
+            arrays = executable._read_inputs(inputs) if inputs else None
+            continue
+        comparison = compare(reference[1], executable, arrays)
+        place, lines = (
+            module.error("").location,
+            [str(each) for each in comparison.results if not each.agrees or each.says_nothing],
+        )
+        if comparison.differs:
+            raise ResultsDifferError(
+                f"the pass '{name}' changed the results", place, lines or [str(comparison)]
+            )
+        if comparison.says_nothing:
+            raise HlopassError(
+                "the check says nothing", place, [*lines, "pass --inputs that keep the results finite"]
+            )
+        checked += 1
+    if reference is None or not checked:
+        raise snapshots[0][1].error(
+            "--check has nothing to compare: the module cannot run before its last pass"
+        )
+    return f"check: {checked} passes kept the results of {reference[0]}"

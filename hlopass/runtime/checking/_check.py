@@ -1,0 +1,148 @@
+"""Runs two modules on simulated devices, and compares their results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hlopass.compat import xla
+from hlopass.compiling import Buffer, artifact_for
+from hlopass.errors import HlopassError
+from hlopass.ir import Array, Module, dtype_named, require_module
+from hlopass.runtime._arrays import is_integer
+from hlopass.runtime._executable import Executable
+from hlopass.runtime._stacking import unstacked
+from hlopass.runtime.checking._adapter import Adapted
+from hlopass.runtime.checking._tolerances import ResultComparison, Tolerances
+from hlopass.runtime.devices import to_host
+from hlopass.targets import Target
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """It is true if every result agrees, and none says nothing."""
+
+    results: tuple[ResultComparison, ...] = ()
+    signature_difference: str | None = None
+
+    @property
+    def differs(self) -> bool:
+        return self.signature_difference is not None or not all(each.agrees for each in self.results)
+
+    @property
+    def says_nothing(self) -> bool:
+        return not self.differs and (not self.results or any(each.says_nothing for each in self.results))
+
+    def __bool__(self) -> bool:
+        return not self.differs and not self.says_nothing
+
+    def __str__(self) -> str:
+        return self.signature_difference or "\n".join(map(str, self.results)) or "the modules have no results"
+
+
+def check(
+    before: Module,
+    after: Module | Adapted,
+    inputs: Sequence[Any] | None = None,
+    *,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Comparison:
+    """Run both modules on simulated CPU devices, with `inputs` or with seeded random ones.
+
+    Integers must be equal. Floats must be within `atol + rtol * abs(before)`, where by default `rtol` suits
+    the dtype and `atol` the result's magnitudes. If a pass changed the signature, pass `after` as an
+    `Adapted`.
+    """
+    adapter, module = (after, after.module) if isinstance(after, Adapted) else (None, after)
+    old, new = compile_afresh(before), compile_afresh(module)
+    return compare(old, new, inputs, seed=seed, rtol=rtol, atol=atol, adapter=adapter)
+
+
+def compile_afresh(module: Module) -> Executable:
+    """Compile without the cache. With it, a fault in the hash would compare an executable with itself."""
+    require_module(module)
+    return Executable(artifact_for(module, Target("cpu"), cache=False), module.copy())
+
+
+def compare(
+    before: Executable,
+    after: Executable,
+    inputs: Sequence[Any] | None = None,
+    *,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    adapter: Adapted | None = None,
+) -> Comparison:
+    if adapter is None and (difference := _signature_difference(before, after)):
+        return Comparison(signature_difference=difference)
+    attempts = [inputs] if inputs is not None else _seeded_inputs(unstacked(before.report.arguments), seed)
+    for arrays in attempts:
+        copies = [_undonatable(array) for array in arrays]
+        old = to_host(before(*copies))
+        new = to_host(after(*(adapter.arguments(list(copies)) if adapter else copies)))
+        new = list(map(np.asarray, adapter.results(new))) if adapter else new
+        if difference := _type_difference(
+            "result", *([f"{each.dtype}{list(each.shape)}" for each in side] for side in (old, new))
+        ):
+            return Comparison(signature_difference=difference)
+        pairs = zip(old, new)
+        tolerances = Tolerances(rtol, atol, [each for each in copies if isinstance(each, np.ndarray)])
+        comparison = Comparison(tuple(tolerances.compare(index, *pair) for index, pair in enumerate(pairs)))
+        if not comparison.says_nothing:
+            break
+    return comparison
+
+
+def _undonatable(array: Any) -> Any:
+    """A JAX array that the first module consumed would be gone for the second."""
+    if not hasattr(array, "is_deleted"):
+        return array
+    return np.asarray(xla.key_data(array))
+
+
+def _signature_difference(before: Executable, after: Executable) -> str | None:
+    a, b = before.report, after.report
+    for kind, ours, theirs in (("arg", a.arguments, b.arguments), ("result", a.results, b.results)):
+        if difference := _type_difference(
+            kind, *([each.type for each in unstacked(side)] for side in (ours, theirs))
+        ):
+            return difference
+    return None
+
+
+def _type_difference(kind: str, old: Sequence[str], new: Sequence[str]) -> str | None:
+    if len(old) != len(new):
+        return f"the modules have {len(old)} and {len(new)} {kind}s"
+    return next((f"{kind} {index}: {x} vs {y}" for index, (x, y) in enumerate(zip(old, new)) if x != y), None)
+
+
+def _seeded_inputs(buffers: Sequence[Buffer], seed: int) -> Iterator[list[Array]]:
+    """First like a network's weights and data; then positive, for programs that take roots and logarithms."""
+    if seed < 0:
+        raise HlopassError("the seed must not be negative")
+    for positive in (False, True):
+        random = np.random.default_rng(seed)
+        yield [_random_array(random, buffer, positive=positive) for buffer in buffers]
+
+
+def _random_array(random: np.random.Generator, buffer: Buffer, *, positive: bool) -> Array:
+    dtype, shape = dtype_named(buffer.dtype), buffer.shape
+    if dtype == np.bool_ or is_integer(dtype):  # Small, so that they are valid indices and trip counts.
+        low, high = (0, 2) if dtype == np.bool_ else (1, 2) if positive else (0, 8)
+        return np.asarray(random.integers(low, high, shape)).astype(dtype)
+    fan_in = max(shape[-2:]) if len(shape) > 1 and 0 not in shape else 1
+    values: Array
+    if positive or not shape:
+        values = random.uniform(0.25, 1.0, shape) / fan_in
+    else:
+        values = random.standard_normal(shape, np.float32) / math.sqrt(fan_in)
+    return np.asarray(values + 1j * random.standard_normal(shape) if dtype.kind == "c" else values).astype(
+        dtype
+    )

@@ -1,0 +1,14 @@
+"""Loads an executable onto devices, places its arguments and calls it. It imports jax.
+
+It is not part of the public API.
+"""
+
+from hlopass.runtime.devices._agreement import from_each_process as from_each_process
+from hlopass.runtime.devices._agreement import from_first_process as from_first_process
+from hlopass.runtime.devices._agreement import others_arrive as others_arrive
+from hlopass.runtime.devices._agreement import spans_processes as spans_processes
+from hlopass.runtime.devices._agreement import with_unequal_replicas as with_unequal_replicas
+from hlopass.runtime.devices._processes import Cluster as Cluster
+from hlopass.runtime.devices._processes import is_readable_here as is_readable_here
+from hlopass.runtime.devices._processes import to_host as to_host
+from hlopass.runtime.devices._runtime import Runtime as Runtime

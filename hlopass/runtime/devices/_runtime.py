@@ -1,0 +1,133 @@
+"""Loads an executable onto CPUs, GPUs or TPUs, and calls it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hlopass.compat import xla
+from hlopass.compat.tracing import x64_enabled
+from hlopass.compiling import TOKEN, Artifact
+from hlopass.compiling.xla import describe_pod, devices_of, in_partition_order, pod_shape
+from hlopass.errors import HlopassError, SourceLocation
+from hlopass.ir import CallingConvention
+from hlopass.runtime.devices._slots import Slot
+from hlopass.runtime.devices._stacks import Stacking
+from hlopass.targets import Target
+
+
+class Runtime:
+    def __init__(self, artifact: Artifact, source: str, convention: CallingConvention) -> None:
+        self._convention = convention
+        report = artifact.report
+        self._place = SourceLocation(source)
+        self._platform = Target(report.target).platform
+        if any(buffer.dtype == TOKEN for buffer in (*report.arguments, *report.results)):
+            raise HlopassError(
+                "a module that takes or returns a token cannot be called with arrays", self._place
+            )
+        devices = in_partition_order(_assigned_devices(artifact, self._place), artifact.device_order)
+        settled = ([False] * len(buffers) for buffers in (report.arguments, report.results))
+        options = xla.Options(report.partitioner == "shardy", report.options, *settled)
+        try:
+            self._loaded = xla.deserialize(artifact.executable, devices, options)
+        except xla.XlaError as error:
+            raise HlopassError(f"cannot load the executable: {error}", self._place) from None
+        self._arguments = [
+            Slot(f"arg {index}", buffer, buffer.memory_kind, artifact, devices)
+            for index, buffer in enumerate(report.arguments)
+        ]
+        for slot, layout in zip(self._arguments, self._loaded.get_parameter_layouts()):
+            slot.layout = layout if len(slot.padded_shape) > 1 else None
+        is_regular = not any(slot.is_irregular for slot in self._arguments)
+        self._placing = Slot.place if is_regular else Slot.for_executable
+        kinds = xla.result_memory_kinds(self._loaded, len(report.results))
+        results = [
+            Slot(f"result {index}", buffer, kind, artifact, devices)
+            for index, (buffer, kind) in enumerate(zip(report.results, kinds, strict=True))
+        ]
+        self._handlers = [
+            xla.result_handler(slot.padded_shape, slot.dtype, slot.executable_sharding) for slot in results
+        ]
+        self._irregular = [(index, slot) for index, slot in enumerate(results) if slot.is_irregular]
+        self._stacking = Stacking(report.arguments, report.results)
+        self.dispatch = xla.native_dispatcher(self._loaded, self._call)
+        """It takes the arrays, and returns the results. Give what it raises to `failure`."""
+
+    def place(self, arrays: Sequence[Any], how: Callable[[Slot, Any], Any] = Slot.place) -> list[Any]:
+        arrays = self._of_the_entry(arrays)
+        if not self._stacking.is_stacked(arrays):
+            arrays = self._stacking.stack_arguments(arrays)
+        try:
+            return list(map(how, self._arguments, arrays))
+        except HlopassError as error:
+            error.location = self._place
+            raise
+
+    def failure(self, error: Exception, arrays: Sequence[Any]) -> HlopassError:
+        for slot, array in zip(self._arguments, arrays):
+            slot.require_live(array)
+        return HlopassError(f"the program failed: {error}", self._place)
+
+    def _call(self, arrays: Sequence[Any]) -> tuple[list[Any], bool]:
+        placed = self.place(arrays, self._placing)
+        results: list[Any] = self._loaded.execute_sharded(placed).consume_with_handlers(self._handlers)
+        for index, slot in self._irregular:
+            results[index] = slot.regular(results[index])
+        if self._stacking.has_stacked_results and not self._stacking.is_stacked(self._of_the_entry(arrays)):
+            with x64_enabled(True):
+                return self._stacking.unstack_results(results), False
+        is_as_given = len(placed) == len(arrays) and all(map(operator.is_, placed, map(xla.key_data, arrays)))
+        return results, is_as_given and not self._irregular
+
+    def _is_own_platform_index(self, array: Any) -> bool:
+        """A caller may still pass the argument that compiling made a constant."""
+        platforms = self._convention.platforms
+        return self._platform in platforms and np.array_equal(array, platforms.index(self._platform))
+
+    def _of_the_entry(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Leave out the arguments that only the exported function has. The rest may be stacked or not."""
+        counts = count, unstacked = len(self._arguments), self._stacking.argument_count
+        if len(arrays) in counts:
+            return arrays
+        if len(arrays) == self._convention.argument_count:
+            return [arrays[index] for index in self._convention.kept_arguments]
+        if len(arrays) - 1 in counts and self._is_own_platform_index(arrays[0]):
+            return arrays[1:]
+        also = f", or {unstacked} before stacking" if unstacked != count else ""
+        raise HlopassError(f"the executable takes {count} arguments{also}, not {len(arrays)}", self._place)
+
+
+def _assigned_devices(artifact: Artifact, place: SourceLocation) -> list[Any]:
+    report = artifact.report
+    compiled_for = Target(report.target, report.slices)
+    try:
+        devices = devices_of(compiled_for.attached, report.num_devices)
+    except HlopassError as error:
+        raise HlopassError(
+            f"cannot run an executable for {compiled_for}: {error.message}", place, error.notes
+        ) from None
+    by_id = {device.id: device for device in devices}
+    if devices[0].device_kind != report.device_kind or not by_id.keys() >= set(report.device_assignment):
+        raise HlopassError(
+            f"the executable is for {report.num_devices} x {report.device_kind} ({compiled_for}), "
+            f"and this machine has {len(devices)} x {devices[0].device_kind}, which do not match",
+            place,
+            ["compile the module again for this machine"],
+        )
+    if compiled_for.platform == "tpu":
+        wanted = (
+            describe_pod(report.slices, compiled_for.sides)
+            if compiled_for.is_offline
+            else artifact.environment
+        )
+        if wanted and wanted != pod_shape(devices):
+            raise HlopassError(
+                f"the executable is for a pod of {wanted} chips, and this one has {pod_shape(devices)}",
+                place,
+                ["compile the module again for this machine"],
+            )
+    return [by_id[id] for id in report.device_assignment]

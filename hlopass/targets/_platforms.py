@@ -1,0 +1,37 @@
+"""What differs between the compilers of the platforms."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Platform(NamedTuple):
+    attached: str
+    """The target that stands for its attached devices."""
+    own_calls: re.Pattern[str]
+    """The custom calls that no other platform's compiler knows."""
+    offline_environment: Mapping[str, str] = {}
+    """What a process needs in order to compile with no hardware."""
+
+
+PLATFORMS = {
+    "cpu": Platform("cpu", re.compile(r"lapack_.*|blas_.*|cpu_.*")),
+    "cuda": Platform(
+        "gpu",
+        re.compile(
+            r"cu(solver|blas|sparse|dnn)?_.*|__(gpu|cudnn|cublas)\$.*|mosaic_gpu.*|triton_kernel_call"
+        ),
+    ),
+    "tpu": Platform(
+        "tpu",
+        re.compile("tpu_custom_call"),
+        {
+            "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks a cloud metadata server what is attached.
+            "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+            "TPU_WORKER_HOSTNAMES": "localhost",
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        },
+    ),
+}

@@ -1,0 +1,132 @@
+"""Notices the first use that eager code makes of a tensor whose value is kept on the devices.
+
+A *watched* tensor has a subclass of its own class, whose `__torch_function__` fetches the value and gives the
+tensor its class back before the use goes ahead.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hlopass.compat import tensors
+from hlopass.torch.state._turns import turn, uninterrupted
+
+_WATCH, _OWN_CLASS = "_hlopass_watch", "_hlopass_own_class"
+_METADATA = frozenset(
+    """
+    __len__ _backward_hooks _post_accumulate_grad_hooks device dim dtype element_size get_device grad grad_fn
+    is_complex is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_mps is_nested is_quantized
+    is_sparse is_xla itemsize layout names nbytes ndim ndimension nelement numel register_hook
+    register_post_accumulate_grad_hook requires_grad requires_grad_ shape size
+    """.split()  # noqa: SIM905
+)
+_UNREADABLE = "this tensor's value is on the devices, and this read bypasses hlopass; call sync() first"
+
+
+@dataclass
+class Watch:
+    """What a watched tensor carries. Nothing here refers to the tensor, so both are freed at once."""
+
+    memory: Any
+    """An alias of the tensor, through which its value is written back."""
+    fetch: Callable[[], None]
+    holding: Any = None
+
+
+def _before_use(_class: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if reads_only_metadata(function):
+        with tensors.as_plain():
+            return function(*args, **(kwargs or {}))
+    with turn():
+        release(*_tensors_in((args, kwargs)))
+        return function(*args, **(kwargs or {}))
+
+
+def _before_saving(tensor: Any, protocol: int) -> Any:
+    with turn():
+        release(tensor)
+        return tensor.__reduce_ex__(protocol)
+
+
+def _before_copying(tensor: Any, memo: dict[int, Any]) -> Any:
+    with turn():
+        release(tensor)
+        return copy.deepcopy(tensor, memo)
+
+
+@functools.cache
+def _watching_class(own: type) -> type:
+    members = {
+        "__torch_function__": classmethod(_before_use),
+        # A parameter is saved and copied without any call to `__torch_function__`.
+        "__reduce_ex__": _before_saving,
+        "__deepcopy__": _before_copying,
+        "__module__": own.__module__,
+        _OWN_CLASS: own,
+    }
+    return type(own.__name__, (own,), members)
+
+
+def reads_only_metadata(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    is_property = name in ("__get__", "__set__")
+    return (getattr(function.__self__, "__name__", "") if is_property else name) in _METADATA
+
+
+def can_watch(tensor: Any) -> bool:
+    """Another subclass's handlers, another device's memory and other processes are beyond a watch."""
+    return tensors.is_ordinary(tensor) and not tensor.untyped_storage().is_shared()
+
+
+def watch_of(tensor: Any) -> Watch | None:
+    found: Watch | None = vars(tensor).get(_WATCH)
+    return found
+
+
+def watch(tensor: Any, fetch: Callable[[], None]) -> Watch:
+    made = vars(tensor)[_WATCH] = Watch(tensor.detach(), fetch)
+    tensor.__class__ = _watching_class(tensor.__class__)
+    return made
+
+
+def hide(tensor: Any) -> None:
+    """Take the outdated memory from a watched tensor, so that native code cannot read it unnoticed."""
+    with tensors.as_plain(), torch.inference_mode(tensor.is_inference()):
+        blank = torch.full((), math.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype)
+        tensor.data = blank.expand(tensor.shape)
+        tensors.refuse_reads(blank, _UNREADABLE)
+
+
+def release(*values: Any) -> None:
+    """Make the tensors ordinary ones with their current values."""
+    if watched := [each for each in values if hasattr(type(each), _OWN_CLASS)]:
+        uninterrupted(lambda: _release(watched))
+
+
+def _release(watched: list[Any]) -> None:
+    for tensor in watched:
+        if found := watch_of(tensor):
+            found.fetch()
+            with tensors.as_plain(), torch.inference_mode(tensor.is_inference()):
+                tensor.data = found.memory
+            del vars(tensor)[_WATCH]
+        tensor.__class__ = getattr(type(tensor), _OWN_CLASS, type(tensor))
+        if tensor.is_leaf:  # Autograd adds to a gradient without asking.
+            release(tensor.grad)
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, slice):
+        yield from _tensors_in((value.start, value.stop, value.step))
+    elif isinstance(value, tuple | list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(each)

@@ -1,0 +1,83 @@
+"""A module as a node of a live torch_xla graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch_xla import runtime
+
+from hlopass.analysis import Survey
+from hlopass.compat import mlir, pytorch
+from hlopass.errors import HlopassError
+from hlopass.ir import (
+    Module,
+    dtype_of,
+    leaf_types,
+    reporting_diagnostics,
+    require_module,
+    shape_of,
+    tensor_type,
+)
+from hlopass.passes.normalize_shardings import move_port_shardings_inside, normalize
+from hlopass.passes.splice import make_internal
+from hlopass.sharding import Style
+from hlopass.torch.xla._tensors import numpy_dtype, spare_operand, torch_dtype, without_gradient, xla_tensor
+
+
+class Computation:
+    """The module as HLO with GSPMD shardings, which is all that a live graph takes."""
+
+    def __init__(self, module: Module) -> None:
+        module = module.copy()
+        _require_devices(module, Survey(module).device_count)
+        normalize(module, Style.GSPMD)
+        move_port_shardings_inside(module)
+        main = module.main
+        make_internal(main)
+        main.attributes["sym_name"] = "main"
+        self._dtypes = [torch_dtype(dtype_of(type)) for type in leaf_types(main.type.results)]
+        taken = (torch_dtype(dtype_of(type)) for type in main.type.inputs)
+        pytorch.require_exact_dtypes([*self._dtypes, *taken] if main.inputs else None)
+        if not main.inputs:
+            main.add_input(tensor_type((), "float32", module.context))
+        module.run_native_passes("strip-debuginfo")
+        with reporting_diagnostics(module.context, module.source, "cannot convert to HLO: "):
+            proto = mlir.bytecode_to_hlo_proto(module._native_bytecode(), return_tuple=True)
+        self._computation = pytorch.computation_from_proto("hlopass", proto)
+
+    def __call__(self, tensors: list[Any]) -> list[Any]:
+        if not self._dtypes:
+            return []
+        return pytorch.call_computation(self._computation, tensors or [spare_operand()], self._dtypes)
+
+
+def _require_devices(module: Module, count: int) -> None:
+    available = runtime.global_runtime_device_count() if runtime.is_spmd() else 1
+    if count not in (1, available):
+        hint = [] if runtime.is_spmd() else ["torch_xla.runtime.use_spmd() lets one graph span all devices"]
+        raise module.error(f"this is for {count} devices, but torch_xla's graphs span {available}", *hint)
+
+
+def as_function(module: Module) -> Callable[..., Any]:
+    """A function of XLA tensors that adds `module` to their graph. It has no gradient."""
+    require_module(module)
+    if module.nested_modules:
+        raise module.error("the module's kernels are not spliced in yet", "run the bridge pipeline first")
+    computation = Computation(module)
+    expected = [
+        (f"{port} ({port.name})" if port.name else str(port), shape_of(port.type), dtype_of(port.type))
+        for port in module.main.inputs
+    ]
+
+    def call(*tensors: Any) -> Any:
+        if len(tensors) != len(expected):
+            raise HlopassError(f"the module takes {len(expected)} arguments, not {len(tensors)}")
+        plain = [xla_tensor(tensor, label) for tensor, (label, *_) in zip(tensors, expected)]
+        for tensor, (label, shape, dtype) in zip(plain, expected):
+            if (tuple(tensor.shape), given := numpy_dtype(tensor.dtype)) != (shape, dtype):
+                raise HlopassError(f"{label} must be {dtype}{list(shape)}, not {given}{list(tensor.shape)}")
+        results = without_gradient("a module", computation, plain)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return call

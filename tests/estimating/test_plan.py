@@ -1,0 +1,77 @@
+"""`hlopass plan` with the real TPU compiler, on steps that are large only in their shapes."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import hlopass
+from hlopass.estimating import Plan, Search
+from support import cli
+
+MESH = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+
+
+def training_step(width, rows=4096, dtype="bfloat16"):
+    def loss(weights, x):
+        for up, down in weights:
+            x = x + jnp.tanh(x @ up) @ down
+        return x.sum()
+
+    def step(weights, x):
+        return jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights, x))
+
+    def array(shape, *spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(MESH, jax.P(*spec)))
+
+    layer = (array((width, 2 * width), "data", "model"), array((2 * width, width), "model", "data"))
+    return hlopass.jax.export(step, ([layer] * 4, array((2, rows, width), "data")), donate=0)
+
+
+def search(module, *targets):
+    return Search(module, list(map(hlopass.Target.parse, targets)))
+
+
+def test_arithmetic_rules_out_meshes_and_pods_share_the_rest():
+    found = search(training_step(1 << 16), "v5e:2x2", "v5e:4x4", "v6e:4x4")
+    assert [(each.sizes, len(each.targets)) for each in found.sizings] == [
+        ({"data": 2, "model": 8}, 2),
+        ({"data": 1, "model": 16}, 2),
+    ]
+    reasons = {(each.target, *each.mesh.values()): each.reason for each in found.ruled_out}
+    assert reasons["v5e:2x2", 2, 2] == "the arguments alone take 32.50 GiB on each chip"
+    assert reasons["v6e:4x4", 4, 4] == "4 devices cannot share a dimension of 2 equally"
+
+
+def test_a_resized_module_computes_the_same():
+    module = training_step(8, rows=2, dtype="float32")
+    resized = hlopass.run(module, "resize-mesh{sizes=model=4}")
+    assert hlopass.compile(resized, cache=False).report.num_devices == 8
+    assert hlopass.check(module, resized)
+
+
+@pytest.mark.libtpu
+def test_each_row_is_the_estimate_of_its_pipeline():
+    module = training_step(1024, rows=8192)
+    found = search(module, "v5e:2x2")
+    best, other = Plan.of(found.judge(found.sizings[0])).candidates
+    assert "rematerialize.budget" in best.pipeline
+    assert best.step_seconds < other.step_seconds
+    estimate = hlopass.estimate(hlopass.run(module, best.pipeline), best.target)
+    assert (estimate.cache, estimate.peak_bytes, estimate.step_seconds) == (
+        "hit",
+        best.peak_bytes,
+        best.step_seconds,
+    )
+
+
+@pytest.mark.libtpu
+def test_when_nothing_fits_it_names_the_nearest(tmp_path):
+    training_step(1 << 16).save(tmp_path / "in.mlir")
+    command = ["plan", tmp_path / "in.mlir", "--target", "v5e:1x1", "--target", "v5e:2x2"]
+    text, data = cli(*command), cli(*command, "--json")
+    [nearest] = json.loads(data.out)["candidates"]
+    assert (text.status, data.status, nearest["fits"], nearest["target"]) == (1, 1, False, "v5e:2x2")
+    assert "nothing fits; the nearest" in text.out
+    assert "the arguments alone take" in text.out
