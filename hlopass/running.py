@@ -88,7 +88,9 @@ def _with_implied_passes(passes: list[Pass], settings: Context) -> list[Pass]:
         "splice": bool(settings.kernels),
     }
     after = {
-        "normalize-shardings": bool(settings.style or (settings.requested_mesh and "splice" not in present))
+        "lower-attention": "raise-attention" not in present
+        and any(name.startswith("hlopass.attention") for name in settings.kernels),
+        "normalize-shardings": bool(settings.style or (settings.requested_mesh and "splice" not in present)),
     }
     first, last = (
         build_built_in(

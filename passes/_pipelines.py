@@ -39,7 +39,8 @@ register_pipeline(
         # The passes below look at one function.
         "inline",
         # It goes before recomputing, which would give it a second forward pass to find.
-        "raise-attention",
+        "raise-attention{lower=false}",
+        "lower-attention",
         "rematerialize",
         "roll-layers{stack-arguments recompute=false}",
         # These two take time for each op, and the rolled module has far fewer.

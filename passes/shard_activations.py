@@ -3,13 +3,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from hlopass.analysis import Role, Roles, Shardings, batch_shardings
+from hlopass.analysis import Role, Roles, Shardings, Step, Trait, batch_shardings, ops_with
 from hlopass.ir import Module
 from hlopass.pipeline import Context, Pass
 from hlopass.sharding import Dim, Sharding, Style, has_sharding, is_constraint, set_shardings
 
 # Pinning these is enough, since it is only here that a weight's sharding meets an activation's.
-_READING_WEIGHTS = ("stablehlo.convolution", "stablehlo.dot_general", "stablehlo.gather")
+_READING_WEIGHTS = (*ops_with(Trait.MATMUL), "stablehlo.gather")
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class ShardActivations(Pass):
             context.remark(module.op, "pinned nothing, because no data argument is sharded")
             return False
         axes = {axis for sharding in batches.values() for dim in sharding.dims for axis in dim.axes}
-        roles, probe = Roles.of(module), _with_only_data_sharded(module)
+        step, probe = Step.of(module), _with_only_data_sharded(module)
         shardings, pins = Shardings(probe), []
         for op, twin in zip(module.find(*_READING_WEIGHTS), probe.find(*_READING_WEIGHTS), strict=True):
             found = shardings[twin.result]
-            if not found or not roles.depends_on_data(op.result):
+            if not found or not step.depends_on(op.result, Role.DATA):
                 continue
             dims = [tuple(itertools.takewhile(axes.__contains__, dim.axes)) for dim in found.dims]
             if has_sharding(op) or any(map(is_constraint, op.result.users)):

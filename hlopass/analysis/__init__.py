@@ -5,11 +5,11 @@ is edited. An analysis that you keep across edits is a snapshot of the module as
 """
 
 from hlopass.analysis._analysis import Analysis
-from hlopass.analysis._batch import batch_shardings
 from hlopass.analysis._calls import Calls
 from hlopass.analysis._constants import Constants
 from hlopass.analysis._dataflow import Body, Dataflow
 from hlopass.analysis._digests import ElidedConstantError as ElidedConstantError
+from hlopass.analysis._dimensions import Dimension, Dimensions, Treatment
 from hlopass.analysis._effects import Effects
 from hlopass.analysis._equal_ops import EqualOps
 from hlopass.analysis._host_values import HostValues
@@ -18,6 +18,7 @@ from hlopass.analysis._labels import Field as Field
 from hlopass.analysis._labels import Label as Label
 from hlopass.analysis._labels import Labels as Labels
 from hlopass.analysis._labels import text_field as text_field
+from hlopass.analysis._layers import Layer
 from hlopass.analysis._merkle import ARGUMENT as ARGUMENT
 from hlopass.analysis._merkle import FUNCTION as FUNCTION
 from hlopass.analysis._merkle import PROJECTION as PROJECTION
@@ -26,26 +27,40 @@ from hlopass.analysis._merkle import START as START
 from hlopass.analysis._merkle import GraphBuilder as GraphBuilder
 from hlopass.analysis._merkle import Node as Node
 from hlopass.analysis._partial_sums import PartialSums
+from hlopass.analysis._phases import Phase
 from hlopass.analysis._propagation import Shardings
-from hlopass.analysis._roles import Role, Roles
+from hlopass.analysis._roles import Certainty, Fact, Role, Roles, batch_shardings
 from hlopass.analysis._scopes import ManualScopes
+from hlopass.analysis._step import Step
 from hlopass.analysis._survey import Survey
+from hlopass.analysis._traits import Trait, ops_with, result_dimensions
 
 __all__ = [
     "Analysis",
     "Body",
     "Calls",
+    "Certainty",
     "Constants",
     "Dataflow",
+    "Dimension",
+    "Dimensions",
     "Effects",
     "EqualOps",
+    "Fact",
     "HostValues",
+    "Layer",
     "ManualScopes",
     "OpIndex",
     "PartialSums",
+    "Phase",
     "Role",
     "Roles",
     "Shardings",
+    "Step",
     "Survey",
+    "Trait",
+    "Treatment",
     "batch_shardings",
+    "ops_with",
+    "result_dimensions",
 ]

@@ -5,33 +5,10 @@ from __future__ import annotations
 from jaxlib.mlir import ir
 
 from hlopass.analysis._analysis import Analysis
+from hlopass.analysis._traits import Trait, ops_with
 from hlopass.ir import Module, Op, may_refer_to_functions, referenced_symbols, walk
 
-_PURE_STABLEHLO = """
-    abs add after_all all_gather all_reduce all_to_all and atan2 batch_norm_grad batch_norm_inference
-    batch_norm_training bitcast_convert broadcast broadcast_in_dim case cbrt ceil cholesky clamp
-    collective_broadcast collective_permute compare complex composite concatenate constant convert
-    convolution cosine count_leading_zeros create_token divide dot dot_general dynamic_broadcast_in_dim
-    dynamic_conv dynamic_gather dynamic_iota dynamic_pad dynamic_reshape dynamic_slice dynamic_update_slice
-    einsum exp2 exponential exponential_minus_one fft floor fma gather get_dimension_size get_tuple_element
-    if imag iota is_finite log log2 log_plus_one logistic map maximum minimum multiply negate not
-    optimization_barrier or pad partition_id popcnt power real real_dynamic_slice reduce reduce_precision
-    reduce_scatter reduce_window remainder replica_id reshape return reverse rng_bit_generator
-    round_nearest_afz round_nearest_even rsqrt scatter select select_and_scatter set_dimension_size
-    shift_left shift_right_arithmetic shift_right_logical sign sine slice sort sqrt subtract tan tanh
-    torch_index_select transpose triangular_solve tuple unary_einsum uniform_dequantize uniform_quantize
-    while xor
-"""
-_PURE_SHARDY = (
-    "constant manual_computation named_computation propagation_barrier reshard return sharding_constraint"
-)
-_PURE = frozenset(
-    [
-        *(f"stablehlo.{name}" for name in _PURE_STABLEHLO.split()),
-        *(f"sdy.{name}" for name in _PURE_SHARDY.split()),
-        *("func.call", "func.func", "func.return"),
-    ]
-)
+_PURE = ops_with(Trait.PURE)
 
 
 def has_own_effect(op: ir.Operation) -> bool:

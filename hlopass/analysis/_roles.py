@@ -1,21 +1,22 @@
-"""Tells a model's weights from its data and its optimizer's state, by how the program uses them."""
+"""Tells a model's weights from its data and its optimizer's state."""
 
 from __future__ import annotations
 
 import enum
-import itertools
 import math
-import re
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Generic, NamedTuple, TypeVar
 
 from hlopass.analysis._analysis import Analysis
-from hlopass.analysis._dataflow import Dataflow
-from hlopass.ir import PALLAS_TARGET, Module, Op, Port, Value, dtype_name_of, has_dtype, is_static, shape_of
+from hlopass.analysis._dimensions import Dimension, Dimensions, Treatment
+from hlopass.analysis._traits import Trait, ops_with
+from hlopass.analysis._value_graph import Site, ValueGraph, nearest
+from hlopass.errors import unknown_name
+from hlopass.ir import ROLE, Module, Port, Value, dtype_name_of, has_dtype, is_static, item_size, shape_of
+from hlopass.sharding import Sharding, sharding_of
 
-_MATMULS = ("stablehlo.convolution", "stablehlo.dot", "stablehlo.dot_general")
-_WEIGHT_NAME = re.compile(r"weight|bias|param|kernel", re.IGNORECASE)
+T = TypeVar("T")
 
 
 class Role(enum.StrEnum):
@@ -25,193 +26,238 @@ class Role(enum.StrEnum):
     OTHER = "other"
 
 
-class Roles(Analysis):
-    """`roles[port]` is the role of an argument of the entry. It is a judgement, so no result may depend on
-    it.
+class Certainty(enum.StrEnum):
+    GIVEN = "given"
+    """A front end or the user wrote it into the module."""
+    PROVED = "proved"
+    """It follows from the dataflow, and from what was given."""
+    GUESSED = "guessed"
+    """A pass may let it cost speed or memory, but never a result."""
 
-    - Optimizer state is updated, is shaped as a weight, and reaches no matmul.
-    - Data is an array of integers, or what a matmul first reads as its left operand.
-    - Any other array is a weight, and so is one that is donated or is named as a weight.
-    """
+
+class Fact(NamedTuple, Generic[T]):
+    value: T
+    certainty: Certainty
+
+
+class Roles(Analysis):
+    """`roles[port]` is the role of an argument of the entry. `Step` also says how certain that is."""
 
     def __init__(self, module: Module) -> None:
         super().__init__(module)
-        self._flows = {each.symbol: Dataflow.of(each) for each in module.functions if each.has_body}
-        sizes = (len(flow.producers) for flow in self._flows.values())
-        # The values of all functions are numbered in one sequence.
-        *starts, count = itertools.accumulate(sizes, initial=0)
-        self._starts = dict(zip(self._flows, starts))
-        self._sources: list[list[int]] = [[] for _ in range(count)]
-        self._is_reworked = [False] * count
-        self._matmul_operands: list[list[int]] = []
-        for symbol, flow in self._flows.items():
-            self._link(flow, self._starts[symbol])
-        self._before_matmul = _reached(itertools.chain(*self._matmul_operands), self._sources)
+        self._graph = graph = ValueGraph.of(module)
+        self._before_matmul = graph.before(each for site in graph.matmuls for each in site.operands)
         self._ports = module.main.inputs
-        with module.main.batch():  # So that each port's attributes are fetched once.
-            self._roles = self._judge()
         self._nearest: dict[tuple[int, ...] | None, dict[int, int]] = {}
+        with module.main.batch():  # So that each port's attributes are fetched once.
+            self._facts = {port.index: fact for port in self._ports if (fact := self._evident(port))}
+        self._after_data = graph.after(self._arguments(Role.DATA))
+        self._judge_matmul_operands()
+        self._judge_the_rest()
 
     def __getitem__(self, port: Port) -> Role:
-        return self._roles[port.index]
+        return self._facts[port.index].value
 
     def depends_on_data(self, value: Value) -> bool:
-        return self._number(value) in self._after_data
+        return self._graph.number_of(value) in self._after_data
 
     def feeds_a_matmul(self, value: Value) -> bool:
         """Whether a matmul, a convolution or a Pallas kernel depends on the value."""
-        return self._number(value) in self._before_matmul
+        return self._graph.number_of(value) in self._before_matmul
 
     def nearest_weight(self, value: Value, among: Iterable[Port] | None = None) -> Port | None:
         """Return the weight, or the one of `among`, that is the fewest ops away, upstream or downstream."""
-        start = self._starts[self.module.main.symbol]
-        chosen = None if among is None else tuple(start + port.index for port in among)
+        chosen = None if among is None else tuple(port.index for port in among)
         if chosen not in self._nearest:
-            self._nearest[chosen] = _reached(chosen or self._arguments(Role.WEIGHT), self._neighbours)
-        found = self._nearest[chosen].get(self._number(value))
-        return None if found is None else self._ports[found - start]
+            self._nearest[chosen] = nearest(chosen or self._arguments(Role.WEIGHT), self._neighbours)
+        found = self._nearest[chosen].get(self._graph.number_of(value))
+        return None if found is None else self._ports[found]
 
-    def _link(self, flow: Dataflow, start: int) -> None:
-        def link(
-            sources: Iterable[int],
-            targets: Iterable[int],
-            source_start: int = start,
-            target_start: int = start,
-        ) -> None:
-            for source, target in zip(sources, targets):
-                self._sources[target_start + target].append(source_start + source)
+    def _evident(self, port: Port) -> Fact[Role] | None:
+        """Return the role of an argument that does not have to be told from the data by its matmuls."""
+        if given := _given(port):
+            return Fact(given, Certainty.GIVEN)
+        if not has_dtype(port.type) or not (self._graph.targets[port.index] or port.value.is_used):
+            return Fact(Role.OTHER, Certainty.PROVED)
+        shape, is_donated = shape_of(port.type), port.is_donated
+        is_updated = is_donated or (not _holds_indices(port) and port.type in self._returned)
+        is_like_a_weight = self._graph.matmuls and (not shape or shape in self._multiplied_shapes)
+        if port.index not in self._before_matmul and is_updated and is_like_a_weight:
+            return Fact(Role.OPTIMIZER_STATE, Certainty.GUESSED)
+        if not shape:
+            return Fact(Role.OTHER, Certainty.GUESSED)
+        if _holds_indices(port) or not (self._graph.matmuls or is_donated):
+            return Fact(Role.DATA, Certainty.GUESSED)
+        return Fact(Role.WEIGHT, Certainty.GUESSED) if is_donated else None
 
-        nodes = zip(flow.ops, flow.names, flow.operands, flow.results, flow.regions)
-        for op, name, operands, results, bodies in nodes:
-            if name == "func.call" and (callee := self._flows.get(symbol := str(op.target))):
-                link(operands, callee.body.arguments, target_start=self._starts[symbol])
-                link(callee.operands[callee.body.nodes[-1]], results, source_start=self._starts[symbol])
-            elif name == "stablehlo.while":
-                for sources in (operands, flow.operands[bodies[1].nodes[-1]]):
-                    link(sources, bodies[1].arguments)
-                link(bodies[1].arguments, results)
-            elif name in ("sdy.manual_computation", "stablehlo.case", "stablehlo.if"):
-                for body in bodies:
-                    link(operands, body.arguments)
-                    link(flow.operands[body.nodes[-1]], results)
-            elif name == "stablehlo.optimization_barrier":
-                link(operands, results)
-            else:
-                is_matmul = name in _MATMULS or (
-                    name == "stablehlo.custom_call" and op.target == PALLAS_TARGET
-                )
-                sources = [start + each for each in operands] if start else operands
-                self._matmul_operands += [sources] * is_matmul
-                is_reworked = is_matmul or name == "stablehlo.gather" or _repeats(op, name)
-                for result in results:
-                    self._sources[start + result] += sources
-                    self._is_reworked[start + result] = is_reworked
+    def _judge_matmul_operands(self) -> None:
+        """The first matmul that reads an argument decides, since the forward pass comes first."""
+        for position, site in enumerate(self._graph.matmuls):
+            if len(self._facts) == len(self._ports):
+                return
+            if site.name not in ops_with(Trait.MATMUL):
+                continue
+            operands = site.operands[:2]
+            sides = [self._read_whole_by(each) for each in operands]
+            unknown = [[each for each in side if each not in self._facts] for side in sides]
+            has_data = [each in self._after_data for each in operands]
+            if not any(has_data) and (data := self._data_side(position, sides, unknown)) is not None:
+                self._assign(unknown[data], Role.DATA)
+                has_data[data] = True
+            for side in (0, 1):
+                self._assign(unknown[side] if has_data[1 - side] and not has_data[side] else (), Role.WEIGHT)
 
-    def _judge(self) -> list[Role]:
-        start, sides = self._starts.get(self.module.main.symbol, 0), self._first_sides()
-        returned = set(map(str, self.module.main.type.results))
-        used = {str(_shape(port)) for port in self._ports if start + port.index in self._before_matmul}
+    def _read_whole_by(self, operand: int) -> list[int]:
+        """Return the arguments that reach a value with no matmul, lookup or repetition in between."""
+        seen, pending = {operand}, [operand]
+        while pending:
+            value = pending.pop()
+            if value not in self._after_data and not _reworks(self._graph.producer(value)):
+                pending += set(self._graph.sources[value]) - seen
+                seen.update(self._graph.sources[value])
+        return [each for each in seen if each < len(self._ports)]
 
-        def role(port: Port) -> Role:
-            if not has_dtype(port.type):
-                return Role.OTHER
-            is_float, shape = "float" in dtype_name_of(port.type), _shape(port)
-            is_updated = port.is_donated or (is_float and str(port.type) in returned)
-            if (
-                start + port.index not in self._before_matmul
-                and used
-                and is_updated
-                and (not shape or str(shape) in used)
-            ):
-                return Role.OPTIMIZER_STATE
-            if not shape:
-                return Role.OTHER
-            if _looks_like_a_weight(port):
-                return Role.WEIGHT
-            return (
-                Role.DATA if not is_float or not used or sides.get(start + port.index) == 0 else Role.WEIGHT
+    def _data_side(self, position: int, sides: list[list[int]], unknown: list[list[int]]) -> int | None:
+        """Choose the operand that holds the data, in a matmul that is the first to read any."""
+        site, has_weights = self._graph.matmuls[position], [len(each) for each in sides]
+        if not all(unknown):
+            chosen = next((side for side in (0, 1) if unknown[side]), None)
+            return chosen if chosen is not None and has_weights[1 - chosen] else None
+        if site.name == "stablehlo.convolution":  # Its definition says which operand is the kernel.
+            return 0
+        # A weight's features are summed over by the next layer, and the batch goes on.
+        is_summed = self._summed_by_next_layer(position, {*sides[0], *sides[1]})
+        values = list(map(self._graph.value, site.operands[:2]))
+        return min(
+            (0, 1),
+            key=lambda side: (is_summed[side], values[side].type in self._returned, -len(values[side].shape)),
+        )
+
+    def _summed_by_next_layer(self, position: int, arguments: set[int]) -> list[bool]:
+        site, *later = self._graph.matmuls[position:]
+        product = self._graph.after(site.results)
+        # A matmul that reads one of the two arguments again belongs to the backward pass.
+        following = (
+            each
+            for each in later
+            if not product.isdisjoint(each.operands)
+            and all(arguments.isdisjoint(self._read_whole_by(one)) for one in set(each.operands) - product)
+        )
+        if (reader := next(following, None)) is None or not (dimensions := self._dimensions):
+            return [False, False]
+        own, other = ({*_joined(dimensions, each)} for each in site.op.operands[:2])
+        return [
+            any(dimensions.treatment(reader.op, each) is Treatment.REDUCED for each in free)
+            for free in (own - other, other - own)
+        ]
+
+    def _judge_the_rest(self) -> None:
+        """What is left is data if it has the batch, as labels and masks do, and is otherwise a weight."""
+        rest = [port for port in self._ports if port.index not in self._facts]
+        shaped = [port for port in rest if self._could_have_the_batch(port)]
+        if shaped and (dimensions := self._dimensions):
+            self._assign(
+                [port.index for port in shaped if self._batch in _joined(dimensions, port.value)], Role.DATA
             )
+        self._assign((port.index for port in rest if port.index not in self._facts), Role.WEIGHT)
 
-        return list(map(role, self._ports))
+    def _could_have_the_batch(self, port: Port) -> bool:
+        """This spares most models the analysis of their dimensions."""
+        shapes = (shape_of(self._ports[each].type) for each in self._arguments(Role.DATA))
+        return any(size != 1 and size in shape_of(port.type) for shape in shapes for size in shape[:2])
 
-    def _first_sides(self) -> dict[int, int]:
-        """For each value, say which operand it is of the first matmul that reads it whole."""
-        sides: dict[int, int] = {}
-        for operands in self._matmul_operands:
-            for side, operand in enumerate(operands):
-                pending = [operand]
-                while pending:
-                    if (value := pending.pop()) not in sides:
-                        sides[value] = side
-                        pending += [] if self._is_reworked[value] else self._sources[value]
-        return sides
+    @cached_property
+    def _batch(self) -> Dimension | None:
+        """It is the data's first dimension that the first matmul of data keeps."""
+        if not (dimensions := self._dimensions):
+            return None
+        first = next(
+            (each for each in self._graph.matmuls if not self._after_data.isdisjoint(each.operands)), None
+        )
+        found = (
+            each
+            for index in self._arguments(Role.DATA)
+            for each in _joined(dimensions, self._ports[index].value)
+        )
+        return next(
+            (
+                each
+                for each in found
+                if not first or dimensions.treatment(first.op, each) is not Treatment.REDUCED
+            ),
+            None,
+        )
 
-    def _number(self, value: Value) -> int:
-        symbol = value.region.op.function.symbol
-        number = self._flows[symbol].number_of(value)
-        return -1 if number is None else self._starts[symbol] + number
+    @cached_property
+    def _dimensions(self) -> Dimensions | None:
+        is_static_throughout = all(
+            is_static(port.type) or not hasattr(port.type, "shape") for port in self._ports
+        )
+        return Dimensions.of(self.module) if is_static_throughout else None
+
+    def _assign(self, arguments: Iterable[int], role: Role) -> None:
+        chosen = list(arguments)
+        self._facts |= dict.fromkeys(chosen, Fact(role, Certainty.GUESSED))
+        self._graph.after(chosen if role is Role.DATA else (), self._after_data)
 
     def _arguments(self, role: Role) -> list[int]:
-        start = self._starts[self.module.main.symbol]
-        return [start + index for index, each in enumerate(self._roles) if each is role]
+        return sorted(index for index, fact in self._facts.items() if fact.value is role)
 
     @cached_property
-    def _targets(self) -> list[list[int]]:
-        targets: list[list[int]] = [[] for _ in self._sources]
-        for value, sources in enumerate(self._sources):
-            for source in sources:
-                targets[source].append(value)
-        return targets
+    def _returned(self) -> set[object]:
+        return set(self.module.main.type.results)
 
     @cached_property
-    def _after_data(self) -> dict[int, int]:
-        return _reached(self._arguments(Role.DATA), self._targets)
+    def _multiplied_shapes(self) -> set[tuple[int, ...]]:
+        ports = (port for port in self._ports if port.index in self._before_matmul and is_static(port.type))
+        return {shape_of(port.type) for port in ports}
 
     @cached_property
     def _neighbours(self) -> list[list[int]]:
         """A constant is shared by all layers, so no path leads on from one."""
+        graph = self._graph
         neighbours = [
-            [*sources, *targets] if sources else [] for sources, targets in zip(self._sources, self._targets)
+            [*sources, *targets] if sources else [] for sources, targets in zip(graph.sources, graph.targets)
         ]
         for weight in self._arguments(Role.WEIGHT):
-            neighbours[weight] = self._targets[weight]
+            neighbours[weight] = graph.targets[weight]
         return neighbours
 
 
-def is_data(port: Port) -> bool:
-    """Say whether an argument's role is that of data.
+def batch_shardings(module: Module) -> dict[Port, Sharding]:
+    """Return the entry's data arguments that are split over some axis, each with its sharding."""
 
-    Most show it themselves, which saves reading the ops.
-    """
-    if not has_dtype(port.type) or not _shape(port) or _looks_like_a_weight(port):
-        return False
-    is_plain_integer = "float" not in dtype_name_of(port.type) and not port.is_donated
-    return is_plain_integer or Roles.of(port.function.module)[port] is Role.DATA
+    def is_data(port: Port) -> bool:
+        """Most arguments show it themselves, which saves reading the ops."""
+        if given := _given(port):
+            return given is Role.DATA
+        if not has_dtype(port.type) or port.is_donated:
+            return has_dtype(port.type) and _holds_indices(port) and Roles.of(module)[port] is Role.DATA
+        return _holds_indices(port) or Roles.of(module)[port] is Role.DATA
 
-
-def _looks_like_a_weight(port: Port) -> bool:
-    is_updated = port.is_donated and "float" in dtype_name_of(port.type)
-    return is_updated or _WEIGHT_NAME.search(port.name or "") is not None
-
-
-def _reached(starts: Iterable[int], edges: Sequence[Sequence[int]]) -> dict[int, int]:
-    """Return each value that the edges lead to, with the start that is nearest to it."""
-    origins = {start: start for start in starts}
-    pending = deque(origins)
-    while pending:
-        value = pending.popleft()
-        for other in edges[value]:
-            if other not in origins:
-                origins[other] = origins[value]
-                pending.append(other)
-    return origins
+    with module.main.batch():  # So that each port's attributes are fetched once.
+        written = {port: sharding_of(port) for port in module.main.inputs}
+        split = {port: each for port, each in written.items() if each and max(each.tiles, default=1) > 1}
+        return {port: sharding for port, sharding in split.items() if is_data(port)}
 
 
-def _repeats(op: Op, name: str) -> bool:
-    if name != "stablehlo.broadcast_in_dim":
-        return False
-    return math.prod(op.raw.operands[0].type.shape) != math.prod(op.raw.result.type.shape)
+def _given(port: Port) -> Role | None:
+    if (name := port.attributes.get(ROLE)) is not None and name not in list(Role):
+        raise port.error(f"{port}: {unknown_name('role', str(name), Role).message}")
+    return None if name is None else Role(name)
 
 
-def _shape(port: Port) -> tuple[int, ...]:
-    return shape_of(port.type) if is_static(port.type) else ()
+def _holds_indices(port: Port) -> bool:
+    """Integers of a byte or less may as well be quantized weights."""
+    name = dtype_name_of(port.type)
+    return name == "bool" or ("int" in name and item_size(name) > 1)
+
+
+def _joined(dimensions: Dimensions, value: Value) -> list[Dimension]:
+    return [each for parts in dimensions[value] for each in parts]
+
+
+def _reworks(site: Site | None) -> bool:
+    if site is None or site.name != "stablehlo.broadcast_in_dim":
+        return site is not None and (site.name == "stablehlo.gather" or site.name in ops_with(Trait.MATMUL))
+    return math.prod(site.op.operand_types[0].shape) != math.prod(site.op.result_types[0].shape)

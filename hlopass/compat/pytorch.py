@@ -21,6 +21,7 @@ from hlopass.errors import HlopassError
 __all__ = ["pytree"]
 CHILDREN = "_modules"
 """The attribute in which a module keeps its submodules."""
+TENSOR_TABLES = ("_parameters", "_buffers")
 _TAG = "__hlopass_"
 _NARROWING_SETTINGS = {
     "XLA_USE_BF16": {torch.float32, torch.float64},

@@ -11,6 +11,8 @@ from torch.optim import optimizer
 
 as_plain = torch._C.DisableTorchFunction
 """Within it, neither a subclass nor a mode sees the calls into PyTorch."""
+call_plainly = torch._C._disabled_torch_function_impl
+"""It does the same for one call, in native code, and so leaves no gap for a signal handler."""
 
 
 def is_ordinary(tensor: Any) -> bool:

@@ -48,7 +48,9 @@ from hlopass.ir._port import DONOR as DONOR
 from hlopass.ir._port import MEMORY_KIND as MEMORY_KIND
 from hlopass.ir._port import NAME as NAME
 from hlopass.ir._port import NAME_ATTRIBUTES as NAME_ATTRIBUTES
+from hlopass.ir._port import PHASE as PHASE
 from hlopass.ir._port import PLACEMENT as PLACEMENT
+from hlopass.ir._port import ROLE as ROLE
 from hlopass.ir._port import STACKED_FROM as STACKED_FROM
 from hlopass.ir._port import Port
 from hlopass.ir._references import MAY_REFER as MAY_REFER

@@ -22,6 +22,8 @@ PLACEMENT = "_xla_buffer_placement"
 ALIASED_OUTPUT = "tf.aliasing_output"
 DONOR = "jax.buffer_donor"
 ALIASES = "mhlo.input_output_alias"
+# These say what an argument, a result or an op is in a training step. They do not bear on the executable.
+ROLE, PHASE = "hlopass.role", "hlopass.phase"
 STACKED_FROM = "hlopass.stacked_from"
 
 Row = dict[str, ir.Attribute]

@@ -28,6 +28,9 @@ class Block(AbstractContextManager[None]):
         self._entered.pop().__exit__(*details)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        if inspect.isclass(function):
+            raise TypeError("only a function can be decorated; decorate the class's methods")
+
         def call(*args: Any, **kwargs: Any) -> Any:
             with self._make():
                 returned = function(*args, **kwargs)

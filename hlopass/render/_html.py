@@ -51,7 +51,7 @@ def write_page(path: str, summary: Summary, report: Report | None, estimate: Est
 def render_page(summary: Summary, report: Report | None, estimate: Estimate | None = None) -> str:
     script = Path(__file__).with_name("sorting.js").read_text()
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("hlopass.inspection", "."),
+        loader=jinja2.PackageLoader("hlopass.render", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )

@@ -18,7 +18,7 @@ from hlopass.passes.normalize_shardings import normalize
 from hlopass.sharding import Style
 from hlopass.torch._donation import keep_state_in_place
 from hlopass.torch._globs import Spec, shard_inputs
-from hlopass.torch.state import State, turn
+from hlopass.torch.state import State, postponing_signals, turn
 from hlopass.torch.xla import (
     Call,
     Input,
@@ -94,6 +94,7 @@ def export_call(call: Call, mesh: Any, globs: Mapping[str, Spec], platform: str)
         *(each.tensor for each in call.state.entries()),
     ]
     with (
+        postponing_signals(),
         recording.active(),
         protecting_live_tensors(given, call.state.optimizers),
         places.recording(),

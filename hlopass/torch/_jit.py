@@ -105,7 +105,12 @@ class Jitted:
             ]
             objects = [each for tree in call.trees.values() for _, each in tree.objects]
             seed = int(torch.randint(2**62, ())) if step.takes_a_seed else 0
-            return uninterrupted(functools.partial(step, [*given, *others], objects, seed))
+
+            def commit() -> Any:
+                variant.guards.repeat_writes()
+                return step([*given, *others], objects, seed)
+
+            return uninterrupted(commit)
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:
         """Return the executable for such arguments, without running it. Meta tensors will do."""
@@ -176,13 +181,16 @@ class Jitted:
             *(leaf.value for tree in call.trees.values() for leaf in tree.tensors),
             *(each.tensor for each in entries),
         ]
-        with tensors.as_plain():
-            types = [(each.shape, each.dtype, each.requires_grad) for each in inputs]
-            hooks = tensors.hook_ids((each.tensor for each in entries), self._state.optimizers)
+
+        def describe_tensors() -> Hashable:
+            """A signal handler must not run while the watches are off, so this is left to the keeper."""
+            with tensors.as_plain():
+                hooks = tensors.hook_ids((each.tensor for each in entries), self._state.optimizers)
+                return hooks, *[(each.shape, each.dtype, each.requires_grad) for each in inputs]
+
         return (
-            hooks,
+            uninterrupted(describe_tensors),
             *((name, tree.structure.key()) for name, tree in call.trees.items()),
-            *types,
             *(each.name for each in entries),
             *(tuple(map(id, group["params"])) for _, group in self._state.groups()),
             *(

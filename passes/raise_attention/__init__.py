@@ -1,4 +1,4 @@
-"""Finds softmax attention and its backward pass, and puts Pallas splash attention in their place.
+"""Finds softmax attention and its backward pass, and puts composites in their place.
 
 *Scores* are the products of each query with each key, and *weights* are their softmax.
 `docs/raise-attention.md` has a worked example.
@@ -9,7 +9,7 @@
 | Collect the ops between the matmuls, and write their values as polynomials | `_scores`, `_algebra` |
 | Prove that those are a softmax and its gradient, and find the operands | `_matching`, `_views` |
 | Prove what the mask is | `_masks` |
-| Emit the kernels | `_replacing`, `_kernels` |
+| Emit the composites | `_replacing`, `_arranging` |
 """
 
 from hlopass.passes.raise_attention._pass import RaiseAttention

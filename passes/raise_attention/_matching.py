@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hlopass.ir import Op, Use
+from hlopass.passes.lower_attention import EmptyRows
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
 from hlopass.passes.raise_attention._layouts import (
     FLOATS,
@@ -31,19 +31,6 @@ _DEEPEST_DROPOUT = 24
 # A penalty this large swallows any score that it is added to.
 _SWALLOWING = -1e30
 OUTPUT, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT = "output", "dq", "dk", "dv"
-
-
-class EmptyRows(enum.Enum):
-    """What the program gives for a query that sees no key."""
-
-    IMPOSSIBLE = enum.auto()
-    ZERO = enum.auto()
-    NAN = enum.auto()
-    GATED_NAN = enum.auto()
-    """It is NaN, and so is the values' gradient, but no gradient reaches the scores."""
-    MEAN = enum.auto()
-    """It is the mean of all values, and no gradient reaches the scores."""
-    MEAN_WITH_GRADIENT = enum.auto()
 
 
 @dataclass

@@ -4,14 +4,15 @@ import functools
 import math
 from dataclasses import dataclass
 
-from hlopass.analysis import Constants, ManualScopes, OpIndex, PartialSums, batch_shardings
+from hlopass.analysis import Constants, ManualScopes, OpIndex, PartialSums
 from hlopass.ir import Module, Op, Value, has_dtype
 from hlopass.passes.inline import Inline
+from hlopass.passes.lower_attention import Composites, LowerAttention
+from hlopass.passes.raise_attention._arrangements import Order
 from hlopass.passes.raise_attention._layouts import FLOATS, Obstacle
 from hlopass.passes.raise_attention._masks import MaskReader
 from hlopass.passes.raise_attention._matching import Attention, Matcher
-from hlopass.passes.raise_attention._plan import Plan
-from hlopass.passes.raise_attention._replacing import plan_for, replace_attention
+from hlopass.passes.raise_attention._replacing import order_for, replace_attention
 from hlopass.passes.raise_attention._scores import Scores, is_normalized, products_before
 from hlopass.pipeline import Context, Pass
 from hlopass.rewrite import erase_dead_ops, erase_if_dead
@@ -19,17 +20,24 @@ from hlopass.rewrite import erase_dead_ops, erase_if_dead
 
 @dataclass(frozen=True)
 class RaiseAttention(Pass):
-    """Replace softmax attention, and its backward pass, with Pallas splash attention under `shard_map`.
+    """Recognise softmax attention and its backward pass, and replace them with a kernel.
 
     The scores and the mask are then never built. The mask must provably be causal, a sliding window, padding,
     or several of those. Any other attention stays as it is, and `--verbose` says why. Calls are inlined
-    first. Results change only by rounding. For a target other than a TPU, the kernel is interpreted.
+    first. Results change only by rounding. It writes a composite and runs `lower-attention`, which picks the
+    kernel. With `lower=false`, the composite stays.
 
     Before:  %s = dot %q, %k;  %p = softmax (%s * scale + mask);  %o = dot %p, %v
-    After:   %o, %lse = sdy.manual_computation(%q, %k, %v) { custom_call @tpu_custom_call ... }
+    After:   %o, %lse = stablehlo.composite "hlopass.attention" %q, %k, %v, %real_queries, %real_keys
     """
 
+    lower: bool = True
+
     def apply(self, module: Module, context: Context) -> bool:
+        is_changed = self._raise(module, context)
+        return (self.lower and LowerAttention().apply(module, context)) or is_changed
+
+    def _raise(self, module: Module, context: Context) -> bool:
         index = OpIndex.of(module)
         if not index.find("stablehlo.exponential") or len(index.find("stablehlo.dot_general")) < 2:
             return False
@@ -41,16 +49,16 @@ class RaiseAttention(Pass):
             if has_dtype(op.result.type) and is_normalized(op)
         )
         products = dict.fromkeys(dot for op in exponentials for dot in products_before(op))
-        finder, unread = _Finder(context), list[Value]()
-        # Each is planned when its turn comes, since it may read what the one before it has just replaced.
+        finder, composites, unread = _Finder(context), Composites(module), list[Value]()
+        # An attention may read the results of the one before, so each is matched after that is replaced.
         for product in products:
             try:
-                attention, plan = finder.find(product)
+                attention, order = finder.find(product)
             except Obstacle as obstacle:
                 context.remark(product, f"left this softmax, because {obstacle}")
                 continue
             context.remark(product, f"raised attention{_describe(attention)}")
-            unread += replace_attention(attention, plan)
+            unread += replace_attention(attention, order, composites)
         erase_if_dead(filter(None, (value.producer for value in unread)))
         return is_changed or bool(unread)
 
@@ -62,10 +70,8 @@ class _Finder:
         self._partial_sums = PartialSums.of(context.module)
         self._scopes = ManualScopes.of(context.module)
         self._readers = functools.cache(functools.partial(MaskReader, context.module))
-        batches = batch_shardings(context.module).values() if context.module.entry else ()
-        self._batch_axes = [axis.name for each in batches for axis in each.dims[0].axes]
 
-    def find(self, product: Op) -> tuple[Attention, Plan]:
+    def find(self, product: Op) -> tuple[Attention, Order]:
         if product.result.dtype.name not in FLOATS:
             raise Obstacle(f"the kernel has no {product.result.dtype}")
         mesh, manual = self._context.mesh, self._scopes.manual_axes(product)
@@ -73,20 +79,19 @@ class _Finder:
             raise Obstacle("it is in a region that is only partly manual")
         scores = Scores(product, self._constants)
 
-        def planned(*, ungroups: bool) -> tuple[Attention, Plan]:
+        def matched(*, ungroups: bool) -> tuple[Attention, Order]:
             attention = Matcher(scores, self._readers, ungroups=ungroups).attention()
             views = (*attention.operands.values(), *(view for _, view in attention.results))
             if any(view.value in self._partial_sums for view in views):
                 raise Obstacle("it takes or gives an unreduced value")
-            axes = [name for name in self._batch_axes if mesh and name in mesh.shape]
-            return attention, plan_for(
-                attention, None if manual else mesh, axes, interprets=self._context.platform != "tpu"
-            )
+            return attention, order_for(attention)
 
         try:
-            return planned(ungroups=True)
-        except Obstacle:  # The repeated heads may still do as heads of their own.
-            return planned(ungroups=False)
+            return matched(ungroups=True)
+        except (
+            Obstacle
+        ):  # Keys that are repeated in an unusual way can still count as one for each query head.
+            return matched(ungroups=False)
 
 
 def _describe(attention: Attention) -> str:

@@ -1,10 +1,13 @@
-"""Plans the kernels' operands and shardings, and puts the kernels in an attention's place."""
+"""Puts the composites in an attention's place."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from hlopass.ir import Op, Region, Value, move_ops
+from hlopass.passes.lower_attention import BACKWARD, FORWARD, Composites, Structure
+from hlopass.passes.raise_attention._arrangements import Form, Order, Pulled, Wanted
 from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Obstacle, by_dimension, covers, cut
 from hlopass.passes.raise_attention._masks import Test
 from hlopass.passes.raise_attention._matching import (
@@ -14,13 +17,11 @@ from hlopass.passes.raise_attention._matching import (
     VALUE_GRADIENT,
     Attention,
 )
-from hlopass.passes.raise_attention._plan import Form, Plan, Pulled, Wanted
 from hlopass.passes.raise_attention._views import View
 from hlopass.rewrite import in_order
-from hlopass.sharding import Mesh
 
 
-def plan_for(attention: Attention, mesh: Mesh | None, batch_axes: Sequence[str], *, interprets: bool) -> Plan:
+def order_for(attention: Attention) -> Order:
     """Cut every layout into the same factors, and check that each value has the ones that it should."""
     operands, results = attention.operands, [view for _, view in attention.results]
     views: list[View | Test] = [*operands.values(), *results, *attention.mask.tests]
@@ -65,20 +66,15 @@ def plan_for(attention: Attention, mesh: Mesh | None, batch_axes: Sequence[str],
         if not batch_of(test, *(axis for axis in (queries, keys) if covers(test.layout, axis))) <= shared:
             raise Obstacle("its mask differs between the heads of a group")
     batch, groups = (tuple(sorted(each, reverse=True)) for each in (shared, everything - shared))
-    return Plan(
-        batch,
-        groups,
-        queries,
-        keys,
-        frozenset(edges),
-        _mesh_axes([*batch, *groups], mesh, batch_axes),
-        attention.scale,
-        attention.cap,
-        attention.mask.lowest,
-        attention.mask.highest,
-        attention.empty_rows,
-        attention.is_precise,
-        interprets,
+    return Order(batch, groups, queries, keys, frozenset(edges), attention.scale, attention.is_precise)
+
+
+def structure_of(attention: Attention) -> Structure:
+    behind, ahead = (
+        None if math.isinf(each) else int(each) for each in (attention.mask.highest, -attention.mask.lowest)
+    )
+    return Structure(
+        behind, ahead, attention.cap, attention.empty_rows, "highest" if attention.is_precise else None
     )
 
 
@@ -86,50 +82,38 @@ def _width(view: View) -> int:
     return next(each.size for each in view.layout if each.stride >= FEATURES)
 
 
-def _mesh_axes(
-    factors: Sequence[Factor], mesh: Mesh | None, batch_axes: Sequence[str]
-) -> tuple[tuple[str, ...], ...] | None:
-    """The batch's axes go to the first factor that they divide, and the others to the heads if they can."""
-    if mesh is None:
-        return None
-    left, chosen = [each.size for each in factors], [list[str]() for _ in factors]
-    for name in dict.fromkeys([*batch_axes, *mesh.shape]):
-        order = (
-            range(len(factors)) if name in batch_axes else [*range(1, len(factors)), *range(len(factors))[:1]]
-        )
-        if (at := next((at for at in order if left[at] % mesh.shape[name] == 0), None)) is not None:
-            left[at] //= mesh.shape[name]
-            chosen[at].append(name)
-    return tuple(map(tuple, chosen))
+def replace_attention(attention: Attention, order: Order, composites: Composites) -> list[Value]:
+    """Insert one forward composite, and a backward one that reads its results if there are gradients.
 
-
-def replace_attention(attention: Attention, plan: Plan) -> list[Value]:
-    """The forward kernel runs once. The backward kernels read its output and its log-sum-exp.
-
-    Return the values that nothing may read any longer.
+    Return the values that may now be unread.
     """
     from hlopass.jax import emit
-    from hlopass.passes.raise_attention import _kernels
+    from hlopass.passes.raise_attention import _arranging
 
+    structure = structure_of(attention)
     names, tests = ("q", "k", "v"), attention.mask.tests
     forward = [attention.operands[name] for name in names]
     inputs = [*(view.value for view in forward), *(test.value for test in tests)]
     form = Form(tuple(view.layout for view in forward), tuple((each.layout, each.holds) for each in tests))
     outputs = [view for name, view in attention.results if name == OUTPUT]
     gradients = [(name, view) for name, view in attention.results if name != OUTPUT]
-    with _place_after(inputs, outputs or [view for _, view in gradients]).building():
-        residuals = emit(_kernels.forward, plan, form, inputs)
-        made = [emit(_kernels.shaped, plan, OUTPUT, _wanted(view), residuals[0]) for view in outputs]
-    replaced, found = list(zip(outputs, made)), ()
+    with (place := _place_after(inputs, outputs or [view for _, view in gradients])).building():
+        residuals = composites.insert(
+            FORWARD, structure, emit(_arranging.operands, order, form, inputs), place
+        )
+        made = [emit(_arranging.shaped, order, OUTPUT, _wanted(view), residuals[0]) for view in outputs]
+    replaced, found = list(zip(outputs, made)), list[Value]()
     if gradients:
         pulled = attention.operands["do"]
-        with _place_after([*residuals, pulled.value], [view for _, view in gradients]).building():
-            found = emit(
-                _kernels.backward, plan, form, inputs, residuals, Pulled(pulled.layout), pulled.value
+        with (place := _place_after([*residuals, pulled.value], [view for _, view in gradients])).building():
+            operands = emit(_arranging.operands, order, form, inputs)
+            gradient = emit(
+                _arranging.output_gradient, order, Pulled(pulled.layout), pulled.value, operands[0]
             )
+            found = composites.insert(BACKWARD, structure, [*operands, *residuals, gradient], place)
             by_name = dict(zip((QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT), found))
             replaced += [
-                (view, emit(_kernels.shaped, plan, name, _wanted(view), by_name[name]))
+                (view, emit(_arranging.shaped, order, name, _wanted(view), by_name[name]))
                 for name, view in gradients
             ]
     for view, value in replaced:
@@ -151,7 +135,10 @@ def _place_after(inputs: Sequence[Value], results: Sequence[View]) -> Op:
 
 
 def _move_up(region: Region, values: Sequence[Value]) -> None:
-    """One kernel now gives results that were computed far apart, so it moves up to the first that is read."""
+    """Move each value, with the ops that it needs, to before its first reader.
+
+    One composite now gives gradients that the program computed far apart, and the first may be read early.
+    """
     for value in values:
         first = next(iter(in_order(filter(None, map(region.op_around, value.users)))), None)
         late, pending = set[Op](), [value]

@@ -5,22 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 
-from hlopass.analysis import Shardings
+from hlopass.analysis import Dataflow, PartialSums, Shardings, Trait, ops_with
 from hlopass.ir import Op, Value, byte_size, has_dtype
-from hlopass.passes.rematerialize._layers import Step
-from hlopass.passes.rematerialize._recomputing import Layer
+from hlopass.passes.rematerialize._recomputing import Candidate
 
 
-def costliest_within(budget: int, step: Step, layers: Sequence[Layer]) -> set[int]:
-    """Take the ops with the most work for each byte first, in all layers or in none, so that those stay
-    equal."""
+def costliest_within(budget: int, flow: Dataflow, layers: Sequence[Candidate]) -> set[int]:
+    """Return the ops to save, taking those with the most work for each byte first.
+
+    An op is saved in all layers or in none, so that the layers stay equal and can be rolled.
+    """
     if not budget:
         return set()
-    flow, shardings = step.flow, Shardings.of(step.flow.function.module)
+    shardings, partial_sums = Shardings.of(flow.function.module), PartialSums.of(flow.function.module)
     columns: dict[Hashable, list[int]] = {}
     for layer in layers:
-        for position, node in enumerate(filter(step.is_costly, sorted(layer.nodes))):
-            if step.partial_sums.isdisjoint(flow.results[node]):
+        costly = (node for node in sorted(layer.nodes) if flow.names[node] in ops_with(Trait.COSTLY))
+        for position, node in enumerate(costly):
+            if partial_sums.values.isdisjoint(flow.ops[node].results):
                 columns.setdefault((position, *flow.ops[node].result_types), []).append(node)
 
     def size(value: Value) -> int:

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hlopass.analysis import Step
 from hlopass.ir import Module, has_dtype, is_tensor
 from hlopass.passes.rematerialize._budget import costliest_within
-from hlopass.passes.rematerialize._layers import Step
-from hlopass.passes.rematerialize._recomputing import Recomputer, layers_of
+from hlopass.passes.rematerialize._recomputing import Recomputer
 from hlopass.pipeline import Context, Pass, Size
 from hlopass.rewrite import erase_if_dead
 
@@ -37,21 +37,21 @@ def rematerialize(context: Context, budget: int = 0, fewest: int = 1) -> bool:
         or not all(has_dtype(port.type) for port in module.entry.inputs if is_tensor(port.type))
     ):
         return False
-    step = Step(module)
-    layers = layers_of(step) if step.backward else []
+    step = Step.of(module)
+    if not step.is_training:
+        context.remark(module.main, "recomputed nothing, because it has no backward pass")
+        return False
+    recomputer = Recomputer(step)
+    flow, layers = recomputer.flow, recomputer.candidates
     if len(layers) < fewest:
-        reason = (
-            "too few layers save anything"
-            if step.backward
-            else "it has no backward pass outside loops and calls"
-        )
+        is_nested = any(layer.output.region.op != module.main for layer in step.layers)
+        reason = "its layers are in a loop or a call" if is_nested else "too few layers save anything"
         context.remark(module.main, f"recomputed nothing, because {reason}")
         return False
-    saved = costliest_within(budget, step, layers)
-    recomputer = Recomputer(step, saved)
-    count = sum(map(recomputer.recompute, layers))
+    saved = costliest_within(budget, flow, layers)
+    count = sum(recomputer.recompute(layer, saved) for layer in layers)
     context.remark(
         module.main, f"recomputed {count} of {len(layers)} layers, and saved the results of {len(saved)} ops"
     )
-    erase_if_dead(step.flow.ops[node] for layer in layers for node in sorted(layer.nodes))
+    erase_if_dead(flow.ops[node] for layer in layers for node in sorted(layer.nodes))
     return count > 0

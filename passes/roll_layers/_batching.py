@@ -8,25 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlopass.analysis import Trait, ops_with
 from hlopass.ir import Op, Value, has_dtype
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._run import Column, Run
 from hlopass.passes.roll_layers._stacks import Stacks, stack_type, stacked_sharding
 from hlopass.sharding import Style, set_shardings, shardings_of
 
-_ELEMENTWISE = """
-    abs add and ceil clamp compare convert cosine divide exponential exponential_minus_one floor is_finite log
-    log_plus_one logistic maximum minimum multiply negate not or power reduce_precision reshape rsqrt select
-    sign sine sqrt subtract tanh xor
-"""
 _DIMENSION_LISTS = {
     "stablehlo.broadcast_in_dim": "broadcast_dimensions",
     "stablehlo.reduce": "dimensions",
     "stablehlo.transpose": "permutation",
 }
-_BATCHABLE = frozenset(
-    [*(f"stablehlo.{name}" for name in _ELEMENTWISE.split()), *_DIMENSION_LISTS, "sdy.sharding_constraint"]
-)
+_BATCHABLE = {*ops_with(Trait.ELEMENTWISE | Trait.REARRANGING), "stablehlo.reduce", "sdy.sharding_constraint"}
 
 
 def is_batchable(graph: LayerGraph, column: Column) -> bool:

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
+from hlopass.analysis import Trait, ops_with
 from hlopass.ir import has_dtype
 from hlopass.passes.roll_layers._batching import is_batchable
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._run import Column, Run
 
-_HEAVY = frozenset(
-    [
-        *("func.call", "sdy.manual_computation"),
-        *(f"stablehlo.{name}" for name in ("composite", "convolution", "custom_call", "dot", "dot_general")),
-        *(f"stablehlo.{name}" for name in ("reduce", "scatter", "while")),
-    ]
-)
+_HEAVY = {*ops_with(Trait.COSTLY | Trait.SUMMARIZING), "func.call", "stablehlo.while"}
 
 
 def is_heavy(graph: LayerGraph, column: Column) -> bool:

@@ -11,11 +11,12 @@ from hlopass.passes.roll_layers._stacks import Stacks, stacked_sharding
 from hlopass.rewrite import erase_dead_ops
 from hlopass.sharding import Sharding, Style, set_shardings, sharding_of, shardings_of
 
-_STACKED_FROM = "hlopass.stacked_from"
+_STACKED_FROM, _ROLE = "hlopass.stacked_from", "hlopass.role"
 # A port with any other attribute, such as a layout, stays as it is.
 _STACKABLE = frozenset(
     {
         "hlopass.name",
+        _ROLE,
         "jax.arg_info",
         "jax.result_info",
         "tf.aliasing_output",
@@ -77,16 +78,24 @@ class _Facts(NamedTuple):
     indices: list[int]
     is_donated: bool
     name: str | None
+    role: str | None
     sharding: Sharding | None
 
     @classmethod
     def of(cls, ports: Sequence[Port]) -> _Facts:
         name = f"{ports[0].name} .. {ports[-1].name}" if ports[0].name and ports[-1].name else None
         is_donated = all(port.is_donated for port in ports)
-        return cls([port.index for port in ports], is_donated, name, stacked_sharding(sharding_of(ports[0])))
+        return cls(
+            [port.index for port in ports],
+            is_donated,
+            name,
+            ports[0].attributes.get(_ROLE),
+            stacked_sharding(sharding_of(ports[0])),
+        )
 
     def write_to(self, port: Port) -> None:
         port.attributes[_STACKED_FROM] = self.indices
+        port.attributes[_ROLE] = self.role
         if self.is_donated:
             port.donate()
         if self.name:

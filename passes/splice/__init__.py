@@ -7,7 +7,7 @@ is a kernel made for one combination of operand types, statics and mesh.
 
 from hlopass.passes.splice._mesh_bridge import place_kernel, require_callable
 from hlopass.passes.splice._module_kernel import ModuleKernel
-from hlopass.passes.splice._pass import Splice
+from hlopass.passes.splice._pass import Splice, splice
 from hlopass.passes.splice._sites import SITE_OPS, statics_attribute
 from hlopass.passes.splice._splicer import Splicer, make_internal
 
@@ -19,5 +19,6 @@ __all__ = [
     "make_internal",
     "place_kernel",
     "require_callable",
+    "splice",
     "statics_attribute",
 ]

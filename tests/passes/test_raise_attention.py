@@ -172,7 +172,7 @@ def test_a_backward_pass_that_is_not_the_gradient_stays(caplog):
 
 @pytest.mark.parametrize("shape", [(256, 256), (128, 384), (384, 128)])
 def test_a_mask_that_is_kept_by_its_diagonals_equals_jaxs(shape):
-    from hlopass.passes.raise_attention._splash import _CausalMask, _LocalMask, splash
+    from hlopass.passes.lower_attention._splash import _CausalMask, _LocalMask, splash
 
     for ours, theirs, settings in (
         (_CausalMask, splash.CausalMask, [3]),

@@ -6,6 +6,7 @@ import io
 import signal
 import threading
 import weakref
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -228,15 +229,23 @@ def test_two_threads_lose_no_step():
     assert_close(ours.checkpoint(), eager.checkpoint())
 
 
+@dataclass(slots=True)
+class Settings:
+    gain: float = 1.0
+
+
 class Tunable(nn.Module):
+    offset = 0.0
+
     def __init__(self):
         super().__init__()
         self.norm, self.linear, self.dropout = nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Dropout(0.0)
         self.scales, self.active, self.shift = {"a": 1.0, "b": 2.0}, ["a"], torch.zeros(8)
-        self.calls, self.unread = 0, 0
+        self.calls, self.unread, self.settings = 0, 0, Settings()
 
     def forward(self, x):
-        return self.dropout(self.linear(self.norm(x))) * self.scales[self.active[0]] + self.shift * 2
+        self.hidden = self.dropout(self.linear(self.norm(x)))
+        return self.hidden * self.scales[self.active[0]] + self.shift * 2 + self.settings.gain + self.offset
 
 
 def fused_step(model):
@@ -250,6 +259,8 @@ CHANGES = [
     lambda model: (model.norm.train()(X), model.norm.eval()),
     lambda model: model.active.insert(0, "b"),
     lambda model: model.scales.update(b=3.0),
+    lambda model: setattr(model.settings, "gain", 2.0),
+    lambda model: setattr(type(model), "offset", 1.0),
     lambda model: model.shift.data.add_(1),
     lambda model: model.linear.register_forward_hook(lambda _, __, output: output + 1),
     lambda model: setattr(model.linear, "forward", torch.sin),
@@ -259,7 +270,7 @@ CHANGES = [
 
 
 def test_what_eager_code_changes_is_seen():
-    model = Tunable().eval()
+    model = type("Own", (Tunable,), {})().eval()
     served = jit(model)
     before = served(X)
     for change in CHANGES:
@@ -276,6 +287,41 @@ def test_a_counter_or_an_unread_attribute_does_not_compile_for_ever():
     for model.unread in range(5):
         served(X)
     assert model.calls == 2
+
+
+def test_a_mode_that_the_function_sets_is_set_by_each_call():
+    model, traces = Tunable(), []
+
+    def evaluate(x):
+        traces.append(model.eval())
+        return model(x), model.train().shift
+
+    evaluate = jit(evaluate, state=model)
+    for mode in (False, True, False):
+        model.train(mode)(X)
+        evaluate(X)
+        assert model.norm.training
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("saver", ["thread", "signal handler"])
+def test_a_save_during_a_trace_waits_for_it(saver):
+    _, ours, eager = trained_pair()
+    saved = []
+
+    def save(*_):
+        saved.append(saved_and_loaded(ours.model.state_dict()))
+
+    thread, before = threading.Thread(target=save), signal.signal(signal.SIGUSR1, save)
+
+    def evaluate(x):
+        thread.start() if saver == "thread" else signal.raise_signal(signal.SIGUSR1)
+        return ours.model(x)
+
+    jit(evaluate, state=ours.model)(X)
+    signal.signal(signal.SIGUSR1, before)
+    thread.join() if saver == "thread" else None
+    assert_close(saved, [eager.model.state_dict()])
 
 
 def test_a_hook_on_a_weight_is_followed():

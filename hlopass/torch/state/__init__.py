@@ -22,6 +22,7 @@ from hlopass.torch.state._state import weights_of as weights_of
 from hlopass.torch.state._trees import Structure as Structure
 from hlopass.torch.state._trees import Tree as Tree
 from hlopass.torch.state._trees import update_object as update_object
+from hlopass.torch.state._turns import postponing_signals as postponing_signals
 from hlopass.torch.state._turns import turn as turn
 from hlopass.torch.state._turns import uninterrupted as uninterrupted
 from hlopass.torch.state._watching import reads_only_metadata as reads_only_metadata

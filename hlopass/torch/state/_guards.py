@@ -6,8 +6,11 @@ read and that are no inputs.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import logging
 import threading
+import types
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,12 +23,14 @@ from torch.utils.weak import TensorWeakRef
 from hlopass.compat import pytorch, tensors
 from hlopass.kernels import function_key, static_key
 from hlopass.runtime import from_torch
+from hlopass.torch.state._turns import turn
 
 _ATOMS = frozenset({bool, int, str, bytes, type(None), torch.dtype, torch.device})
+_PLAIN = _ATOMS | {float}
+_OPAQUE = (type, types.ModuleType, functools.partial, logging.Logger, torch.nn.Module, torch.optim.Optimizer)
+_ABSENT = object()
 _DEEPEST = 6
 _LARGEST_COMPARED = 4096
-# The tensors in the first two are state, or else constants. The last is read to reach any other attribute.
-_UNGUARDED = frozenset({"_parameters", "_buffers", "__dict__"})
 
 
 def _summary(value: Any, known: dict[int, Hashable], depth: int = 0) -> Hashable:
@@ -43,12 +48,13 @@ def _summary(value: Any, known: dict[int, Hashable], depth: int = 0) -> Hashable
         return kind, *[_summary(each, known, depth + 1) for each in items]
     if isinstance(value, torch.Tensor):
         return id(value)
-    is_opaque = callable(value) or isinstance(value, logging.Logger | type(torch) | torch.optim.Optimizer)
-    if is_opaque or depth >= _DEEPEST or not hasattr(value, "__dict__"):
+    if depth >= _DEEPEST or isinstance(value, _OPAQUE) or inspect.isroutine(value):
         return function_key(value)
     if id(value) not in known:
         known[id(value)] = None  # It may refer to itself.
-        known[id(value)] = kind, _summary(vars(value), known, 1)
+        slots = (name for each in kind.__mro__ for name in getattr(each, "__slots__", ()) if name[0] != "_")
+        contents = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+        known[id(value)] = (kind, _summary(contents, known, 1)) if contents else function_key(value)
     return known[id(value)]
 
 
@@ -64,14 +70,19 @@ def _contents(tensor: Any) -> Hashable:
 class _ModuleGuard(NamedTuple):
     module: weakref.ref[Any]
     present: dict[str, Hashable]
-    absent: set[str]
-    """The names that the instance lacked, such as those of its class's methods."""
+    """The attributes that were read, of the instance or of its class."""
+    methods: set[str]
+    """The other names that were read. The instance lacked those."""
+    written: dict[str, Any]
 
     def note(self, name: str, attributes: Mapping[str, Any], known: dict[int, Hashable]) -> None:
-        if name not in attributes:
-            self.absent.add(name)
-        elif name not in self.present:
-            self.present[name] = _summary(attributes[name], known)
+        if name in self.present or name in self.methods or name in self.written:
+            return
+        value = attributes.get(name, getattr(type(self.module()), name, _ABSENT))
+        if name not in attributes and (value is _ABSENT or hasattr(type(value), "__get__")):
+            self.methods.add(name)
+        else:
+            self.present[name] = _summary(value, known)
 
 
 class Guards:
@@ -82,15 +93,16 @@ class Guards:
     def change(self) -> str | None:
         """Name something that is no longer as the trace found it, if anything is."""
         known: dict[int, Hashable] = {}
-        for reference, present, absent in self._modules:
+        for reference, present, methods, _ in self._modules:
             if (module := reference()) is None:
                 return "a module"
             attributes = vars(module)
             for name, summary in present.items():
-                if name not in attributes or _summary(attributes[name], known) != summary:
+                value = attributes[name] if name in attributes else getattr(type(module), name, _ABSENT)
+                if _summary(value, known) != summary:
                     return f"{type(module).__name__}.{name}"
-            if not attributes.keys().isdisjoint(absent):
-                return f"{type(module).__name__}.{min(attributes.keys() & absent)}"
+            if not attributes.keys().isdisjoint(methods):
+                return f"{type(module).__name__}.{min(attributes.keys() & methods)}"
         for constant, contents in self._constants:
             if (tensor := constant()) is None or _contents(tensor) != contents:
                 return "a tensor that is no input"
@@ -99,12 +111,20 @@ class Guards:
     def renewed(self) -> Guards:
         """Return guards on the same things, as those are now."""
         guards, known = Guards(), dict[int, Hashable]()
-        for reference, present, absent in self._modules:
-            guards._modules.append(guard := _ModuleGuard(reference, {}, set()))
-            for name in (*present, *absent):
+        for reference, present, methods, _ in self._modules:
+            guards._modules.append(guard := _ModuleGuard(reference, {}, set(), {}))
+            for name in (*present, *methods):
                 guard.note(name, vars(reference()), known)
         guards._constants = [(each, _contents(each())) for each, _ in self._constants]
         return guards
+
+    def repeat_writes(self) -> None:
+        """Set again the plain attributes that the function set, as `model.train()` does."""
+        for guard in self._modules:
+            if guard.written:
+                vars(guard.module()).update(
+                    {name: each for name, each in guard.written.items() if type(each) in _PLAIN}
+                )
 
     def forget_temporaries(self) -> None:
         """What the function made by itself is gone once it has returned."""
@@ -116,26 +136,43 @@ class Guards:
             self._constants += [(TensorWeakRef(each), _contents(each)) for each in values]
 
     @contextmanager
-    def recording(self, modules: Iterable[Any]) -> Iterator[None]:
-        """Note each attribute that this thread reads of a module, with the value from before the block."""
-        thread, plainly, known = threading.get_ident(), object.__getattribute__, dict[int, Hashable]()
+    def recording(self, state: Iterable[Any]) -> Iterator[None]:
+        """Note what this thread reads and writes of any module's attributes, with the values from before.
+
+        The modules of the `state` hold stand-ins meanwhile, so any other thread that uses one has to wait.
+        """
+        thread, known, own = threading.get_ident(), dict[int, Hashable](), {id(each): each for each in state}
+        plainly, as_ever = object.__getattribute__, torch.nn.Module.__setattr__
         seen: dict[int, tuple[_ModuleGuard, dict[str, Any]]] = {}
+
+        def guard_of(module: Any) -> tuple[_ModuleGuard, dict[str, Any]]:
+            if id(module) not in seen or seen[id(module)][0].module() is not module:
+                self._modules.append(guard := _ModuleGuard(weakref.ref(module), {}, set(), {}))
+                seen[id(module)] = guard, dict(plainly(module, "__dict__"))
+                for name in (pytorch.CHILDREN, *pytorch.TENSOR_TABLES * (id(module) not in own)):
+                    guard.note(name, seen[id(module)][1], known)
+            return seen[id(module)]
 
         def read(module: Any, name: str) -> Any:
             if threading.get_ident() == thread:
-                if id(module) not in seen or seen[id(module)][0].module() is not module:
-                    self._modules.append(guard := _ModuleGuard(weakref.ref(module), {}, set()))
-                    seen[id(module)] = guard, dict(plainly(module, "__dict__"))
-                    guard.note(pytorch.CHILDREN, seen[id(module)][1], known)
-                if name not in _UNGUARDED:
-                    guard, attributes = seen[id(module)]
+                guard, attributes = guard_of(module)
+                if name != "__dict__" and name not in pytorch.TENSOR_TABLES:
                     guard.note(name, attributes, known)
+            elif id(module) in own:
+                with turn():
+                    pass
             return plainly(module, name)
 
-        for module in modules:
-            read(module, "__dict__")
+        def write(module: Any, name: str, value: Any) -> None:
+            as_ever(module, name, value)
+            if threading.get_ident() == thread and name in plainly(module, "__dict__"):
+                guard_of(module)[0].written[name] = value if type(value) in _PLAIN else _ABSENT
+
+        for module in own.values():
+            guard_of(module)
         try:
-            torch.nn.Module.__getattribute__ = read
+            torch.nn.Module.__getattribute__, torch.nn.Module.__setattr__ = read, write
             yield
         finally:
             del torch.nn.Module.__getattribute__
+            torch.nn.Module.__setattr__ = as_ever

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from hlopass.analysis import Role
 from hlopass.compat import pytorch
 from hlopass.compat.pytorch import pytree
 from hlopass.errors import HlopassError
@@ -32,6 +33,14 @@ class Entry:
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def role(self) -> Role:
+        """A buffer, such as the frequencies of a rotary embedding, is no weight."""
+        if self.weight is not None:
+            return Role.OPTIMIZER_STATE
+        is_weight = self.tensor.requires_grad or isinstance(self.tensor, torch.nn.Parameter)
+        return Role.WEIGHT if is_weight else Role.OTHER
 
 
 class State:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import os
 import queue
+import signal
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -83,3 +84,23 @@ def uninterrupted(work: Callable[[], T]) -> T:
         raise job.errors.pop()
     result: T = job.result
     return result
+
+
+@contextmanager
+def postponing_signals() -> Iterator[None]:
+    """Run the user's signal handlers after the block, since one may save the state. Ctrl-C stays as it is."""
+    arrived: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
+
+    def deliver() -> None:
+        for number in dict.fromkeys(arrived):
+            signal.raise_signal(number)
+
+    with ExitStack() as stack:
+        stack.callback(deliver)
+        for number, handler in handlers.items():
+            if callable(handler) and handler is not signal.default_int_handler:
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, _: arrived.append(number))
+        yield

@@ -21,7 +21,7 @@ from hlopass.torch.state._turns import turn, uninterrupted
 _WATCH, _OWN_CLASS = "_hlopass_watch", "_hlopass_own_class"
 _METADATA = frozenset(
     """
-    __len__ _backward_hooks _post_accumulate_grad_hooks device dim dtype element_size get_device grad grad_fn
+    _backward_hooks _post_accumulate_grad_hooks device dim dtype element_size get_device grad grad_fn
     is_complex is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_mps is_nested is_quantized
     is_sparse is_xla itemsize layout names nbytes ndim ndimension nelement numel register_hook
     register_post_accumulate_grad_hook requires_grad requires_grad_ shape size
@@ -40,10 +40,9 @@ class Watch:
     holding: Any = None
 
 
-def _before_use(_class: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _before_use(_class: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if reads_only_metadata(function):
-        with tensors.as_plain():
-            return function(*args, **(kwargs or {}))
+        return tensors.call_plainly(function, types, args, kwargs or {})
     with turn():
         release(*_tensors_in((args, kwargs)))
         return function(*args, **(kwargs or {}))
@@ -68,6 +67,7 @@ def _watching_class(own: type) -> type:
         # A parameter is saved and copied without any call to `__torch_function__`.
         "__reduce_ex__": _before_saving,
         "__deepcopy__": _before_copying,
+        "__len__": lambda tensor: tensor.size(0),
         "__module__": own.__module__,
         _OWN_CLASS: own,
     }

@@ -17,6 +17,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from hlopass.analysis import Phase
 from hlopass.compat import pytorch
 from hlopass.dialects import ir
 from hlopass.ir import Module, Op
@@ -35,7 +36,7 @@ class _Place(NamedTuple):
     file: str
     line: int
     module_path: str
-    is_backward: bool = False
+    phase: Phase = Phase.FORWARD
 
 
 class Places(TorchFunctionMode):  # type: ignore[misc]
@@ -45,6 +46,9 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
         self._paths = dict(paths)
         self._running: list[str] = []
         self._hooked: set[Any] = set()
+        self._is_in_backward = False
+        self.losses: list[Any] = []
+        """What each backward pass started from, also in detached form."""
         self.gradients: Sequence[Any] = ()
         """What the node of autograd's graph that is now running was given."""
 
@@ -60,17 +64,19 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
             try:
                 yield
             finally:
-                self._hooked, self.gradients = set(), ()  # They keep the traced tensors alive.
+                self._hooked, self.gradients, self.losses = set(), (), []  # They keep traced tensors alive.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _STARTING_BACKWARD:
-            return function(*args, **(kwargs or {}))
+            return self._backward(function, args, kwargs or {})
         place = self._here()
         with self._scope(place):
             returned = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.detach and any(args[0] is each for each in self.losses):
+            self.losses.append(returned)
         for each in returned if isinstance(returned, tuple | list) else [returned]:
             if isinstance(each, torch.Tensor):
-                self._follow_backward(each.grad_fn, place._replace(is_backward=True))
+                self._follow_backward(each.grad_fn, place._replace(phase=Phase.BACKWARD))
         return returned
 
     def write_to(self, module: Module) -> None:
@@ -80,8 +86,8 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
             numbers = _NUMBER.findall(str(op.raw.location))
             if not numbers:
                 return ir.Location.unknown(context)
-            file, line, path, is_backward = places[int(numbers[-1])]
-            name = op.name.partition(".")[2] + " (backward)" * is_backward
+            file, line, path, phase = places[int(numbers[-1])]
+            name = f"{op.name.partition('.')[2]} ({phase})"
             position = ir.Location.file(file, line, 1, context=context)
             return ir.Location.name(f"{path}/{name}" if path else name, position, context=context)
 
@@ -101,7 +107,28 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
         while frame and frame.f_back and is_library(frame):
             frame = frame.f_back
         assert frame
-        return _Place(frame.f_code.co_filename, frame.f_lineno, self._running[-1] if self._running else "")
+        return _Place(
+            frame.f_code.co_filename,
+            frame.f_lineno,
+            self._running[-1] if self._running else "",
+            self._phase(),
+        )
+
+    def _phase(self) -> Phase:
+        """The update is what follows a backward pass outside every module and outside autograd."""
+        if self._is_in_backward:  # A checkpoint runs the forward pass again.
+            return Phase.BACKWARD
+        return (
+            Phase.UPDATE if self.losses and not (self._running or torch.is_grad_enabled()) else Phase.FORWARD
+        )
+
+    def _backward(self, function: Any, args: Any, kwargs: Any) -> Any:
+        was_in_backward, self._is_in_backward = self._is_in_backward, True
+        self.losses += args[:1] * (not was_in_backward)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._is_in_backward = was_in_backward
 
     def _scope(self, place: _Place) -> Any:
         return pytorch.scope(f"{_SCOPE}{self._places.setdefault(place, len(self._places))}")

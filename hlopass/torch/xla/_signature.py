@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from hlopass.analysis import Role
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
-from hlopass.ir import DONOR, NAME, Function, Op, Value
+from hlopass.ir import DONOR, NAME, ROLE, Function, Op, Value
 from hlopass.rewrite import erase_dead_ops
 from hlopass.runtime import from_torch
 from hlopass.sharding import GSPMD, Style, constrain, is_constraint, parse
@@ -58,12 +59,15 @@ def arrange_signature(main: Function, traced: Traced) -> tuple[list[Input], dict
     main.keep_inputs(range(first, len(main.inputs)))
     with main.batch():
         for port, (index, each, sharding) in zip(main.inputs, kept):
+            port.attributes[ROLE] = each.role and each.role.value
             port.attributes.update({NAME: each.name} | ({GSPMD: sharding} if sharding else {}))
             port.attributes.update(
                 {DONOR: True} if each.is_donated or (each.is_state and index in updates) else {}
             )
         for port in main.inputs[len(kept) :]:
-            port.attributes[NAME] = "rng_seed"
+            port.attributes.update({NAME: "rng_seed", ROLE: Role.OTHER.value})
+        for index in traced.losses:
+            main.outputs[index].attributes[ROLE] = "loss"
     updated = {number: updates[index] for number, (index, _, _) in enumerate(kept) if index in updates}
     return [each for _, each, _ in kept], updated
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from hlopass.analysis import Role
 from hlopass.compat import pytorch
 from hlopass.torch.xla._tensors import spare_operand
 
@@ -18,6 +19,7 @@ class Input(NamedTuple):
     names: list[str]
     """The first is the argument's name. A glob may match any."""
     tensor: Any
+    role: Role | None
     is_donated: bool = False
     is_frozen: bool = False
     is_state: bool = False

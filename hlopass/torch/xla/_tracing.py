@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hlopass.analysis import Role
 from hlopass.compat import pytorch, torch_tracing
 from hlopass.errors import HlopassError
 from hlopass.jax import NamedArguments
@@ -64,6 +65,8 @@ class Traced(NamedTuple):
     """It returns the function's results, and then each stand-in as the function left it."""
     inputs: list[Input]
     result_names: list[str]
+    losses: list[int]
+    """The numbers of the results that a backward pass started from."""
     data: list[tuple[int, Any]]
     """The id and tensor behind each of its arguments."""
     first_seed: int
@@ -74,7 +77,14 @@ def trace(call: Call, places: Places) -> Traced:
     stand_ins, operands = StandIns(), Operands(call.guards)
     values = {
         name: tree.structure.build(
-            stand_ins.add(Input([leaf.name, name], pytorch.plain_tensor(leaf.value), name in call.donated))
+            stand_ins.add(
+                Input(
+                    [leaf.name, name],
+                    pytorch.plain_tensor(leaf.value),
+                    _role_of(leaf.value, call),
+                    name in call.donated,
+                )
+            )
             for leaf in tree.tensors
         )
         for name, tree in call.trees.items()
@@ -105,7 +115,10 @@ def trace(call: Call, places: Places) -> Traced:
         returned.structure, structures, gradients.structure, sources, state.new_state, state.scheduler_steps
     )
     bytecode, data = pytorch.graph_bytecode(outputs), pytorch.graph_inputs(outputs)
-    return Traced(bytecode, stand_ins.inputs, list(results), data, first_seed, outcome)
+    losses = [
+        index for index, each in enumerate(results.values()) if any(each is loss for loss in places.losses)
+    ]
+    return Traced(bytecode, stand_ins.inputs, list(results), losses, data, first_seed, outcome)
 
 
 @contextmanager
@@ -124,6 +137,13 @@ def _tracing_ordinary_code(places: Places, operands: Operands) -> Iterator[None]
         modes(),
     ):
         yield
+
+
+def _role_of(argument: Any, call: Call) -> Role | None:
+    """A function with no state may take its weights as arguments, and then the dataflow has to tell."""
+    if isinstance(argument, torch.nn.Parameter):
+        return Role.WEIGHT
+    return (Role.DATA if argument.ndim else Role.OTHER) if call.state.roots else None
 
 
 def _changed(objects: Sequence[tuple[Any, Tree]]) -> dict[int, Tree]:

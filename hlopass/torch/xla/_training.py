@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from hlopass.analysis import Role
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
 from hlopass.support import replacing_attribute
@@ -67,7 +68,9 @@ class TracedState(ExitStack):
             self._copy_contents(optimizer)
         for entry in self._state.entries():
             tensor, self._names[id(entry.tensor)] = pytorch.plain_tensor(entry.tensor), entry.name
-            input = Input(entry.names, tensor, entry.name in donated, is_frozen, is_kept, entry.weight)
+            input = Input(
+                entry.names, tensor, entry.role, entry.name in donated, is_frozen, is_kept, entry.weight
+            )
             stand_in = self._stand_ins.add(input, next(iter(entry.holders), None))
             self._operands.stand_ins[id(entry.tensor)] = stand_in
             if entry.is_gradient:
@@ -103,7 +106,9 @@ class TracedState(ExitStack):
 
     def _make_argument(self, hyperparameter: Hyperparameter) -> None:
         if (value := hyperparameter.value) is not None:
-            stand_in = self._stand_ins.add(Input([hyperparameter.name], torch.zeros((), dtype=torch.float32)))
+            stand_in = self._stand_ins.add(
+                Input([hyperparameter.name], torch.zeros((), dtype=torch.float32), Role.OTHER)
+            )
             hyperparameter.replace_with(stand_in)
             self._varying.append((hyperparameter, stand_in))
             self._operands.signs |= {} if hyperparameter.key == LEARNING_RATE else {id(stand_in): value}
@@ -146,7 +151,13 @@ class TracedState(ExitStack):
             raise HlopassError("the function steps an optimizer whose weights have no gradient", notes=notes)
         for weight in stepped:
             for key, tensor in (initial := self._initial[optimizer].pop(id(weight), {})).items():
-                input = Input([f"{self._names[id(weight)]}.{key}"], tensor, is_state=True, weight=weight)
+                input = Input(
+                    [f"{self._names[id(weight)]}.{key}"],
+                    tensor,
+                    Role.OPTIMIZER_STATE,
+                    is_state=True,
+                    weight=weight,
+                )
                 optimizer.state[weight][key] = self._stand_ins.add(input, (optimizer.state[weight], key))
             self.new_state += [(optimizer, weight)] * bool(initial)
 

@@ -1,15 +1,18 @@
-"""The static arguments of the kernels. Equal attentions have equal ones, and so are traced once."""
+"""The static arguments of the functions in `_arranging`. Equal attentions have equal ones, and so are traced
+once.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from hlopass.passes.raise_attention._layouts import Factor, Layout
-from hlopass.passes.raise_attention._matching import EmptyRows
 
 
 @dataclass(frozen=True)
-class Plan:
+class Order:
+    """The order in which the composite takes the factors of the scores."""
+
     batch: Layout
     """The factors that queries and keys share: the batch itself, and the heads of the keys."""
     groups: Layout
@@ -18,18 +21,8 @@ class Plan:
     keys: Factor
     edges: frozenset[int]
     """The strides at which any layout is cut to give those factors."""
-    mesh_axes: tuple[tuple[str, ...], ...] | None
-    """For each factor of the batch and then of the groups, the axes that split it.
-
-    It is None without a mesh.
-    """
     scale: float
-    cap: float | None
-    lowest: float
-    highest: float
-    empty_rows: EmptyRows
     is_precise: bool
-    interprets: bool
 
 
 @dataclass(frozen=True)

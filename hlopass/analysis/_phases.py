@@ -1,0 +1,170 @@
+"""Tells the forward pass of a step from its backward pass and its update."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from hlopass.analysis._roles import Certainty, Fact, Role, Roles
+from hlopass.analysis._traits import Trait, ops_with, result_dimensions
+from hlopass.analysis._value_graph import Site, ValueGraph
+from hlopass.errors import unknown_name
+from hlopass.ir import (
+    PHASE,
+    ROLE,
+    ConvolutionDimensions,
+    DotDimensions,
+    Op,
+    dtype_name_of,
+    has_dtype,
+    location_name,
+)
+from hlopass.sharding import is_constraint
+
+# `hlopass.torch` ends an op's name with its phase, and JAX wraps the scopes of a derivative.
+_MARKS = re.compile(r" \((forward|backward|update)\)$|\b(transpose)\(jvp\(|\b(jvp)\(")
+_CHANGING_NO_DIMENSION = ("stablehlo.convert", "stablehlo.reverse", "stablehlo.transpose")
+
+
+class Phase(enum.StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+def marked_phase(op: Op) -> Phase | None:
+    """Return the phase that the user wrote on an op, or else the one that its front end did."""
+    if (name := op.attributes.get(PHASE)) is not None:
+        if name not in list(Phase):
+            raise op.error(unknown_name("phase", str(name), Phase).message)
+        return Phase(name)
+    if not (
+        mark := _MARKS.search(name := location_name(op.raw.location) or "")
+        or _MARKS.search(op.scope * name.endswith(":"))
+    ):
+        return None
+    return Phase(mark[1]) if mark[1] else Phase.BACKWARD if mark[2] else Phase.FORWARD
+
+
+class Phases:
+    """All values here are numbers of the `ValueGraph`."""
+
+    def __init__(self, graph: ValueGraph, roles: Roles) -> None:
+        self._graph, self.after_data = graph, roles._after_data
+        self.after_weights = graph.after(roles._arguments(Role.WEIGHT))
+        self._marked_backward: list[int] = []
+        forward, self.backward_matmuls = self._matmuls_of_weights()
+        self.after_backward = graph.after(each for site in self.backward_matmuls for each in site.results)
+        """The values that depend on a gradient, but for those of the loss and of the last layer's weight."""
+        self.forward_matmuls = [site for site in forward if self.after_backward.isdisjoint(site.results)]
+
+    def _matmuls_of_weights(self) -> tuple[list[Site], list[Site]]:
+        """Return those of the forward pass and those of the backward pass.
+
+        Where nothing is marked, a backward one sums over other dimensions of its weight than the first did.
+        """
+        first_uses: dict[int, frozenset[int]] = {}
+        found: tuple[list[Site], list[Site]] = ([], [])
+        for site in (each for each in self._graph.matmuls if each.name in ops_with(Trait.MATMUL)):
+            operands = site.operands[:2]
+            sides = [side for side in (0, 1) if operands[side] not in self.after_data]
+            if len(sides) == 1 and operands[sides[0]] in self.after_weights:
+                weight, summed = self._as_stored(operands[sides[0]], _summed_dimensions(site.op, sides[0]))
+                is_backward = first_uses.setdefault(weight, summed) != summed
+                if marked := self._marked(site):
+                    is_backward = marked is not Phase.FORWARD
+                    self._marked_backward += site.results * is_backward
+                found[is_backward].append(site)
+        return found
+
+    def _as_stored(self, value: int, dims: Iterable[int]) -> tuple[int, frozenset[int]]:
+        """Follow dimensions back to the weight, or to the stack that a loop takes it from."""
+        graph, dims = self._graph, list(dims)
+        while True:
+            site, origin = graph.producer(value), graph.origin(value)
+            if origin is not None:
+                value = origin
+            elif site and site.name == "stablehlo.dynamic_slice":
+                value = site.operands[0]
+            elif site and _passes_on(site) and (places := result_dimensions(site.op)) is not None:
+                value, dims = site.operands[0], [places.index(each) for each in dims if each in places]
+            else:
+                return value, frozenset(dims)
+
+    def _marked(self, site: Site) -> Phase | None:
+        """JAX names the ops of a function without the scopes of its call."""
+        return next(filter(None, map(marked_phase, (*site.frame.calls, site.op))), None)
+
+    def of(self, op: Op) -> Fact[Phase]:
+        numbers = list(map(self._graph.number_of, op.results))
+        site = self._graph.producer(numbers[0]) if numbers and numbers[0] >= 0 else None
+        if marked := self._marked(site) if site else marked_phase(op):
+            return Fact(marked, Certainty.GIVEN)
+        if not self.backward_matmuls:
+            return Fact(Phase.FORWARD, Certainty.GUESSED if self._graph.matmuls else Certainty.PROVED)
+        forward, backward, between_gradients = self._partition
+        if not backward.isdisjoint(numbers) and forward.isdisjoint(numbers):
+            return Fact(
+                Phase.BACKWARD,
+                Certainty.GUESSED if between_gradients.isdisjoint(numbers) else Certainty.PROVED,
+            )
+        is_metric = self.after_backward.isdisjoint(numbers) and not self.after_data.isdisjoint(numbers)
+        is_forward = not forward.isdisjoint(numbers) or (
+            is_metric and self._after_gradients.isdisjoint(numbers)
+        )
+        return Fact(Phase.FORWARD if is_forward else Phase.UPDATE, Certainty.GUESSED)
+
+    @cached_property
+    def loss(self) -> Fact[int] | None:
+        """Unless it is given, it is the first result that is one float and depends on data and weights."""
+        main, returned = (
+            self._graph.module.main,
+            Site(self._graph.entry, self._graph.entry.flow.body.nodes[-1]),
+        )
+        results = list(zip(main.outputs, returned.operands))
+        with main.batch():
+            if given := [number for port, number in results if port.attributes.get(ROLE) == "loss"]:
+                return Fact(given[0], Certainty.GIVEN)
+        for port, number in results if self.backward_matmuls else ():
+            is_scalar = has_dtype(port.type) and not port.type.shape and "float" in dtype_name_of(port.type)
+            is_activation = number in self.after_data and number in self.after_weights
+            if is_scalar and is_activation and number not in self.after_backward:
+                return Fact(number, Certainty.GUESSED)
+        return None
+
+    @cached_property
+    def _partition(self) -> tuple[set[int], set[int], set[int]]:
+        """Return the forward values, the backward ones, and those between two that are given as backward."""
+        graph = self._graph
+        ends = [each for site in self.forward_matmuls for each in site.results]
+        forward = graph.before([*ends, *([self.loss.value] if self.loss else [])])
+        chain = graph.before(each for site in self.backward_matmuls for each in site.results) - forward
+        # A weight's gradient is complete at the first op that sums it over the batch.
+        backward, pending = set(chain), [each for each in chain if each in self.after_data]
+        while pending:
+            for value in set(graph.targets[pending.pop()]) - backward - forward:
+                backward.add(value)
+                site = graph.producer(value)
+                pending += [] if site and site.name in ops_with(Trait.SUMMARIZING) else [value]
+        proved = graph.after(self._marked_backward) & graph.before(self._marked_backward)
+        return forward, graph.before(backward) - forward, proved
+
+    @cached_property
+    def _after_gradients(self) -> set[int]:
+        return self._graph.after(self._partition[1] & self.after_data)
+
+
+def _passes_on(site: Site) -> bool:
+    return site.name in (*_CHANGING_NO_DIMENSION, "stablehlo.reshape") or is_constraint(site.op)
+
+
+def _summed_dimensions(matmul: Op, side: int) -> Iterable[int]:
+    if matmul.name not in ("stablehlo.dot_general", "stablehlo.convolution"):
+        return [len(matmul.operand_types[side].shape) - 1 - side]
+    numbers = matmul.dimensions
+    if isinstance(numbers, ConvolutionDimensions):
+        return [numbers.kernel_input_feature_dimension if side else numbers.input_feature_dimension]
+    assert isinstance(numbers, DotDimensions)
+    return numbers.rhs_contracting_dimensions if side else numbers.lhs_contracting_dimensions

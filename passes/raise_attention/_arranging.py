@@ -1,0 +1,71 @@
+"""JAX functions that bring the program's values into the composite's order of dimensions, and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hlopass.passes.raise_attention._arrangements import Form, Order, Pulled, Wanted
+from hlopass.passes.raise_attention._layouts import FEATURES, Layout, covers, cut
+from hlopass.passes.raise_attention._matching import KEY_GRADIENT, OUTPUT, QUERY_GRADIENT, VALUE_GRADIENT
+
+
+def output_gradient(order: Order, pulled: Pulled, gradient: Any, like: Any) -> Any:
+    return _arranged(order, gradient, pulled.layout, _factors_of(order, OUTPUT)).astype(like.dtype)
+
+
+def shaped(order: Order, name: str, wanted: Wanted, array: Any) -> Any:
+    """Return a result of the composite as the program's own matmul gave it."""
+    wanted_order, factors = _factors_of(order, name), cut(wanted.layout, order.edges)
+    array = array.transpose(
+        [wanted_order.index(each) if each.stride < FEATURES else len(wanted_order) for each in factors]
+    )
+    # The kernel is given queries that are already scaled, so the keys' gradient has the scale in it.
+    scale = wanted.scale / order.scale if name == KEY_GRADIENT else wanted.scale
+    if not math.isclose(scale, 1):
+        array = array.astype(jnp.float32) * scale
+    return array.astype(wanted.dtype).reshape(wanted.shape)
+
+
+def _factors_of(order: Order, name: str) -> Layout:
+    return (
+        (*order.batch, *order.groups, order.queries)
+        if name in (OUTPUT, QUERY_GRADIENT)
+        else (*order.batch, order.keys)
+    )
+
+
+def _arranged(order: Order, array: Any, layout: Layout, wanted: Layout) -> Any:
+    """Give the array one dimension for each factor of `wanted`, and then one for its features if it has
+    any."""
+    factors = cut(layout, order.edges)
+    whole = (*wanted, *(each for each in factors if each.stride >= FEATURES))
+    places = [whole.index(each) for each in factors]
+    array = array.reshape([each.size for each in factors]).transpose(np.argsort(places))
+    return jax.lax.broadcast_in_dim(array, [each.size for each in whole], sorted(places))
+
+
+def operands(order: Order, form: Form, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """Return q, k and v, and then a flag for each query and each key that says whether it is no padding."""
+    wanted = (_factors_of(order, name) for name in (OUTPUT, KEY_GRADIENT, VALUE_GRADIENT))
+    q, k, v = (_arranged(order, *each) for each in zip(inputs, form.operands, wanted))
+    is_narrow = q.dtype == k.dtype == v.dtype == jnp.bfloat16 and not order.is_precise
+    dtype = jnp.bfloat16 if is_narrow else jnp.float32
+    is_real = {
+        axis: jnp.ones([each.size for each in (*order.batch, axis)], bool)
+        for axis in (order.queries, order.keys)
+    }
+    for array, (layout, holds) in zip(inputs[3:], form.tests):
+        axis = order.queries if covers(layout, order.queries) else order.keys
+        is_real[axis] &= (_arranged(order, array, layout, (*order.batch, axis)) != 0) == holds
+    return (
+        (q.astype(jnp.float32) * order.scale).astype(dtype),
+        k.astype(dtype),
+        v.astype(dtype),
+        *is_real.values(),
+    )
