@@ -146,7 +146,13 @@ class Dimensions(Analysis):
             shape = op.result.shape
             whole = [[dim] for dim in range(len(shape))]
             return _Rule(list(shape), [whole if each.shape else [] for each in (*op.operands, op.result)])
-        return self._written.get(op)
+        rule = self._written.get(op)
+        if rule and site.name == "stablehlo.pad":  # Shardy overlooks padding that leaves the size as it is.
+            amounts = zip(
+                rule.mappings[0], op.attributes["edge_padding_low"], op.attributes["interior_padding"]
+            )
+            return rule._replace(mixed=rule.mixed.union(*(own for own, *added in amounts if any(added))))
+        return rule
 
     @cached_property
     def _written(self) -> dict[Op, _Rule]:

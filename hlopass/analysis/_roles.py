@@ -125,17 +125,20 @@ class Roles(Analysis):
             return chosen if chosen is not None and has_weights[1 - chosen] else None
         if site.name == "stablehlo.convolution":  # Its definition says which operand is the kernel.
             return 0
+        # In a loop over layers, the data is the operand that the last round's product becomes.
+        product = self._graph.after(site.results)
+        if len(carried := [side for side in (0, 1) if site.operands[side] in product]) == 1:
+            return carried[0]
         # A weight's features are summed over by the next layer, and the batch goes on.
-        is_summed = self._summed_by_next_layer(position, {*sides[0], *sides[1]})
+        is_summed = self._summed_by_next_layer(position, product, {*sides[0], *sides[1]})
         values = list(map(self._graph.value, site.operands[:2]))
         return min(
             (0, 1),
             key=lambda side: (is_summed[side], values[side].type in self._returned, -len(values[side].shape)),
         )
 
-    def _summed_by_next_layer(self, position: int, arguments: set[int]) -> list[bool]:
+    def _summed_by_next_layer(self, position: int, product: set[int], arguments: set[int]) -> list[bool]:
         site, *later = self._graph.matmuls[position:]
-        product = self._graph.after(site.results)
         # A matmul that reads one of the two arguments again belongs to the backward pass.
         following = (
             each

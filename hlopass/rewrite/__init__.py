@@ -4,6 +4,7 @@ A *rule* is a function that replaces one op. The *driver* offers it ops until it
 """
 
 from hlopass.rewrite._carrying import carry_out
+from hlopass.rewrite._chunking import in_chunks
 from hlopass.rewrite._dead_code import erase_dead_ops, erase_if_dead, erase_unused_functions
 from hlopass.rewrite._driver import MATCHED_OP as MATCHED_OP
 from hlopass.rewrite._driver import Rewrite, apply_patterns
@@ -31,6 +32,7 @@ __all__ = [
     "erase_unused_functions",
     "extract",
     "import_function",
+    "in_chunks",
     "in_order",
     "inline",
     "inlining_obstacle",

@@ -9,15 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlopass.analysis import Constants, Effects
+from hlopass.analysis import Constants, Effects, Trait, ops_with
 from hlopass.errors import abridged
-from hlopass.ir import Array, Op, Value, rank_of
+from hlopass.ir import Array, Op, Value
 from hlopass.rewrite._match import Match, Miss, Through
 from hlopass.rewrite._trail import Spot, trail
-
-_COMMUTATIVE = frozenset(
-    f"stablehlo.{name}" for name in ("add", "and", "maximum", "minimum", "multiply", "or", "xor")
-)
 
 
 class _State(NamedTuple):
@@ -26,9 +22,8 @@ class _State(NamedTuple):
     captures: Mapping[str, Any]
     ops: tuple[Op, ...] = ()
     skipped: tuple[Op, ...] = ()
-    alignments: tuple[tuple[str, bool], ...] = ()
-    calls: tuple[tuple[str, tuple[Op, ...]], ...] = ()
-    """For each captured value, the calls that it is inside. It is another value in each call."""
+    spots: tuple[tuple[str, Spot], ...] = ()
+    """Where each capture matched."""
 
 
 @dataclass
@@ -45,17 +40,13 @@ class _Search:
         if name is None:
             yield state
             return
-        calls = spot.calls if isinstance(found, Value) else ()
-        if name in state.captures and not (
-            _is_same(state.captures[name], found) and (name, calls) in state.calls
-        ):
-            self.fail(state, spot.value, f"'{name}' is not the same value each time")
-            return
-        yield state._replace(
-            captures={**state.captures, name: found},
-            alignments=(*state.alignments, (name, spot.is_aligned)),
-            calls=(*state.calls, (name, calls)),
-        )
+        if name in state.captures:
+            # A function's value is another one in each of its calls.
+            is_in_same_call = not isinstance(found, Value) or dict(state.spots)[name].calls == spot.calls
+            if not (is_in_same_call and _is_same(state.captures[name], found)):
+                self.fail(state, spot.value, f"'{name}' is not the same value each time")
+                return
+        yield _State({**state.captures, name: found}, state.ops, state.skipped, (*state.spots, (name, spot)))
 
 
 class Expression(ABC):
@@ -73,32 +64,44 @@ class Expression(ABC):
         self, op: Op, through: Through = Through.NOTHING, where: Callable[[Match], object] | None = None
     ) -> Match | None:
         """Return the first match at `op` that satisfies `where`, or None."""
-        outcome = self.attempt(op, through, where)
-        return outcome if isinstance(outcome, Match) else None
+        if not through and not (op.results and self._may_match(op.results[0])):
+            return None
+        return self._first_match(op, _Search(through), where)
 
     def attempt(
         self, op: Op, through: Through = Through.NOTHING, where: Callable[[Match], object] | None = None
     ) -> Match | Miss:
         """Do as `match` does, but say why if there is no match."""
-        search = _Search(through)
-        # A rule replaces the root, so only a call that does nothing but give one value is seen through there.
-        enters = Through.CALLS in through and op.name == "func.call" and len(op.results) == 1
-        at_root = Through.CALLS if enters and op not in Effects.of(op.module) else Through.NOTHING
-        for result in op.results[:1]:
-            for spot, skipped in trail(Spot(result, tuple(range(rank_of(result.type)))), at_root):
-                for state in self._at(spot, _State({}, skipped=skipped), search):
-                    found = Match(op, state.captures, state.ops, state.skipped, state.alignments)
-                    if where is None or where(found):
-                        return found
-                    search.fail(state, op, f"the condition {_name_of(where)} is false")
+        if found := self._first_match(op, search := _Search(through), where):
+            return found
         count, reason, place = search.furthest or (0, f"'{op.name}' has no result", op)
         location = (place if isinstance(place, Op) else place.producer or place.region.op).location
         return Miss(reason, location, count, count >= max(2, self._fewest_ops() / 2))
 
+    def _first_match(self, op: Op, search: _Search, where: Callable[[Match], object] | None) -> Match | None:
+        # A rule replaces the root, so only a call that does nothing but give one value is seen through there.
+        enters = op.name == "func.call" and Through.CALLS in search.through and len(op.results) == 1
+        at_root = Through.CALLS if enters and op not in Effects.of(op.module) else Through.NOTHING
+        for result in op.results[:1]:
+            for spot, skipped in trail(Spot(result), at_root):
+                for state in self._at(spot, _State({}, skipped=skipped), search):
+                    found = Match(op, *state)
+                    if where is None or where(found):
+                        return found
+                    search.fail(state, op, f"the condition {_name_of(where)} is false")
+        return None
+
     def _behind(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
         """Match at the spot, or at any that lies behind it through ops that may be skipped."""
+        if not search.through:
+            yield from self._at(spot, state, search)
+            return
         for each, skipped in trail(spot, search.through):
             yield from self._at(each, state._replace(skipped=state.skipped + skipped), search)
+
+    def _may_match(self, value: Value) -> bool:
+        """Look only at the names of the ops, which turns most places down at little cost."""
+        return True
 
     @abstractmethod
     def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]: ...
@@ -108,7 +111,7 @@ class Expression(ABC):
 
 
 def op(
-    name: str,
+    name: str | Sequence[str],
     *operands: Expression,
     capture: str | None = None,
     where: Callable[[Op], object] | None = None,
@@ -116,9 +119,12 @@ def op(
 ) -> Expression:
     """Match an op with these operands, in either order if it commutes. Without operands, any will do.
 
-    A `name` without a dialect is StableHLO's. `attributes` must equal the op's, as Python values.
+    `name` may be several, and one without a dialect is StableHLO's. `attributes` must equal the op's, as
+    Python values.
     """
-    return _OpExpression(name if "." in name else f"stablehlo.{name}", operands, capture, where, attributes)
+    given = [name] if isinstance(name, str) else name
+    names = tuple(each if "." in each else f"stablehlo.{each}" for each in given)
+    return _OpExpression(names, operands, capture, where, attributes)
 
 
 def value(capture: str | None = None, where: Callable[[Value], object] | None = None) -> Expression:
@@ -138,7 +144,7 @@ def constant(
 
 @dataclass(frozen=True, eq=False)
 class _OpExpression(Expression):
-    name: str
+    names: tuple[str, ...]
     operands: tuple[Expression, ...]
     capture: str | None
     where: Callable[[Op], object] | None
@@ -146,35 +152,48 @@ class _OpExpression(Expression):
 
     @property
     def root_names(self) -> tuple[str, ...]:
-        return (self.name,)
+        return self.names
+
+    def _may_match(self, value: Value) -> bool:
+        found = value.producer
+        if found is None or found.name not in self.names:
+            return False
+        pairs = zip(self.operands, operands := found.operands if self.operands else [])
+        return all(expression._may_match(each) for expression, each in pairs) or (
+            found.name in ops_with(Trait.COMMUTATIVE)
+            and all(expression._may_match(each) for expression, each in zip(self.operands, operands[::-1]))
+        )
 
     def _fewest_ops(self) -> int:
         return 1 + sum(each._fewest_ops() for each in self.operands)
 
     def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
         found = spot.value.producer
-        if found is None or found.name != self.name:
+        if found is None or found.name not in self.names:
             what = f"'{found.name}'" if found else "an argument"
-            search.fail(state, spot.value, f"there is {what} in place of '{self.name}'")
+            search.fail(
+                state, spot.value, f"there is {what} in place of {' or '.join(map(repr, self.names))}"
+            )
             return
         state = state._replace(ops=(*state.ops, found))
         if objection := self._objection(found):
             search.fail(state, found, objection)
             return
-        spots = [spot.operand(found, each) for each in found.operands] if self.operands else []
-        is_symmetric = self.name in _COMMUTATIVE and len(spots) == 2 and spots[0] != spots[1]
+        spots = [spot.operand(found, position) for position in range(len(self.operands))]
+        commutes = found.name in ops_with(Trait.COMMUTATIVE)
+        is_symmetric = commutes and len(spots) == 2 and spots[0].value != spots[1].value
         for captured in search.capture(state, self.capture, spot.value, spot):
             for order in (spots, spots[::-1]) if is_symmetric else (spots,):
                 yield from _all_of(self.operands, order, captured, search)
 
     def _objection(self, found: Op) -> str | None:
         if self.operands and len(found.operands) != len(self.operands):
-            return f"'{self.name}' has {len(found.operands)} operands in place of {len(self.operands)}"
+            return f"'{found.name}' has {len(found.operands)} operands in place of {len(self.operands)}"
         for key, wanted in self.attributes.items():
             if not np.array_equal(actual := found.attributes.get(key), wanted):
-                return f"'{self.name}' has {key} = {actual} in place of {wanted}"
+                return f"'{found.name}' has {key} = {actual} in place of {wanted}"
         if self.where and not self.where(found):
-            return f"the condition {_name_of(self.where)} is false for '{self.name}'"
+            return f"the condition {_name_of(self.where)} is false for '{found.name}'"
         return None
 
 
@@ -229,6 +248,9 @@ class _Either(Expression):
 
     def _fewest_ops(self) -> int:
         return min(self.first._fewest_ops(), self.second._fewest_ops())
+
+    def _may_match(self, value: Value) -> bool:
+        return self.first._may_match(value) or self.second._may_match(value)
 
     def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
         yield from self.first._at(spot, state, search)

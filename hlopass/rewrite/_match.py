@@ -38,7 +38,7 @@ class Match:
     """
     skipped: tuple[Op, ...]
     """The ops that it saw through."""
-    _alignments: tuple[tuple[str, bool], ...] = field(repr=False)
+    _spots: tuple[tuple[str, Any], ...] = field(repr=False)
 
     def __getitem__(self, name: str) -> Any:
         return self.captures[name]
@@ -55,7 +55,7 @@ class Match:
         Dimensions of size 1 and those that a `reduce` removes do not count. A rule that sees through
         reshapes, transposes or broadcasts needs this, since they can pair any dimension with any other.
         """
-        return all(is_aligned for name, is_aligned in self._alignments if name in names)
+        return all(spot.is_aligned for name, spot in self._spots if name in names)
 
 
 class Miss(NamedTuple):

@@ -12,7 +12,7 @@ from hlopass.ir import Module, Op
 from hlopass.pipeline import Context, Pass, Requires, is_heard, remark
 from hlopass.rewrite._driver import DEFAULT_MAX_ROUNDS, LOG, apply_patterns
 from hlopass.rewrite._expressions import Expression
-from hlopass.rewrite._match import Match, Through
+from hlopass.rewrite._match import Match, Miss, Through
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,12 @@ def rule(
 
     def decorate(function: Callable[[Match], Any]) -> type[Pattern]:
         def offer(op: Op) -> Any:
-            outcome = expression.attempt(op, through, where)
-            if isinstance(outcome, Match):
-                return function(outcome)
-            if outcome.is_near and is_heard(LOG):
-                remark(LOG, op.location, f"{made.name} nearly matches here, but {outcome}", about=op)
+            if found := expression.match(op, through, where):
+                return function(found)
+            if not made.name.startswith("_") and is_heard(LOG):
+                miss = expression.attempt(op, through, where)
+                if isinstance(miss, Miss) and miss.is_near:
+                    remark(LOG, op.location, f"{made.name} nearly matches here, but {miss}", about=op)
             return None
 
         roots = expression.root_names

@@ -4,7 +4,8 @@ A *kernel* here has an `attend` and a `pull_back`, for one head of keys and its 
 heads. `docs/raise-attention.md` documents the composite.
 """
 
-from hlopass.passes.lower_attention._composite import BACKWARD, FORWARD, Composites, EmptyRows, Structure
+from hlopass.passes.lower_attention._composite import Composites
 from hlopass.passes.lower_attention._pass import LowerAttention
+from hlopass.passes.lower_attention._structure import BACKWARD, FORWARD, EmptyRows, Structure
 
 __all__ = ["BACKWARD", "FORWARD", "Composites", "EmptyRows", "LowerAttention", "Structure"]

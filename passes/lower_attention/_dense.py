@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from hlopass.passes.lower_attention._composite import Structure
+from hlopass.passes.lower_attention._structure import Structure
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from hlopass.passes.lower_attention._composite import FORWARD, EmptyRows, Structure
+from hlopass.passes.lower_attention._structure import FORWARD, EmptyRows, Structure
 
 MeshAxes = tuple[tuple[str, ...], ...]
 """For each dimension of the batch and then of the groups, the axes that split it."""

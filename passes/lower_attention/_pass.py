@@ -6,7 +6,7 @@ from typing import Any
 
 from hlopass.analysis import ManualScopes, OpIndex, batch_shardings
 from hlopass.ir import Module, Op
-from hlopass.passes.lower_attention._composite import BACKWARD, FORWARD, Structure
+from hlopass.passes.lower_attention._structure import BACKWARD, FORWARD, Structure
 from hlopass.passes.splice import splice
 from hlopass.pipeline import Context, Pass
 from hlopass.rewrite import erase_if_dead, erase_unused_functions, replace_op

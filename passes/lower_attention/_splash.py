@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from hlopass.jax import splash_gradients
-from hlopass.passes.lower_attention._composite import EmptyRows, Structure
+from hlopass.passes.lower_attention._structure import EmptyRows, Structure
 
 _LANES = 128
 _BLOCKS = (512, 256, 128)

@@ -15,7 +15,7 @@ _FOLDED = """
 """
 
 
-@pattern(*(f"stablehlo.{name}" for name in _FOLDED.split()), name="_fold-constants")
+@pattern(*(f"stablehlo.{name}" for name in _FOLDED.split()))
 def _fold_constants(op: Op) -> Value | None:
     operands = op.operands
     # Indices are often too large to fold step by step, and yet compare alike everywhere.

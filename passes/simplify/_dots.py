@@ -12,11 +12,12 @@ from itertools import accumulate
 
 from hlopass.dialects import stablehlo
 from hlopass.ir import DotSide, Op, Value, with_shape
-from hlopass.passes.simplify._looking import plain, without_shape_notes
-from hlopass.rewrite import pattern
+from hlopass.matching import Match, op
+from hlopass.passes.simplify._looking import inner, is_only_read_by_root, plain, without_shape_notes
+from hlopass.rewrite import pattern, rule
 
 
-@pattern("stablehlo.dot_general", name="_absorb-transposed-operand")
+@pattern("stablehlo.dot_general")
 def _absorb_transposed_operand(op: Op) -> Value | None:
     if not plain(op.result, "dot_general"):
         return None
@@ -33,10 +34,10 @@ def _absorb_transposed_operand(op: Op) -> Value | None:
     return None
 
 
-@pattern("stablehlo.transpose", name="_swap-operands")
-def _swap_operands(op: Op) -> Value | None:
-    dot = plain(op.operands[0], "dot_general")
-    if not dot or dot.result.users != [op] or "algorithm" in dot.attributes:
+@rule(op("transpose", inner("dot_general")), where=is_only_read_by_root)
+def _swap_operands(match: Match) -> Value | None:
+    op, dot = match.ops
+    if "algorithm" in dot.attributes:
         return None
     if len(set(map(str, dot.attributes.get("precision_config", ())))) > 1:
         return None
@@ -46,7 +47,7 @@ def _swap_operands(op: Op) -> Value | None:
     return _dot(dot, right, left) if op.attributes["permutation"] == swapped else None
 
 
-@pattern("stablehlo.dot_general", name="_unflatten-operands")
+@pattern("stablehlo.dot_general")
 def _unflatten_operands(op: Op) -> Value | None:
     """The result's own reshapes then cancel or join the one that this adds, so no op is gained."""
     if not plain(op.result, "dot_general") or any(

@@ -1,27 +1,51 @@
-"""What the rules ask about a value."""
+"""The expressions that the rules are written in, and what they ask about a value."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
 
 from hlopass.analysis import Constants
 from hlopass.ir import Op, Value, has_dtype
+from hlopass.matching import Expression, Match, op, value
 from hlopass.sharding import has_sharding
+
+X, Y = value("x"), value("y")
+
+
+def root(names: str, *operands: Expression, **attributes: Any) -> Expression:
+    """Match the op that a rule replaces. Its sharding and its frontend attributes go to the replacement."""
+    return op(names.split(), *operands, where=is_simple, **attributes)
+
+
+def inner(names: str, *operands: Expression, capture: str | None = None) -> Expression:
+    """Match an op that a rule looks through."""
+    return op(names.split(), *operands, capture=capture, where=_is_plain)
+
+
+def splat(where: Callable[[NDArray[Any]], object], capture: str | None = None) -> Expression:
+    """Match a constant that repeats one element, of which `where` holds."""
+
+    def holds(constant: Op) -> object:
+        return (element := element_of(constant.result)) is not None and where(element)
+
+    return op("constant", capture=capture, where=holds)
+
+
+def is_only_read_by_root(match: Match) -> bool:
+    return match.ops[1].result.users == [match.root]
 
 
 def plain(value: Value, *names: str) -> Op | None:
-    """Return the value's producer if it is a plain StableHLO op of one of these names, with static shapes."""
-    op = value.producer
-    if (
-        op is None
-        or op.name.removeprefix("stablehlo.") not in names
-        or has_sharding(op)
-        or op.attributes.frontend
-    ):
-        return None
-    return op if is_simple(op) else None
+    """Return the value's producer if `inner` would match it."""
+    found = value.producer
+    return found if found and found.name.removeprefix("stablehlo.") in names and _is_plain(found) else None
+
+
+def _is_plain(op: Op) -> bool:
+    return not has_sharding(op) and not op.attributes.frontend and is_simple(op)
 
 
 def is_simple(op: Op) -> bool:

@@ -9,39 +9,32 @@ from typing import Any
 
 import numpy as np
 
+from hlopass.analysis import Trait, ops_with, result_dimensions
 from hlopass.dialects import stablehlo
 from hlopass.ir import Op, Value, with_shape
-from hlopass.passes.simplify._looking import element_of, is_simple, plain, without_shape_notes
-from hlopass.rewrite import pattern
+from hlopass.matching import Match, op
+from hlopass.passes.simplify._looking import (
+    X,
+    element_of,
+    inner,
+    is_only_read_by_root,
+    is_simple,
+    plain,
+    root,
+    without_shape_notes,
+)
+from hlopass.rewrite import pattern, rule
 from hlopass.sharding import has_sharding
 
 _PIECES_PER_SOURCE = 4
-_REARRANGING = ("reshape", "transpose", "broadcast_in_dim")
-_ELEMENTWISE = """
-    abs add and compare convert divide exponential log logistic maximum minimum multiply negate not or power
-    rsqrt select sqrt subtract tanh xor
-"""
+_REARRANGING = "reshape transpose broadcast_in_dim"
+_ELEMENTWISE = " ".join(sorted(ops_with(Trait.ELEMENTWISE)))
 
 
 def _placement(op: Op) -> list[int | None] | None:
-    """Return, for each dimension of the operand, the dimension of the result that it becomes.
-
-    A dimension of size 1 becomes none. A reshape that splits or joins dimensions has no placement.
-    """
-    shape = op.operands[0].shape
-    if op.name == "stablehlo.reshape":
-        wide = [dim for dim, size in enumerate(op.result.shape) if size != 1]
-        if [op.result.shape[dim] for dim in wide] != [size for size in shape if size != 1]:
-            return None
-        remaining = iter(wide)
-        return [None if size == 1 else next(remaining) for size in shape]
-    is_transpose = op.name == "stablehlo.transpose"
-    dims = (
-        np.argsort(op.attributes["permutation"]).tolist()
-        if is_transpose
-        else op.attributes["broadcast_dimensions"]
-    )
-    return [None if size == 1 else dim for size, dim in zip(shape, dims)]
+    """Do as `result_dimensions` does, but let no dimension of size 1 become any."""
+    dims = result_dimensions(op)
+    return dims and [None if size == 1 else dim for size, dim in zip(op.operands[0].shape, dims)]
 
 
 def _keeps_order(placement: Sequence[int | None]) -> bool:
@@ -85,32 +78,26 @@ def _reshaped(value: Value, like: Op) -> Value:
     return value if value.type == type else like.insert_before("stablehlo.reshape", [value], [type]).result
 
 
-@pattern(*(f"stablehlo.{name}" for name in _REARRANGING), name="_join-rearrangements")
-def _join_rearrangements(op: Op) -> Value | None:
-    [operand] = op.operands
-    inner, keeps_type = plain(operand, *_REARRANGING), operand.type == op.result.type
-    if not (inner or keeps_type) or not is_simple(op) or 0 in op.result.shape:
-        return None
-    if keeps_type and _is_reshape(op):
-        return operand
-    if not inner:
-        return None
-    if _is_reshape(op) and _is_reshape(inner):
-        return _reshaped(inner.operands[0], op)
-    if (placement := _placement(op)) is None or (first := _placement(inner)) is None:
-        return None
-    return _placed(inner.operands[0], [None if dim is None else placement[dim] for dim in first], op)
+@rule(op(_REARRANGING.split(), X), where=lambda match: match["x"].type == match.root.result.type)
+def _drop_idle_rearrangement(match: Match) -> Any:
+    return match["x"] if is_simple(match.root) and _is_reshape(match.root) else None
 
 
-@pattern("stablehlo.reshape", name="_cancel-reshapes")
-def _cancel_reshapes(op: Op) -> Value | None:
+@rule(root(_REARRANGING, inner(_REARRANGING, X)), where=lambda match: 0 not in match.root.result.shape)
+def _join_rearrangements(match: Match) -> Value | None:
+    last, first = match.ops
+    if _is_reshape(last) and _is_reshape(first):
+        return _reshaped(match["x"], last)
+    if (later := _placement(last)) is None or (earlier := _placement(first)) is None:
+        return None
+    return _placed(match["x"], [None if dim is None else later[dim] for dim in earlier], last)
+
+
+@rule(op("reshape", inner(_ELEMENTWISE)), where=is_only_read_by_root)
+def _cancel_reshapes(match: Match) -> Value | None:
     """Compute an elementwise op in the shape that its operands came from, if the result goes back to that."""
-    inner = plain(op.operands[0], *_ELEMENTWISE.split())
-    if (
-        inner is None
-        or inner.result.users != [op]
-        or any(each.shape != inner.result.shape for each in inner.operands)
-    ):
+    op, inner = match.ops
+    if any(each.shape != inner.result.shape for each in inner.operands):
         return None
     sources = [
         reshape.operands[0] if (reshape := plain(each, "reshape")) else None for each in inner.operands
@@ -130,24 +117,20 @@ def _redone(model: Op, operands: Sequence[Any], like: Op) -> Value:
     return like.insert_before(model.name, operands, like.result_types, without_shape_notes(model)).result
 
 
-@pattern("stablehlo.broadcast_in_dim", name="_widen-iota")
-def _widen_iota(op: Op) -> Value | None:
-    iota = plain(op.operands[0], "iota")
-    if iota is None or not is_simple(op) or iota.result.users != [op]:
-        return None
-    dim = (_placement(op) or [])[iota.attributes["iota_dimension"]]
-    return None if dim is None else op.module.value(stablehlo.iota(op.result.type, dim))
+@rule(root("broadcast_in_dim", inner("iota")), where=is_only_read_by_root)
+def _widen_iota(match: Match) -> Any:
+    dim = (_placement(match.root) or [])[match.ops[1].attributes["iota_dimension"]]
+    return None if dim is None else stablehlo.iota(match.root.result.type, dim)
 
 
-@pattern("stablehlo.slice", name="_join-slices")
-def _join_slices(op: Op) -> Value | None:
-    if not is_simple(op):
-        return None
-    [operand] = op.operands
-    if operand.type == op.result.type:
-        return operand
-    if not (inner := plain(operand, "slice")) or 0 in op.result.shape:
-        return None
+@rule(root("slice", X), where=lambda match: match["x"].type == match.root.result.type)
+def _drop_idle_slice(match: Match) -> Any:
+    return match["x"]
+
+
+@rule(root("slice", inner("slice")), where=lambda match: 0 not in match.root.result.shape)
+def _join_slices(match: Match) -> Value:
+    op, inner = match.ops
     first, step = (np.array(inner.attributes[name]) for name in ("start_indices", "strides"))
     start, strides = first + step * op.attributes["start_indices"], step * op.attributes["strides"]
     limit = start + strides * (np.array(op.result.shape) - 1) + 1
@@ -156,7 +139,7 @@ def _join_slices(op: Op) -> Value | None:
     )
 
 
-@pattern("stablehlo.concatenate", name="_drop-empty-pieces")
+@pattern("stablehlo.concatenate")
 def _drop_empty_pieces(op: Op) -> Value | None:
     pieces = [each for each in op.operands if each.shape[op.attributes["dimension"]]] if is_simple(op) else []
     if len(pieces) == 1:
@@ -164,7 +147,7 @@ def _drop_empty_pieces(op: Op) -> Value | None:
     return _redone(op, pieces, op) if 0 < len(pieces) < len(op.operands) else None
 
 
-@pattern("stablehlo.concatenate", name="_gather-pieces")
+@pattern("stablehlo.concatenate")
 def _gather_pieces(op: Op) -> Value | None:
     """Pick many elements of a few vectors at once, as clipping does with the norms of rolled layers."""
     if len(op.result.shape) != 1 or op.result.shape[0] != len(op.operands) or not is_simple(op):
@@ -185,22 +168,24 @@ def _gather_pieces(op: Op) -> Value | None:
     return op.module.value(stablehlo.gather(stablehlo.concatenate(sources, 0), indices, dimensions, [1]))
 
 
-@pattern("stablehlo.pad", name="_drop-idle-padding")
+@pattern("stablehlo.pad")
 def _drop_idle_padding(op: Op) -> Value | None:
     amounts = (op.attributes[name] for name in ("edge_padding_low", "edge_padding_high", "interior_padding"))
     return op.operands[0] if is_simple(op) and not any(map(any, amounts)) else None
 
 
-@pattern("stablehlo.get_tuple_element", name="_unpack-tuple")
+@pattern("stablehlo.get_tuple_element")
 def _unpack_tuple(op: Op) -> Value | None:
     packed = op.operands[0].produced_by("stablehlo.tuple")
     return packed.operands[op.attributes["index"]] if packed and not has_sharding(packed) else None
 
 
 SHAPE_RULES = [
+    _drop_idle_rearrangement,
     _join_rearrangements,
     _cancel_reshapes,
     _widen_iota,
+    _drop_idle_slice,
     _join_slices,
     _drop_empty_pieces,
     _gather_pieces,

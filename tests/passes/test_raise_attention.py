@@ -93,6 +93,31 @@ def test_results_and_gradients_stay(name, caplog):
     assert hlopass.check(before, after, arrays, atol=2e-4)
 
 
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_composites_mean_what_they_replace(name):
+    attend, sizes = VARIANTS[name]
+    arrays = inputs(**sizes)
+    before = exported(with_gradients(attend), *arrays)
+    after = hlopass.run(before, "raise-attention{lower=false}")
+    composites = [op.target for op in after.find("stablehlo.composite")]
+    assert composites == ["hlopass.attention", "hlopass.attention_backward"]
+    assert hlopass.check(before, after, arrays, atol=2e-4)
+
+
+def test_a_kernel_of_the_users_own_takes_the_place_of_the_composite():
+    def attend(q, k, v, real_queries, real_keys, *, empty_rows):
+        scores = jnp.einsum("bh...qd,bhkd->bh...qk", q, k)
+        output = jnp.einsum("bh...qk,bhkd->bh...qd", jax.nn.softmax(scores), v)
+        return jnp.cbrt(output**3), jax.nn.logsumexp(scores, -1)
+
+    arrays = inputs()[:3]
+    before = exported(simple, *arrays)
+    after = hlopass.run(before, "raise-attention", kernels={"hlopass.attention": attend})
+    assert after.find("stablehlo.cbrt")
+    assert not after.find("stablehlo.composite") + after.find("stablehlo.custom_call")
+    assert hlopass.check(before, after, arrays, atol=2e-4)
+
+
 def sharded(arrays):
     return [
         jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=NamedSharding(MESH, P("data")))
