@@ -1,11 +1,14 @@
-"""Writes docs/passes.md and docs/commands.md from the passes' and the commands' own help."""
+"""Writes the reference pages from the help of the passes, the commands and the public names."""
 
+import ast
+import importlib
 import inspect
 import textwrap
 from pathlib import Path
 
 import click
 
+import hlopass
 from hlopass.cli._app import app
 from hlopass.pipeline._help import option_lines
 from hlopass.pipeline._registry import all_passes, all_pipelines
@@ -54,8 +57,56 @@ def command_reference():
     return ["# Commands", *sections(app, "hlopass"), _ENVIRONMENT]
 
 
+def api_reference():
+    parts = ["# API", "[hlopass.torch](torch.md) has a page of its own, and `hlopass.dialects` is jaxlib's."]
+    for package in ["hlopass", *(f"hlopass.{name}" for name in sorted(hlopass._SUBPACKAGES))]:
+        if package not in ("hlopass.dialects", "hlopass.torch"):
+            module = importlib.import_module(package)
+            entries = (line for name in module.__all__ for line in _entries(name, getattr(module, name)))
+            parts += [f"## {package}", _summary(module.__doc__), "\n".join(entries)]
+    return parts
+
+
+def _entries(name, member):
+    """Read the source, since what `inspect` says of a signature differs between versions of Python."""
+    is_own = inspect.isclass(member) or inspect.isfunction(inspect.unwrap(member))
+    if not is_own or not member.__module__.startswith("hlopass"):
+        return [f"- `{name}`"]
+    definitions = ast.parse(inspect.getsource(inspect.getmodule(member))).body
+    node = next((each for each in definitions if getattr(each, "name", "") == member.__name__), None)
+    if node is None:
+        return [f"- `{name}`"]
+    inside = node.body if isinstance(node, ast.ClassDef) else []
+    targets = (each.target if isinstance(each, ast.AnnAssign) else each for each in inside)
+    fields = [f"`{each.id}`" for each in targets if isinstance(each, ast.Name) and each.id[0] != "_"]
+    methods = {
+        each.name: each for each in inside if isinstance(each, ast.FunctionDef) and each.name[0] != "_"
+    }
+    return [
+        f"- {_described(node)}",
+        *[f"  - Fields: {', '.join(fields)}"] * bool(fields),
+        *(f"  - {_described(each)}" for each in methods.values()),
+    ]
+
+
+def _described(node):
+    call = ""
+    if isinstance(node, ast.FunctionDef) and not any(
+        "property" in ast.unparse(each) for each in node.decorator_list
+    ):
+        for each in ast.walk(node.args):
+            each.annotation = None
+        node.args.args = [each for each in node.args.args if each.arg not in ("self", "cls")]
+        call = f"({ast.unparse(node.args)})"
+    return f"`{node.name}{call}` {_summary(ast.get_docstring(node))}".strip()
+
+
+def _summary(docstring):
+    return " ".join((docstring or "").partition("\n\n")[0].split())
+
+
 def pages():
-    sources = {"passes.md": pass_reference(), "commands.md": command_reference()}
+    sources = {"passes.md": pass_reference(), "commands.md": command_reference(), "api.md": api_reference()}
     return {
         DOCS / name: "\n\n".join(filter(None, [_GENERATED, *parts])) + "\n" for name, parts in sources.items()
     }

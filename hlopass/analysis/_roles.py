@@ -132,10 +132,13 @@ class Roles(Analysis):
         # A weight's features are summed over by the next layer, and the batch goes on.
         is_summed = self._summed_by_next_layer(position, product, {*sides[0], *sides[1]})
         values = list(map(self._graph.value, site.operands[:2]))
-        return min(
-            (0, 1),
-            key=lambda side: (is_summed[side], values[side].type in self._returned, -len(values[side].shape)),
-        )
+        # Failing that, the data keeps its type from layer to layer, and a weight is returned when it is
+        # trained.
+        signs = [
+            (summed, each.type != site.op.result.type, each.type in self._returned, -len(each.shape))
+            for summed, each in zip(is_summed, values)
+        ]
+        return signs.index(min(signs))
 
     def _summed_by_next_layer(self, position: int, product: set[int], arguments: set[int]) -> list[bool]:
         site, *later = self._graph.matmuls[position:]

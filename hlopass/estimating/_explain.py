@@ -11,7 +11,7 @@ from hlopass.estimating._findings import findings_of
 from hlopass.estimating._kernels import kernel_flops
 from hlopass.estimating._terms import Place, Terms
 from hlopass.estimating._time import TimeModel
-from hlopass.estimating.dumps import Profile, Transfer, Work
+from hlopass.estimating.dumps import Collective, Profile, Work
 from hlopass.ir import Module
 from hlopass.sharding import Mesh
 from hlopass.targets import Target
@@ -30,9 +30,9 @@ def explain(profile: Profile, module: Module, target: Target, mesh: Mesh, cache:
         capacity_bytes=profile.chip.capacity,
         buffers=tuple(sorted(buffers, key=lambda each: -each.bytes)),
         course=profile.course,
-        time=model.step(_with_kernel_flops(profile.work, terms), profile.transfers),
+        time=model.step(_with_kernel_flops(profile.work, terms), profile.collectives),
         unknown_loops=tuple(terms.place(tags).location for tags in profile.uncounted_loops),
-        collectives=_collectives(profile.transfers, terms, model, mesh),
+        collectives=_collectives(profile.collectives, terms, model, mesh),
         findings=findings_of(profile, terms, buffers),
     )
 
@@ -49,11 +49,11 @@ def _with_kernel_flops(work: Sequence[Work], terms: Terms) -> list[Work]:
 
 
 def _collectives(
-    transfers: Sequence[Transfer], terms: Terms, model: TimeModel, mesh: Mesh
+    collectives: Sequence[Collective], terms: Terms, model: TimeModel, mesh: Mesh
 ) -> tuple[CollectiveCost, ...]:
     coordinates = {axis.name: mesh.coordinates([axis]) for axis in mesh.whole_axes}
-    groups: dict[tuple[str, tuple[str, ...], Place], list[Transfer]] = {}
-    for each in transfers:
+    groups: dict[tuple[str, tuple[str, ...], Place], list[Collective]] = {}
+    for each in collectives:
         axes = tuple(name for name, along in coordinates.items() if len(set(along[list(each.group)])) > 1)
         groups.setdefault((each.kind, axes, terms.place(each.tags)), []).append(each)
     costs = (
@@ -63,7 +63,7 @@ def _collectives(
             sum(each.count * each.bytes for each in alike),
             axes,
             *place,
-            sum(map(model.transfer_seconds, alike)),
+            sum(map(model.collective_seconds, alike)),
         )
         for (kind, axes, place), alike in groups.items()
     )

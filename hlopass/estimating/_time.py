@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from hlopass.estimating._figures import StepTime
-from hlopass.estimating.dumps import Devices, Transfer, Work
+from hlopass.estimating.dumps import Collective, Devices, Work
 from hlopass.targets import Target
 
 
@@ -22,27 +22,29 @@ class TimeModel:
         self._directions = 2 if all(target.wraparound[: len(target.sides)]) else 1
         self._slice_size = math.prod(target.sides) * chip.devices_per_chip
 
-    def transfer_seconds(self, transfer: Transfer) -> float:
+    def collective_seconds(self, collective: Collective) -> float:
         """The group is taken as one line of chips, or as a ring if the pod closes into rings."""
-        size = len(transfer.group)
-        spans_slices = len({device // self._slice_size for device in transfer.group}) > 1
+        size = len(collective.group)
+        spans_slices = len({device // self._slice_size for device in collective.group}) > 1
         rate = self._links.far if spans_slices else self._links.near * self._directions
-        if transfer.kind == "collective-permute":
+        if collective.kind == "collective-permute":
             rate = rate if spans_slices else self._links.near
-            return transfer.count * (transfer.bytes / rate + self._links.latency)
+            return collective.count * (collective.bytes / rate + self._links.latency)
         # This is the share of the bytes that crosses the busiest link.
-        share = size / 4 if transfer.kind.endswith("all-to-all") else (size - 1) / size
-        rounds = 2 if transfer.kind == "all-reduce" else 1
-        return transfer.count * rounds * (share * transfer.bytes / rate + (size - 1) * self._links.latency)
+        share = size / 4 if collective.kind.endswith("all-to-all") else (size - 1) / size
+        rounds = 2 if collective.kind == "all-reduce" else 1
+        return (
+            collective.count * rounds * (share * collective.bytes / rate + (size - 1) * self._links.latency)
+        )
 
-    def step(self, work: Sequence[Work], transfers: Sequence[Transfer]) -> StepTime:
+    def step(self, work: Sequence[Work], collectives: Sequence[Collective]) -> StepTime:
         compute = memory = 0.0
         for each in work:
             multiplying, moving = each.bfloat16_flops / self._flops, each.bytes / self._bandwidth
             compute += each.count * multiplying * (multiplying >= moving)
             memory += each.count * moving * (multiplying < moving)
         hidden, exposed = (
-            sum(self.transfer_seconds(each) for each in transfers if each.overlaps is overlaps)
+            sum(self.collective_seconds(each) for each in collectives if each.overlaps is overlaps)
             for overlaps in (True, False)
         )
         seconds, flops = (

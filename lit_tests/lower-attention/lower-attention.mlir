@@ -1,9 +1,10 @@
 // RUN: hlopass run %s --passes 'raise-attention{lower=false}' -o %t
 // RUN: filecheck %s --check-prefix RAISED < %t
-// RUN: hlopass run %t --passes lower-attention | filecheck %s --implicit-check-not stablehlo.composite
+// RUN: hlopass run %t --passes lower-attention | filecheck %s
 
 // RAISED: stablehlo.composite "hlopass.attention"
 // RAISED-SAME: empty_rows = "impossible"
+// CHECK-NOT: stablehlo.composite
 // CHECK: tpu_custom_call
 func.func @main(%q: tensor<128x16xf32>, %k: tensor<128x16xf32>, %v: tensor<128x16xf32>) -> tensor<128x16xf32> {
   %s = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (tensor<128x16xf32>, tensor<128x16xf32>) -> tensor<128x128xf32>

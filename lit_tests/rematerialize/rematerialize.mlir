@@ -5,7 +5,7 @@
 // CHECK:      %[[AGAIN:.*]] = stablehlo.dot_general %[[HELD]]#1, %[[HELD]]#2
 // CHECK-NEXT: stablehlo.cosine %[[AGAIN]]
 !T = tensor<4x4xf32>
-func.func @main(%ids: tensor<4x4xi32>, %table: !T {hlopass.name = "table.weight"}, %w: !T, %head: !T) -> !T {
+func.func @main(%ids: tensor<4x4xi32>, %table: !T {hlopass.role = "weight"}, %w: !T, %head: !T) -> !T {
   %numbers = stablehlo.convert %ids : (tensor<4x4xi32>) -> !T
   %x = stablehlo.multiply %numbers, %table : !T
   %h = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!T, !T) -> !T

@@ -147,9 +147,10 @@ class LayerGraph:
                     self.predecessors[user] = [*others, *self.predecessors[node]]
 
     def is_outdated_for(self, dependents: Dependents) -> bool:
-        """A loop's results depend on all its inputs, which the graph does not show.
+        """Whether these ops feed a loop that was made after the graph was.
 
-        So nothing may feed one.
+        Each result of that loop depends on all its inputs. The graph still shows the unrolled ops, so it
+        would miss such a dependency.
         """
         return not self._rolled.isdisjoint(dependents.up_to(self._last_rolled))
 

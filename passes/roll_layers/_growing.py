@@ -28,7 +28,7 @@ def grow(run: Run, *, is_chain: bool) -> None:
 
 
 def reader_columns(graph: LayerGraph, values: Column, run: Run | None = None) -> Iterator[Column]:
-    """The ways to pick, in each layer, a reader of the value that looks the same in all."""
+    """Yield each column of equal ops in which every op reads its own layer's one of these values."""
     by_layer = []
     for value in values:
         alike: dict[Hashable, list[int]] = {}
@@ -45,7 +45,7 @@ def _add_readers(run: Run) -> None:
     pending += [values for column in run.columns for values in run.results_of(column)]
     while pending:
         for column in reader_columns(run.graph, pending.pop(), run):
-            # One that did not depend on the run before could feed it, and so close a cycle.
+            # A column that does not already depend on the run may feed it, and adding it would make a cycle.
             if run.can_add(column) and (
                 all(node in run.dependents for node in column) or _widens_safely(run, column)
             ):
@@ -62,7 +62,7 @@ def _widens_safely(run: Run, column: Column) -> bool:
 
 
 def _shed_cheap_leaves(run: Run, core: set[Column], *, is_chain: bool) -> None:
-    """What only prepares a value for later, as a backward pass transposes an activation, belongs there.
+    """Take cheap ops out of the run if only later code reads them, as it does an activation's transpose.
 
     An optimizer's update leaves a loop too, since ops on whole stacks can do it in place. A scalar, such as
     the norm of a gradient, is as cheap to stack as anything.
@@ -84,10 +84,9 @@ def _shed_cheap_leaves(run: Run, core: set[Column], *, is_chain: bool) -> None:
 
 
 def _shed_summaries(run: Run, core: set[Column]) -> None:
-    """What is computed only from values that are stacked anyway, as a gradient's norm is, can wait for the
-    stack.
+    """Take ops out of the run if they read only values that are stacked anyway, as a gradient's norm does.
 
-    In the loop, it would cost a collective in each layer.
+    In the loop, they would cost a collective in each layer.
     """
     graph, derived = run.graph, set[Column]()
     summaries = []
@@ -120,7 +119,7 @@ def _users(run: Run, column: Column) -> set[int]:
 
 
 def _add_producers(run: Run) -> None:
-    """Only those whose results go nowhere but into the run and out of the function."""
+    """Add the producers of the run's inputs, if only the run and the function's results read them."""
     graph, pending = run.graph, run.inputs()
     while pending:
         values = pending.pop()

@@ -59,7 +59,7 @@ class Run:
         return not self.is_computed(values) and not self.carried_from(values)
 
     def first_fault(self, column: Column) -> int | None:
-        """The first layer in which an input of the column is none of the three things."""
+        """Return the first layer in which the column reads a value that a loop could not give it."""
         faults = (
             layer
             for values in self.inputs_of(column)

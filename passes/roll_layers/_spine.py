@@ -38,7 +38,7 @@ class Spine:
             self._by_stage[stage].append(node)
 
     def repeats(self, fewest: int) -> Iterator[Repeat]:
-        """Earlier stretches first, so that a backward pass finds its activations already stacked."""
+        """Give the earlier stretches first, so that a backward pass finds its activations already stacked."""
         labels = np.array([self._graph.labels[node] for node in self.path])
         found = []
         for period in range(1, min(len(labels) // fewest, _LONGEST_PERIOD) + 1):

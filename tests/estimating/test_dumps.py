@@ -2,11 +2,11 @@ import pytest
 
 import hlopass
 from hlopass.estimating._time import TimeModel
+from hlopass.estimating.dumps._collectives import collectives_in
 from hlopass.estimating.dumps._hlo import Hlo
 from hlopass.estimating.dumps._loops import trip_count
-from hlopass.estimating.dumps._profile import Devices, Transfer
+from hlopass.estimating.dumps._profile import Collective, Devices
 from hlopass.estimating.dumps._reading import read_profile
-from hlopass.estimating.dumps._transfers import transfers_in
 
 CHIP = Devices("TPU v5 lite", 1 << 34, 8, 1)
 LOOP = """HloModule m
@@ -65,13 +65,13 @@ def test_each_spelling_of_groups(groups):
         "HloModule m\nENTRY %main () -> f32[8] {\n  %x = f32[4] parameter(0)\n"
         f"  ROOT %y = f32[8] all-gather(%x), replica_groups={groups}, dimensions={{0}}\n}}\n"
     )
-    [(_, transfer)] = transfers_in(hlo, hlo.entry.root, 1, 8)
-    assert (transfer.group, transfer.bytes) == ((0, 4), 32)
+    [(_, collective)] = collectives_in(hlo, hlo.entry.root, 1, 8)
+    assert (collective.group, collective.bytes) == ((0, 4), 32)
 
 
 def test_an_all_reduce_goes_round_twice():
-    seconds = TimeModel(hlopass.Target("v5e:2x4"), CHIP).transfer_seconds(
-        Transfer((), "all-reduce", 3, 10**9, (0, 1, 2, 3), False)
+    seconds = TimeModel(hlopass.Target("v5e:2x4"), CHIP).collective_seconds(
+        Collective((), "all-reduce", 3, 10**9, (0, 1, 2, 3), False)
     )
     assert seconds == pytest.approx(3 * 2 * (0.75e9 / 45e9 + 3e-6))
 

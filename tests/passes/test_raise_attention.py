@@ -112,7 +112,7 @@ def test_a_kernel_of_the_users_own_takes_the_place_of_the_composite():
 
     arrays = inputs()[:3]
     before = exported(simple, *arrays)
-    after = hlopass.run(before, "raise-attention", kernels={"hlopass.attention": attend})
+    after = hlopass.run(before, "raise-attention", bind={"hlopass.attention": attend})
     assert after.find("stablehlo.cbrt")
     assert not after.find("stablehlo.composite") + after.find("stablehlo.custom_call")
     assert hlopass.check(before, after, arrays, atol=2e-4)

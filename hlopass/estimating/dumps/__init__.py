@@ -5,11 +5,11 @@ jaxlib shows an HLO instruction's shape and attributes only as text, and has no 
 
 from hlopass.estimating.dumps._hlo import TAG_PREFIX as TAG_PREFIX
 from hlopass.estimating.dumps._profile import PROFILE_FORMAT as PROFILE_FORMAT
+from hlopass.estimating.dumps._profile import Collective as Collective
 from hlopass.estimating.dumps._profile import Devices as Devices
 from hlopass.estimating.dumps._profile import Profile as Profile
 from hlopass.estimating.dumps._profile import Resident as Resident
 from hlopass.estimating.dumps._profile import Tags as Tags
-from hlopass.estimating.dumps._profile import Transfer as Transfer
 from hlopass.estimating.dumps._profile import Work as Work
 from hlopass.estimating.dumps._reading import finished_dump as finished_dump
 from hlopass.estimating.dumps._reading import read_profile as read_profile

@@ -122,7 +122,11 @@ def _stays(values: Iterable[_Value]) -> list[_Stay]:
 
 
 def _occupant(stay: _Stay, time: int, hlo: Hlo) -> _Value:
-    """A loop says most about a buffer that it carries, which starts out as mere zeros."""
+    """Return the value by which to name a buffer at this time.
+
+    A buffer that a loop fills starts as zeros, which say nothing of its use, so the loop's value is
+    preferred.
+    """
     live = [each for each in stay.values if each.start <= time <= each.end] or stay.values
     later = (each for each in stay.values if each.start >= live[-1].start)
     return next(
@@ -131,8 +135,10 @@ def _occupant(stay: _Stay, time: int, hlo: Hlo) -> _Value:
 
 
 def _carried(hlo: Hlo, loop: Instruction, position: int) -> Instruction:
-    """Return what makes an element of the loop's state: the body, or if that only passes it on, what came
-    before."""
+    """Return the instruction that computes an element of a loop's state.
+
+    If the body only passes the element on, that instruction comes before the loop.
+    """
     root, start = hlo.computations[loop.attribute("body")].root, loop.operands[0]
     if root.opcode != "tuple" or start.opcode != "tuple":
         return loop

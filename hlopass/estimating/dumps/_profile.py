@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-PROFILE_FORMAT = 1
+PROFILE_FORMAT = 2
 Tags = tuple[int, ...]
 """The number of an op in `Module.find()`, after those of the calls around it.
 
@@ -52,7 +52,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class Collective:
     """A collective that runs `count` times."""
 
     tags: Tags
@@ -72,6 +72,6 @@ class Profile:
     residents: tuple[Resident, ...]
     course: tuple[int, ...]
     work: tuple[Work, ...]
-    transfers: tuple[Transfer, ...]
+    collectives: tuple[Collective, ...]
     uncounted_loops: tuple[Tags, ...]
     aliased_arguments: tuple[int, ...]

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hlopass.errors import HlopassError
+from hlopass.estimating.dumps._collectives import collectives_in, gathers_before
 from hlopass.estimating.dumps._hlo import Computation, Hlo, UnexpectedDump
 from hlopass.estimating.dumps._loops import trip_count
 from hlopass.estimating.dumps._memory import read_memory
-from hlopass.estimating.dumps._profile import Devices, Profile, Transfer, Work
-from hlopass.estimating.dumps._transfers import gathers_before, transfers_in
+from hlopass.estimating.dumps._profile import Collective, Devices, Profile, Work
 from hlopass.estimating.dumps._work import work_of
 
 # XLA writes this file after those that are read here. If the program does not fit, it stops in its place.
@@ -44,7 +44,7 @@ def read_profile(stem: str, chip: Devices) -> Profile:
         chip,
         *memory,
         tuple(tally.work),
-        tuple(tally.transfers.values()),
+        tuple(tally.collectives.values()),
         tuple(tally.uncounted_loops),
         hlo.aliased_parameters,
     )
@@ -55,7 +55,7 @@ class _Tally:
     hlo: Hlo
     device_count: int
     work: list[Work] = field(default_factory=list)
-    transfers: dict[object, Transfer] = field(default_factory=dict)
+    collectives: dict[object, Collective] = field(default_factory=dict)
     uncounted_loops: list[tuple[int, ...]] = field(default_factory=list)
 
     def add(self, computation: Computation, count: int) -> None:
@@ -71,7 +71,7 @@ class _Tally:
             elif instruction.opcode in ("call", "conditional"):
                 self.add(max(map(hlo.computations.__getitem__, instruction.callees), key=self._cost), count)
             else:
-                self.transfers.update(transfers_in(hlo, instruction, count, self.device_count))
+                self.collectives.update(collectives_in(hlo, instruction, count, self.device_count))
                 if work := work_of(hlo, instruction, count):
                     gathered = gathers_before(hlo, instruction) if work.is_kernel else 0
                     self.work.append(replace(work, gathered_bytes=gathered))

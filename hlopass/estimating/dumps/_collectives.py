@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlopass.estimating.dumps._hlo import Hlo, Instruction, UnexpectedDump
-from hlopass.estimating.dumps._profile import Transfer
+from hlopass.estimating.dumps._profile import Collective
 
 _KIND = re.compile(
     r"(all-(?:gather|reduce|to-all)|collective-(?:broadcast|permute)|ragged-all-to-all|reduce-scatter)(-start)?"
@@ -24,9 +24,9 @@ _AXIS = re.compile(r"'([^']*)'(?::\((\d+)\)(\d+))?")
 _MOVING = ("async-done", "async-start", "bitcast", "copy", "copy-done", "copy-start", "get-tuple-element")
 
 
-def transfers_in(
+def collectives_in(
     hlo: Hlo, instruction: Instruction, count: int, device_count: int
-) -> Iterator[tuple[object, Transfer]]:
+) -> Iterator[tuple[object, Collective]]:
     """Yield each with an identity. One that is spread over a chain of fusions has the same in all of them."""
     for each in hlo.within(instruction):
         if kind := _KIND.fullmatch(each.opcode):
@@ -38,7 +38,7 @@ def transfers_in(
                 name = "reduce-scatter"
             overlaps = bool(chain or kind[2]) or instruction.opcode == "async-start"
             identity = (chain, each.attribute("channel_id")) if chain else each
-            yield identity, Transfer(each.tags or instruction.tags, name, count, size, group, overlaps)
+            yield identity, Collective(each.tags or instruction.tags, name, count, size, group, overlaps)
 
 
 def gathers_before(hlo: Hlo, kernel: Instruction) -> int:
