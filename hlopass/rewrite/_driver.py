@@ -138,7 +138,9 @@ class _Driver:
         """Give the op to each of its patterns, until one rewrites it."""
         before = None
         for each in self._by_name.get(op.name, self._for_any):
-            if each.target is None or each.target == op.target:
+            if each._may_match and not each._may_match(op):
+                self.declined[each.name] += 1
+            elif each.target is None or each.target == op.target:
                 before = before or _Before.of(op)
                 returned = _call_rule(each, op)
                 values = None if returned is None else _values(returned, op, each.name)

@@ -64,8 +64,6 @@ class Expression(ABC):
         self, op: Op, through: Through = Through.NOTHING, where: Callable[[Match], object] | None = None
     ) -> Match | None:
         """Return the first match at `op` that satisfies `where`, or None."""
-        if not through and not (op.results and self._may_match(op.results[0])):
-            return None
         return self._first_match(op, _Search(through), where)
 
     def attempt(
@@ -99,8 +97,11 @@ class Expression(ABC):
         for each, skipped in trail(spot, search.through):
             yield from self._at(each, state._replace(skipped=state.skipped + skipped), search)
 
-    def _may_match(self, value: Value) -> bool:
+    def _may_match_at(self, op: Op) -> bool:
         """Look only at the names of the ops, which turns most places down at little cost."""
+        return True
+
+    def _may_match(self, value: Value) -> bool:
         return True
 
     @abstractmethod
@@ -155,14 +156,24 @@ class _OpExpression(Expression):
         return self.names
 
     def _may_match(self, value: Value) -> bool:
-        found = value.producer
-        if found is None or found.name not in self.names:
+        return (found := value.producer) is not None and self._may_match_at(found)
+
+    def _may_match_at(self, op: Op) -> bool:
+        if op.name not in self.names:
             return False
-        pairs = zip(self.operands, operands := found.operands if self.operands else [])
-        return all(expression._may_match(each) for expression, each in pairs) or (
-            found.name in ops_with(Trait.COMMUTATIVE)
-            and all(expression._may_match(each) for expression, each in zip(self.operands, operands[::-1]))
-        )
+        operands = op.operands if self.operands else []
+        orders = (operands, operands[::-1]) if op.name in ops_with(Trait.COMMUTATIVE) else (operands,)
+        return any(self._may_take(order) for order in orders)
+
+    def _may_take(self, operands: Sequence[Value]) -> bool:
+        taken: dict[Expression, Value] = {}
+        for expression, operand in zip(self.operands, operands):
+            is_repeated = isinstance(expression, _ValueExpression) and expression.capture is not None
+            if not expression._may_match(operand) or (
+                is_repeated and taken.setdefault(expression, operand) != operand
+            ):
+                return False
+        return True
 
     def _fewest_ops(self) -> int:
         return 1 + sum(each._fewest_ops() for each in self.operands)
@@ -251,6 +262,9 @@ class _Either(Expression):
 
     def _may_match(self, value: Value) -> bool:
         return self.first._may_match(value) or self.second._may_match(value)
+
+    def _may_match_at(self, op: Op) -> bool:
+        return self.first._may_match_at(op) or self.second._may_match_at(op)
 
     def _at(self, spot: Spot, state: _State, search: _Search) -> Iterator[_State]:
         yield from self.first._at(spot, state, search)

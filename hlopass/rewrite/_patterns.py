@@ -24,6 +24,8 @@ class Pattern(Pass):
     rule: ClassVar[Callable[[Op], Any]]
     op_names: ClassVar[tuple[str, ...]]
     target: ClassVar[str | None]
+    _may_match: ClassVar[Callable[[Op], bool] | None] = None
+    """This turns an op down before the driver has prepared for a rewrite, which costs more."""
 
     max_rounds: int = DEFAULT_MAX_ROUNDS
 
@@ -58,10 +60,16 @@ def rule(
     """
 
     def decorate(function: Callable[[Match], Any]) -> type[Pattern]:
+        def explains_misses() -> bool:
+            return not made.name.startswith("_") and is_heard(LOG)
+
+        def may_match(op: Op) -> bool:
+            return bool(through) or expression._may_match_at(op) or explains_misses()
+
         def offer(op: Op) -> Any:
             if found := expression.match(op, through, where):
                 return function(found)
-            if not made.name.startswith("_") and is_heard(LOG):
+            if explains_misses():
                 miss = expression.attempt(op, through, where)
                 if isinstance(miss, Miss) and miss.is_near:
                     remark(LOG, op.location, f"{made.name} nearly matches here, but {miss}", about=op)
@@ -70,6 +78,7 @@ def rule(
         roots = expression.root_names
         roots += ("func.call",) if roots and Through.CALLS in through else ()
         made = _pass_of(function, name, rule=offer, op_names=roots, target=None, requires=Requires.SHARDY)
+        made._may_match = staticmethod(may_match)
         return made
 
     return decorate

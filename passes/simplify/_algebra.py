@@ -57,6 +57,5 @@ ALGEBRA_RULES = [
     _is_x("cancel-inverses", root("negate", inner("negate", X)) | root("not", inner("not", X))),
     _is_x("decide-select", root("select", _TRUE, X, Y) | root("select", _FALSE, Y, X)),
     _is_x("decide-select", root("select", value(), X, X)),
-    _is_x("undo-widening", root("convert", X), where=_keeps_type),
     _is_x("undo-widening", root("convert", inner("convert", X)), where=_comes_back_whole),
 ]

@@ -53,6 +53,10 @@ def is_simple(op: Op) -> bool:
     return all(map(has_dtype, {*op.operand_types, *op.result_types}))
 
 
+def keeps_type(op: Op) -> bool:
+    return op.operand_types == op.result_types and is_simple(op)
+
+
 def element_of(value: Value) -> NDArray[Any] | None:
     """Return the element of a constant that repeats one."""
     return Constants(value.module).element(value) if plain(value, "constant") else None

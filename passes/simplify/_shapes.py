@@ -19,6 +19,7 @@ from hlopass.passes.simplify._looking import (
     inner,
     is_only_read_by_root,
     is_simple,
+    keeps_type,
     plain,
     root,
     without_shape_notes,
@@ -78,9 +79,9 @@ def _reshaped(value: Value, like: Op) -> Value:
     return value if value.type == type else like.insert_before("stablehlo.reshape", [value], [type]).result
 
 
-@rule(op(_REARRANGING.split(), X), where=lambda match: match["x"].type == match.root.result.type)
-def _drop_idle_rearrangement(match: Match) -> Any:
-    return match["x"] if is_simple(match.root) and _is_reshape(match.root) else None
+@pattern("stablehlo.reshape", "stablehlo.transpose", "stablehlo.broadcast_in_dim")
+def _drop_idle_rearrangement(op: Op) -> Value | None:
+    return op.operands[0] if keeps_type(op) and _is_reshape(op) else None
 
 
 @rule(root(_REARRANGING, inner(_REARRANGING, X)), where=lambda match: 0 not in match.root.result.shape)
@@ -123,9 +124,9 @@ def _widen_iota(match: Match) -> Any:
     return None if dim is None else stablehlo.iota(match.root.result.type, dim)
 
 
-@rule(root("slice", X), where=lambda match: match["x"].type == match.root.result.type)
-def _drop_idle_slice(match: Match) -> Any:
-    return match["x"]
+@pattern("stablehlo.slice", "stablehlo.convert")
+def _drop_idle_op(op: Op) -> Value | None:
+    return op.operands[0] if keeps_type(op) else None
 
 
 @rule(root("slice", inner("slice")), where=lambda match: 0 not in match.root.result.shape)
@@ -185,7 +186,7 @@ SHAPE_RULES = [
     _join_rearrangements,
     _cancel_reshapes,
     _widen_iota,
-    _drop_idle_slice,
+    _drop_idle_op,
     _join_slices,
     _drop_empty_pieces,
     _gather_pieces,
