@@ -30,9 +30,9 @@ def compile(
     cache: bool = True,
     verbose: bool = False,
 ) -> Executable:
-    """Compile for `cpu`, `gpu`, the attached `tpu`, or a topology such as `v5e:2x4`, which needs no TPU.
+    """Compile for `cpu`, the attached `gpu` or `tpu`, or hardware by name, such as `v5e:2x4` or `h100:16`.
 
-    `options` are XLA's compiler options. `verbose` lets the TPU compiler's log through. A program that is too
+    `options` are XLA's compiler options. `verbose` lets the compiler's log through. A program that is too
     big for the device raises `DoesNotFitError`.
     """
 

@@ -12,6 +12,7 @@ from hlopass.ir import MemoryKind, Module, require_module
 from hlopass.kernels import Binding, Bindings
 from hlopass.pipeline import (
     Context,
+    MemoryLimit,
     Pass,
     PassRecord,
     PipelineSpec,
@@ -39,13 +40,14 @@ def run(
     arg_types: str | Sequence[str] | None = None,
     target: str | None = None,
     after_pass: Callable[[PassRecord], None] | None = None,
+    memory: int | str | None = None,
 ) -> Module:
     """Run passes on a copy of `module`, and return the copy. It may also be JAX's `Lowered` or `Exported`.
 
     `pipeline` is a pipeline's name, a string such as `"a,b{option=value}"`, a pass, or a list of those. The
     other arguments are those of `hlopass run`. `bind` takes functions, modules, `jax.export.Exported` objects
     and the strings that `--bind` takes. `target` is not compiled for; the passes see it, and kernels are
-    lowered for its platform.
+    lowered for its platform. `memory` is `"least"`, a number of bytes, or a size such as `"40G"`.
     """
     module = parse(module) if is_jax_program(module) else module
     require_module(module)
@@ -61,6 +63,7 @@ def run(
             Style(sharding) if sharding else None,
             MemoryKind.parse(default_memory_kind or MemoryKind.DEVICE),
             arg_types if arg_types is None or isinstance(arg_types, str) else ",".join(map(str, arg_types)),
+            None if memory is None else MemoryLimit.parse(str(memory)),
         )
         passes = _with_implied_passes(build_pipeline(pipeline, settings.requested_mesh), settings)
         if not any(each.name == "normalize-shardings" for each in passes):

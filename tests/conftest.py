@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 
 # Before libtpu, torch_xla or jax load.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_DEVICE="CPU", CPU_NUM_DEVICES="8", JAX_NUM_CPU_DEVICES="8")
-if not os.environ.get("HLOPASS_TEST_TPU"):
+if os.environ.get("HLOPASS_TEST_GPU"):
+    os.environ.update(JAX_PLATFORMS="cpu,cuda", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+elif not os.environ.get("HLOPASS_TEST_TPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"
 _CACHE = tempfile.TemporaryDirectory(prefix="hlopass-tests-")
 os.environ["HLOPASS_CACHE_DIR"] = _CACHE.name
@@ -27,6 +29,7 @@ _REQUIRED = os.environ.get("HLOPASS_TEST_REQUIRE", "").split(",")
 _MISSING = [
     name for name in ("libtpu", "torch_xla", "transformers") if importlib.util.find_spec(name) is None
 ]
+_MISSING += ["cuda"] * (importlib.util.find_spec("jax_plugins") is None)
 _NEEDS = {"torch": "torch_xla", "torch/test_stock_models.py": "transformers"}
 collect_ignore = [path for path, name in _NEEDS.items() if name in _MISSING]
 
@@ -46,6 +49,8 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {name}")
     if item.get_closest_marker("tpu_hardware") and not os.environ.get("HLOPASS_TEST_TPU"):
         pytest.skip("needs a TPU and HLOPASS_TEST_TPU=1")
+    if item.get_closest_marker("gpu_hardware") and not os.environ.get("HLOPASS_TEST_GPU"):
+        pytest.skip("needs a GPU and HLOPASS_TEST_GPU=1")
 
 
 @pytest.fixture

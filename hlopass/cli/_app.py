@@ -16,7 +16,7 @@ import hlopass
 from hlopass.cli._failures import failure_of
 from hlopass.cli._supervisor import INTERRUPTED
 
-_COMMANDS = "run estimate plan compile exec check hash dedupe diff inspect passes cache".split()  # noqa: SIM905
+_COMMANDS = "run estimate profile plan compile exec check hash dedupe diff inspect passes cache".split()  # noqa: SIM905
 # The output is incomplete, which is an error, but one that `| head` asks for and that needs no message.
 _READER_HAS_GONE = 2
 
@@ -55,7 +55,7 @@ class _Group(click.Group):
 )
 @click.version_option(hlopass.__version__)
 def app() -> None:
-    """Compiler passes for StableHLO: bridge torch_xla and JAX, hash, and compile for TPU.
+    """Compiler passes for StableHLO: bridge torch_xla and JAX, hash, and compile for TPU and GPU.
 
     The exit status is 0 for success, 1 where the answer is no, and 2 for an error.
     """

@@ -20,19 +20,27 @@ from hlopass.errors import HlopassError
 @click.option(
     "--atol", type=click.FloatRange(0), help="The absolute tolerance.  [default: by each result's size]"
 )
+@click.option("--target", default="cpu", show_default=True, help="Where both run: cpu, gpu or tpu.")
 def command(
-    before: str, after: str, inputs: str | None, seed: int, rtol: float | None, atol: float | None
+    before: str,
+    after: str,
+    inputs: str | None,
+    seed: int,
+    rtol: float | None,
+    atol: float | None,
+    target: str,
 ) -> int:
-    """Run two modules on simulated devices, and compare their results.
+    """Run two modules, and compare their results.
 
     Exits 1 if a result differs, and 2 if the comparison says nothing, as when a result is all NaN.
     """
     from hlopass.runtime.checking import compare, compile_afresh
+    from hlopass.targets import Target
 
-    keep_jax_to("cpu")
+    keep_jax_to(Target.parse(target).attached.name)
     modules = [read_module(before), read_module(after)]
     with progress(lambda: "compiling and running both modules"):
-        old, new = map(compile_afresh, modules)
+        old, new = (compile_afresh(each, target) for each in modules)
         arrays = old._read_inputs(inputs) if inputs else None
         comparison = compare(old, new, arrays, seed=seed, rtol=rtol, atol=atol)
     click.echo(str(comparison))

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     "targets",
     multiple=True,
     required=True,
-    help="cpu, gpu, tpu, or a topology such as v5e:2x4. Repeat it for a comparison.",
+    help="cpu, gpu, tpu, or hardware such as v5e:2x4 or h100:16. Repeat it for a comparison.",
 )
 @click.option(
     "-o", "--output", type=PATH, metavar="OUT.hlox", help="Save the executable; a folder, for several inputs."
@@ -58,7 +58,7 @@ def command(
 ) -> int:
     """Compile for a target, and report memory, FLOPs and collectives.
 
-    A TPU topology needs no TPU. Exits 1 if the program does not fit.
+    Hardware that is named need not be attached. Exits 1 if the program does not fit.
     JSON is one line for each input and target.
     """
     from hlopass.targets import Target

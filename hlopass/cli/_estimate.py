@@ -6,13 +6,20 @@ from typing import Any
 import click
 
 import hlopass
-from hlopass.cli._inputs import PATH, compiler_options, json_option, read_module, require_compilers
+from hlopass.cli._inputs import (
+    PATH,
+    compiler_options,
+    json_option,
+    keep_jax_to,
+    read_module,
+    require_compilers,
+)
 from hlopass.cli._progress import progress
 
 
 @click.command("estimate")
 @click.argument("path", type=PATH, metavar="IN")
-@click.option("--target", required=True, help="A TPU topology such as v5e:4x4.")
+@click.option("--target", required=True, help="cpu, gpu, tpu, or hardware such as v5e:4x4 or h100:16.")
 @click.option("--html", type=PATH, metavar="OUT.html", help="Write one page, which needs no network.")
 @json_option
 @compiler_options
@@ -28,11 +35,12 @@ def command(
 ) -> int:
     """Say what takes the memory and the time on each chip, without a whole compile.
 
-    The memory is the TPU compiler's own figure, and the time is a model. Exits 1 if the program does not fit.
+    The memory is the compiler's own figure, and the time is a model. Exits 1 if the program does not fit.
     """
     from hlopass.render import estimate_text, summarize, write_page
 
     require_compilers(target)
+    keep_jax_to(target)
     module = read_module(path)
     with progress(lambda: f"assigning buffers for {target}"):
         found = hlopass.estimate(

@@ -120,6 +120,14 @@ plugin_option = click.option(
     metavar="FILE.py",
     help="Load your own passes and patterns. Repeatable.",
 )
+option_option = click.option(
+    "--option",
+    "options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_compiler_options,
+    help="An XLA compiler option. Repeatable.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1), help="How many processes to work in.  [default: one a core]"
@@ -138,14 +146,7 @@ def compiler_options(command: F) -> F:
         click.option(
             "--slices", type=int, default=1, metavar="N", help="Compile for N slices of the topology."
         ),
-        click.option(
-            "--option",
-            "options",
-            multiple=True,
-            metavar="NAME=VALUE",
-            callback=_compiler_options,
-            help="An XLA compiler option. Repeatable.",
-        ),
+        option_option,
         click.option("--no-cache", is_flag=True, help="Neither read nor write the executable cache."),
         verbose_option,
     ]

@@ -48,7 +48,7 @@ def command(
             "verbose": verbose,
         }
         with progress(lambda: f"compiling for {target}"):
-            if html and hlopass.Target.parse(target, slices).is_offline:
+            if html and hlopass.Target.parse(target, slices).name not in ("gpu", "tpu"):
                 found = hlopass.estimate(module, target, **settings)
                 if not found.fits:  # The page says why, and the compile below is refused.
                     write_page(html, summary, None, found)

@@ -15,7 +15,11 @@ from hlopass.targets import Target
 @click.command("plan")
 @click.argument("path", type=PATH, metavar="IN")
 @click.option(
-    "--target", "targets", required=True, multiple=True, help="A TPU topology such as v5e:4x4. Repeatable."
+    "--target",
+    "targets",
+    required=True,
+    multiple=True,
+    help="Hardware such as v5e:4x4 or h100:16, or cpu. Repeatable.",
 )
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the cache of estimates.")
 @jobs_option
@@ -23,7 +27,7 @@ from hlopass.targets import Target
 def command(path: str, targets: tuple[str, ...], no_cache: bool, jobs: int | None, as_json: bool) -> int:
     """Rank the pods, mesh sizes and amounts of recomputation with which a module fits.
 
-    Each row is the TPU compiler's memory and the modelled time of the module that its pipeline makes. Exits 1
+    Each row is the compiler's memory and the modelled time of the module that its pipeline makes. Exits 1
     if nothing fits.
     """
     from hlopass.estimating import Plan, Search

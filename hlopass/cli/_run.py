@@ -65,6 +65,11 @@ def _device_ids(_: click.Context, __: click.Parameter, text: str | None) -> list
     "--arg-types", metavar="TYPES", help="Make a shape-polymorphic module static: 'tensor<5x8xf32>,...'."
 )
 @click.option("--target", help="Lower kernels for this target and compile for it. The report goes to stderr.")
+@click.option(
+    "--memory",
+    metavar="least|SIZE",
+    help="What optimize may use on each chip, as in 40G.  [default: what the target has]",
+)
 @plugin_option
 @click.option("--bytecode", is_flag=True, help="Write portable bytecode, as -o does for .mlirbc.")
 @click.option("--locations", is_flag=True, help="Print source locations.")

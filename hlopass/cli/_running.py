@@ -14,10 +14,10 @@ import hlopass
 from hlopass.cli._batch import attempt, for_each_class, report_failures
 from hlopass.cli._inputs import make_parent, output_paths, read_bytes, read_module
 from hlopass.cli._progress import progress
-from hlopass.errors import HlopassError, unknown_name
+from hlopass.errors import DoesNotFitError, HlopassError, unknown_name
 from hlopass.formats import parse
 from hlopass.ir import Module, names_bytecode
-from hlopass.pipeline import PassRecord, build_pipeline
+from hlopass.pipeline import MemoryLimit, PassRecord, build_pipeline
 from hlopass.support import atomic_write
 from hlopass.targets import Target
 
@@ -51,6 +51,7 @@ class Runner:
     default_memory_kind: str | None
     arg_types: str | None
     target: str | None
+    memory: str | None
     slices: int
     options: dict[str, Any]
     no_cache: bool
@@ -72,6 +73,8 @@ class Runner:
             Target.parse(self.target, self.slices)
         elif self.slices != 1 or self.options:
             raise click.UsageError("--slices and --option are for the compiler, so they need --target")
+        if self.memory:
+            MemoryLimit.parse(self.memory)
         if self.check_inputs and not self.check:
             raise click.UsageError("--inputs is for --check")
 
@@ -160,6 +163,7 @@ class Runner:
                 default_memory_kind=self.default_memory_kind,
                 arg_types=self.arg_types,
                 target=self.target,
+                memory=self.memory,
                 after_pass=observe,
             )
         if self.timing:
@@ -169,9 +173,14 @@ class Runner:
             from hlopass.runtime.checking import check_each_pass
 
             with progress(lambda: "checking each pass"):
-                verdict = check_each_pass(snapshots, self.check_inputs)
+                verdict = check_each_pass(snapshots, self.check_inputs, self._where_to_check())
             print(verdict, file=sys.stderr)
         return result
+
+    def _where_to_check(self) -> str:
+        """An attached accelerator can run its own kernels. For any other target, the CPU has to do."""
+        target = Target.parse(self.target or "cpu", self.slices)
+        return "cpu" if target.is_offline else target.name
 
     def _print_if_wanted(self, record: PassRecord) -> None:
         if "all" in self.print_ir_after or record.name in self.print_ir_after:
@@ -189,7 +198,7 @@ class Runner:
         """Compile for the target, if there is one. `earlier` holds the executables that a batch can reuse."""
         if not self.target:
             return None
-        from hlopass.compiling import Program
+        from hlopass.compiling import Program, format_bytes
         from hlopass.render import report_text
 
         if self.print_ir_after:  # A cache hit would skip the passes that prepare the module for XLA.
@@ -210,6 +219,13 @@ class Runner:
         if earlier is not None:
             earlier[identity] = executable
         print(report_text(title, {executable.report.target: executable.report}), file=sys.stderr)
+        needed, limit = executable.report.memory.total, MemoryLimit.parse(self.memory or "least")
+        if 0 < limit < needed:
+            raise DoesNotFitError(
+                f"the program needs {format_bytes(needed)} on each device, which is more than --memory",
+                module.error("").location,
+                ["`hlopass estimate` says what takes it, and --memory least gives the smallest program"],
+            )
         return executable
 
     def _write(self, module: Module, output: str | None) -> None:

@@ -58,6 +58,16 @@ def new_mosaic_context() -> ir.Context:
     return context
 
 
+def new_triton_context() -> ir.Context:
+    """A context that reads the body of a Pallas kernel for Triton."""
+    from jaxlib.triton import dialect
+
+    context = new_context()
+    context.allow_unregistered_dialects = True
+    dialect.register_dialect(context)
+    return context
+
+
 def _attributes_by_index(op: ir.Operation) -> NamedAttributes:
     attributes = op.attributes
     return tuple((named.name, named.attr) for named in map(attributes.__getitem__, range(len(attributes))))

@@ -160,7 +160,7 @@ def bytecode_of(lowered: Any) -> bytes:
 def lower_without_callbacks(traced: Any, platform: str) -> Any:
     """None if the function calls back into Python, which JAX can lower only for a backend that is open."""
     try:
-        with _for_an_unseen_libtpu() if platform == "tpu" else nullcontext():
+        with {"tpu": _for_an_unseen_libtpu, "cuda": _for_an_unseen_gpu}.get(platform, nullcontext)():
             lowered = traced.lower(lowering_platforms=(platform,))
     except ValueError as error:
         if "the platform for the specified backend" in str(error):
@@ -185,6 +185,18 @@ def _for_an_unseen_libtpu() -> Iterator[None]:
                 setattr, cloud_tpu_init, "running_in_cloud_tpu_vm", cloud_tpu_init.running_in_cloud_tpu_vm
             )
             cloud_tpu_init.running_in_cloud_tpu_vm = False
+        yield
+
+
+@contextmanager
+def _for_an_unseen_gpu() -> Iterator[None]:
+    """Write Triton for an H100 if no GPU is open. Older jax does so by itself, and jax 0.11 would refuse."""
+    asking = sys.modules.get("jax._src.pallas.triton.gpu_info")
+    if asking is None or jax.default_backend() == "gpu":
+        yield
+        return
+    usual = asking.get_gpu_info_from_version(asking.GpuVersion.H100)
+    with _BACKEND_LOCK, replacing_attribute(asking, "get_gpu_info", lambda: usual):
         yield
 
 

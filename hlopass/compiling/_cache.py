@@ -57,9 +57,7 @@ class Cache:
             self._write(key, artifact)
         return artifact, False
 
-    def get_or_profile(
-        self, key: str, kind: type[T], format: int, profile: Callable[[], T]
-    ) -> tuple[T, bool]:
+    def get_or_tally(self, key: str, kind: type[T], format: int, tally: Callable[[], T]) -> tuple[T, bool]:
         """Do as `get_or_compile` does for plain data. That takes seconds, so no process waits for another."""
         path, label = self.folder / f"{key}.profile", {"format": format, "key": key}
         with suppress(OSError, ValueError, TypeError, EOFError, zlib.error):
@@ -67,7 +65,7 @@ class Cache:
             if stored_label == label:
                 os.utime(path)
                 return from_json(kind, stored), True
-        made = profile()
+        made = tally()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as stream:

@@ -10,7 +10,7 @@ from hlopass.compiling._environment import compiler_versions, digest_of, machine
 from hlopass.compiling._job import Job
 from hlopass.compiling._program import Program, beyond_the_hash, process_tie
 from hlopass.compiling._refusals import check_custom_calls, check_process_tie
-from hlopass.compiling._settings import compiler_flags, jax_settings
+from hlopass.compiling._settings import advised_options, compiler_flags, jax_settings
 from hlopass.hashing import canonical_graph, hash_of
 from hlopass.ir import Module
 from hlopass.targets import Target
@@ -33,7 +33,7 @@ def job_for(program: Program, target: Target, options: Options | None) -> Job:
         hash=program.hash,
         partitioner=program.style.value,
         compiler=compiler_versions(target),
-        options=dict(options or {}),
+        options={**advised_options(target), **(options or {})},
         jax_settings=jax_settings(),
         arguments=program.arguments,
         results=program.results,

@@ -165,7 +165,11 @@ class Program:
         )
 
     def for_xla(self) -> tuple[Module, tuple[int, ...]]:
-        """Return a copy in the form that XLA takes, and the `device_order` of its job."""
+        """Return a copy in the form that XLA takes, and the `device_order` of its job. Do not edit it."""
+        return self._prepared
+
+    @cached_property
+    def _prepared(self) -> tuple[Module, tuple[int, ...]]:
         module, order = in_mesh_order(self.survey)
         steps = ["normalize-memory-kinds", "flatten-results", "pad-signature"]
         steps += ["drop-transfers"] * (self._target.name == "cpu" and not _CPU_KNOWS_TRANSFERS)

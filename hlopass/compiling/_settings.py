@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hlopass.errors import HlopassError
-from hlopass.targets import Target
+from hlopass.targets import PLATFORMS, Target
 
 Setting = bool | int | float | str
 
@@ -63,6 +63,16 @@ def compiler_flags(target: Target) -> list[str]:
             f"{name}={text}" for name, text in os.environ.items() if _TPU_VARIABLE.fullmatch(name)
         )
     return flags
+
+
+def advised_options(target: Target) -> dict[str, Setting]:
+    """Return the platform's recommended options, less those that XLA's flags or JAX's settings give."""
+    flags, settings = " ".join(compiler_flags(target)), jax_settings()
+    return {
+        name: value
+        for name, value in PLATFORMS[target.platform].advised_options.items()
+        if f"--{name}" not in flags and f"jax_{name}" not in settings
+    }
 
 
 def asks_for_a_dump(target: Target, options: Mapping[str, Setting]) -> bool:

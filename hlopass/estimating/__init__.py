@@ -1,8 +1,9 @@
 """Says what takes a program's memory and time, and searches for the best way to run it.
 
-The compiler's dump is read into a *profile*, which names ops only by number. An *estimate* puts that in the
-model's own terms. A *plan* ranks *candidates*, each of which is a target, a size for each axis of the mesh,
-and a budget for saved activations. This package is not part of the public API.
+The compiler's dump is read into a *ledger*, which names ops only by number. An *estimate* puts that in the
+model's own terms, and a *profile* sets measured times beside it. A *plan* ranks *candidates*, each of which
+is a target, a size for each axis of the mesh, and a limit on memory. This package is not part of the public
+API.
 """
 
 from hlopass.estimating._candidates import Candidate as Candidate
@@ -19,3 +20,6 @@ from hlopass.estimating._figures import layer_of as layer_of
 from hlopass.estimating._figures import module_of as module_of
 from hlopass.estimating._planning import Search as Search
 from hlopass.estimating._planning import plan as plan
+from hlopass.estimating._profiling import Profile as Profile
+from hlopass.estimating._profiling import Timing as Timing
+from hlopass.estimating._profiling import profile as profile

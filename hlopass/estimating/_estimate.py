@@ -1,8 +1,9 @@
-"""`hlopass.estimate`: ask the TPU compiler what a program takes, without waiting for its code."""
+"""`hlopass.estimate`: ask the compiler what a program takes, without waiting for its code."""
 
 from __future__ import annotations
 
 import json
+import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,6 +15,7 @@ from hlopass.compiling import (
     Job,
     Program,
     cache_key,
+    compiler_versions,
     digest_of,
     explain_failure,
     format_bytes,
@@ -23,13 +25,12 @@ from hlopass.compiling import (
     to_json,
 )
 from hlopass.errors import DoesNotFitError, HlopassError
-from hlopass.estimating._explain import explain
+from hlopass.estimating._explain import Explanation
 from hlopass.estimating._figures import Estimate
 from hlopass.estimating._tags import numbering_of, tagged_copy
-from hlopass.estimating.dumps import PROFILE_FORMAT, Profile
+from hlopass.estimating.dumps import LEDGER_FORMAT, Ledger
 from hlopass.ir import Module, require_module
-from hlopass.sharding import Mesh
-from hlopass.targets import Target
+from hlopass.targets import CHIPS, Target, attached_devices, chip_of
 
 _LISTED_BUFFERS = 5
 
@@ -43,15 +44,14 @@ def estimate(
     cache: bool = True,
     verbose: bool = False,
 ) -> Estimate:
-    """Say what takes the memory and the time on each chip of a TPU topology, whether or not the program fits.
+    """Say what takes the memory and the time on each chip of a target, whether or not the program fits.
 
     The memory is the compiler's own figure, and the time is a model. The other arguments are those of
     `compile`.
     """
     require_module(module)
     chosen = Target.parse(target, slices)
-    if not chosen.is_offline:
-        raise HlopassError(f"an estimate needs a TPU topology such as v5e:2x4, not '{target}'")
+    compiler_versions(chosen)
     program = Program(module, chosen)
     try:
         return estimate_job(program, job_for(program, chosen, options), cache=cache, verbose=verbose)
@@ -61,35 +61,45 @@ def estimate(
 
 
 def estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> Estimate:
-
     target, (module, order) = Target(job.target, job.slices), program.for_xla()
-    job = replace(job, device_order=order)
-    mesh = Mesh(program.mesh.axes) if order else program.mesh
+    job, chip = replace(job, device_order=order), chip_of(target)
+    if chip is None:
+        kind = attached_devices(target)[0].device_kind
+        raise HlopassError(f"hlopass has no rates for the {kind}", notes=[f"it knows {', '.join(CHIPS)}"])
 
-    def profile() -> Profile:
+    def ledger() -> Ledger:
+        bytecode = tagged_copy(module)._native_bytecode()
         try:
-            return in_worker(
-                _profile_to_file, _read_profile, job, tagged_copy(module)._native_bytecode(), verbose=verbose
-            )
+            if target.is_offline or target.name == "cpu":
+                return in_worker(_ledger_to_file, _read_ledger, job, bytecode, verbose=verbose)
+            return _ledger_here(job, bytecode)
         except CompilerRefusal as refusal:
             raise explain_failure(program, target, refusal) from None
 
-    if not cache:
-        return explain(profile(), module, target, mesh, "off")
+    if not cache or target.name == "cpu":  # What a CPU has to share out is no part of the key.
+        return Explanation(ledger(), program, target, chip).estimate("off")
     key = digest_of(cache_key(program, job), numbering_of(module), *order)
-    found, is_hit = Cache().get_or_profile(key, Profile, PROFILE_FORMAT, profile)
-    return explain(found, module, target, mesh, "hit" if is_hit else "miss")
+    found, is_hit = Cache().get_or_tally(key, Ledger, LEDGER_FORMAT, ledger)
+    return Explanation(found, program, target, chip).estimate("hit" if is_hit else "miss")
 
 
-def _profile_to_file(job: Job, bytecode: bytes, path: Path) -> None:
-    from hlopass.estimating._profiling import profile_job
+def _ledger_here(job: Job, bytecode: bytes) -> Ledger:
+    """An attached accelerator may belong to this process already, so no worker could open it."""
+    from hlopass.estimating._dumping import ledger_of
 
-    path.write_text(json.dumps(to_json(profile_job(job, bytecode, path.with_name("dump")))))
+    with tempfile.TemporaryDirectory(prefix="hlopass-") as folder:
+        return ledger_of(job, bytecode, Path(folder), to_the_end=True)
 
 
-def _read_profile(path: Path) -> Profile:
-    profile: Profile = from_json(Profile, json.loads(path.read_text()))
-    return profile
+def _ledger_to_file(job: Job, bytecode: bytes, path: Path) -> None:
+    from hlopass.estimating._dumping import ledger_of
+
+    path.write_text(json.dumps(to_json(ledger_of(job, bytecode, path.with_name("dump")))))
+
+
+def _read_ledger(path: Path) -> Ledger:
+    ledger: Ledger = from_json(Ledger, json.loads(path.read_text()))
+    return ledger
 
 
 def require_fit(program: Program, job: Job, *, cache: bool) -> None:

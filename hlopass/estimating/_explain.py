@@ -6,35 +6,49 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from hlopass.compiling import Program
 from hlopass.estimating._figures import CollectiveCost, Estimate
 from hlopass.estimating._findings import findings_of
 from hlopass.estimating._kernels import kernel_flops
 from hlopass.estimating._terms import Place, Terms
 from hlopass.estimating._time import TimeModel
-from hlopass.estimating.dumps import Collective, Profile, Work
-from hlopass.ir import Module
+from hlopass.estimating.dumps import Collective, Ledger, Work
 from hlopass.sharding import Mesh
-from hlopass.targets import Target
+from hlopass.targets import Chip, Target
 
 
-def explain(profile: Profile, module: Module, target: Target, mesh: Mesh, cache: str) -> Estimate:
-    """`module` is the one whose ops the profile's tags count."""
-    terms, model = Terms(module), TimeModel(target, profile.chip)
-    buffers = list(map(terms.buffer, profile.residents))
-    return Estimate(
-        target=target.name,
-        device_kind=profile.chip.kind,
-        num_devices=profile.chip.device_count,
-        cache=cache,
-        peak_bytes=profile.peak_bytes,
-        capacity_bytes=profile.chip.capacity,
-        buffers=tuple(sorted(buffers, key=lambda each: -each.bytes)),
-        course=profile.course,
-        time=model.step(_with_kernel_flops(profile.work, terms), profile.collectives),
-        unknown_loops=tuple(terms.place(tags).location for tags in profile.uncounted_loops),
-        collectives=_collectives(profile.collectives, terms, model, mesh),
-        findings=findings_of(profile, terms, buffers),
-    )
+class Explanation:
+    """A ledger beside the module whose ops its tags count."""
+
+    def __init__(self, ledger: Ledger, program: Program, target: Target, chip: Chip) -> None:
+        module, order = program.for_xla()
+        self._ledger, self._target = ledger, target
+        self._mesh = Mesh(program.mesh.axes) if order else program.mesh
+        self.terms, self.model = Terms(module), TimeModel(target, chip, ledger.chip)
+        self.work = _with_kernel_flops(ledger.work, self.terms)
+
+    def seconds(self) -> dict[str, float]:
+        """Return the modelled time of each instruction, by its name."""
+        collectives = {each.name: self.model.collective_seconds(each) for each in self._ledger.collectives}
+        return collectives | {each.name: self.model.work_seconds(each) for each in self.work}
+
+    def estimate(self, cache: str) -> Estimate:
+        ledger, terms, model = self._ledger, self.terms, self.model
+        buffers = list(map(terms.buffer, ledger.residents))
+        return Estimate(
+            target=self._target.name,
+            device_kind=ledger.chip.kind,
+            num_devices=len(ledger.chip.places),
+            cache=cache,
+            peak_bytes=ledger.peak_bytes,
+            capacity_bytes=ledger.chip.capacity,
+            buffers=tuple(sorted(buffers, key=lambda each: -each.bytes)),
+            course=ledger.course,
+            time=model.step(self.work, ledger.collectives),
+            unknown_loops=tuple(terms.place(tags).location for tags in ledger.uncounted_loops),
+            collectives=_collectives(ledger.collectives, terms, model, self._mesh),
+            findings=findings_of(ledger, terms, buffers),
+        )
 
 
 def _with_kernel_flops(work: Sequence[Work], terms: Terms) -> list[Work]:
@@ -42,8 +56,8 @@ def _with_kernel_flops(work: Sequence[Work], terms: Terms) -> list[Work]:
     count = cache(kernel_flops)
 
     def completed(each: Work) -> Work:
-        op = terms.op(each.tags) if each.is_kernel else None
-        return replace(each, flops=count(op), bfloat16_flops=count(op)) if op else each
+        op = terms.op(each.tags) if each.is_kernel and not each.flops else None
+        return replace(each, flops=count(op)) if op else each
 
     return list(map(completed, work))
 

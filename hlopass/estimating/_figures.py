@@ -71,7 +71,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class StepTime:
-    """A model of the step, which no TPU has checked. A loop of unknown length counts once in it."""
+    """A model of the step. A loop of unknown length counts once in it."""
 
     flops: int
     traffic_bytes: int

@@ -9,7 +9,7 @@ from hlopass.analysis import ManualScopes, Shardings, batch_shardings
 from hlopass.estimating._figures import Finding, LiveBuffer
 from hlopass.estimating._tags import tag_of, tagged_copy
 from hlopass.estimating._terms import ACTIVATIONS, Terms
-from hlopass.estimating.dumps import Profile
+from hlopass.estimating.dumps import Ledger
 from hlopass.ir import Op, Value, has_dtype
 from hlopass.pipeline import Context, build_built_in, run_passes
 
@@ -19,21 +19,21 @@ _LEAST_SHARE = 0.02
 _SOFTMAX_DEPTH = 24
 
 
-def findings_of(profile: Profile, terms: Terms, buffers: Sequence[LiveBuffer]) -> tuple[Finding, ...]:
-    """`buffers` are the profile's residents, in the same order."""
-    search = _Search(profile, terms, dict(enumerate(buffers)))
+def findings_of(ledger: Ledger, terms: Terms, buffers: Sequence[LiveBuffer]) -> tuple[Finding, ...]:
+    """`buffers` are the ledger's residents, in the same order."""
+    search = _Search(ledger, terms, dict(enumerate(buffers)))
     found = [search.replicated(), search.scores(), search.padding()]
-    large = [each for each in found if each and each.bytes >= _LEAST_SHARE * profile.peak_bytes]
+    large = [each for each in found if each and each.bytes >= _LEAST_SHARE * ledger.peak_bytes]
     others = filter(None, [search.unused_donations(), search.gathers_before_kernels()])
     return tuple(sorted([*large, *others], key=lambda each: -each.bytes)[:_MOST_FINDINGS])
 
 
 class _Search:
-    def __init__(self, profile: Profile, terms: Terms, buffers: Mapping[int, LiveBuffer]) -> None:
-        self._profile, self._terms, self._buffers = profile, terms, buffers
+    def __init__(self, ledger: Ledger, terms: Terms, buffers: Mapping[int, LiveBuffer]) -> None:
+        self._ledger, self._terms, self._buffers = ledger, terms, buffers
         self._unexplained = {index: buffer.bytes for index, buffer in buffers.items()}
         values = (
-            (index, terms.value(profile.residents[index].tags))
+            (index, terms.value(ledger.residents[index].tags))
             for index, each in buffers.items()
             if each.category == ACTIVATIONS
         )
@@ -51,7 +51,7 @@ class _Search:
         twins = {tag_of(op): op for op in module.find() if op.results}
 
         def is_whole(index: int) -> bool:
-            twin = twins.get(self._profile.residents[index].tags[-1])
+            twin = twins.get(self._ledger.residents[index].tags[-1])
             if twin is None or ManualScopes.of(module).manual_axes(twin):
                 return False
             sharding = shardings[twin.results[min(self._activations[index].index, len(twin.results) - 1)]]
@@ -86,7 +86,7 @@ class _Search:
         )
 
     def padding(self) -> Finding | None:
-        residents = self._profile.residents
+        residents = self._ledger.residents
         costs = {
             index: left
             * (residents[index].bytes - residents[index].unpadded_bytes)
@@ -101,10 +101,10 @@ class _Search:
         )
 
     def unused_donations(self) -> Finding | None:
-        used = set(self._profile.aliased_arguments)
+        used = set(self._ledger.aliased_arguments)
         costs = {
             index: each.bytes
-            for index, each in enumerate(self._profile.residents)
+            for index, each in enumerate(self._ledger.residents)
             if each.argument is not None
             and each.argument not in used
             and self._terms.arguments[each.argument].is_donated
@@ -117,7 +117,7 @@ class _Search:
         )
 
     def gathers_before_kernels(self) -> Finding | None:
-        work = max(self._profile.work, key=lambda each: each.gathered_bytes, default=None)
+        work = max(self._ledger.work, key=lambda each: each.gathered_bytes, default=None)
         op = self._terms.op(work.tags) if work and work.gathered_bytes else None
         if work is None or op is None:
             return None

@@ -19,13 +19,16 @@ from numpy.typing import NDArray
 from hlopass.analysis import Calls
 from hlopass.compat import mlir
 from hlopass.dialects import ir
-from hlopass.ir import Op, Value, ops_in
+from hlopass.estimating.dumps import TRITON_TARGET
+from hlopass.ir import Op, Value, ops_in, walk
 
 _MOST_GRID_POINTS = 1 << 22
 _PREDICATES = (np.equal, np.not_equal, *(np.less, np.less_equal, np.greater, np.greater_equal) * 2)
 _SCALAR_OPS: dict[str, Callable[..., Any]] = {
     "arith.addi": np.add,
     "arith.andi": np.bitwise_and,
+    "arith.divsi": lambda a, b: np.trunc(a / b).astype(np.int64),
+    "arith.divui": np.floor_divide,
     "arith.extsi": np.int64,
     "arith.extui": np.int64,
     "arith.index_cast": np.int64,
@@ -33,15 +36,36 @@ _SCALAR_OPS: dict[str, Callable[..., Any]] = {
     "arith.minsi": np.minimum,
     "arith.muli": np.multiply,
     "arith.ori": np.bitwise_or,
+    "arith.remsi": np.fmod,
+    "arith.remui": np.remainder,
     "arith.select": np.where,
     "arith.subi": np.subtract,
+    "arith.xori": np.bitwise_xor,
     "memref.load": lambda table, *indices: table[indices],
 }
 _KEEPING_ELEMENTS = ("sdy.sharding_constraint", "stablehlo.optimization_barrier", "stablehlo.reshape")
 
 
 def kernel_flops(op: Op) -> int:
-    """Return the kernel's own estimate if it has one. A body that cannot be read counts as nothing."""
+    """A body that cannot be read counts as nothing."""
+    return _triton_flops(op) if op.target == TRITON_TARGET else _mosaic_flops(op)
+
+
+def _triton_flops(op: Op) -> int:
+    config: Any = op.attributes.raw("mhlo.backend_config") or op.attributes.raw("backend_config")
+    try:
+        body = ir.Module.parse(config["ir"].value_bytes, mlir.new_triton_context())
+        grid = [config[f"grid_{axis}"].value for axis in "xyz"]
+    except (ImportError, KeyError, TypeError, ir.MLIRError):
+        return 0
+    block, places = next(iter(ops_in(body.body))).regions[0].blocks[0], np.indices(grid, sparse=True)
+    reading = (each for each in walk(body.operation) if each.name == "tt.get_program_id")
+    known = {each.result: places[each.attributes["axis"].value] for each in reading}
+    return round(math.prod(grid) * _mean_flops(block, known, np.ones(())))
+
+
+def _mosaic_flops(op: Op) -> int:
+    """Return the kernel's own estimate if it has one."""
     try:
         config = json.loads(op.attributes["backend_config"])["custom_call_config"]
         if stated := int(config.get("cost_estimate", {}).get("flops", 0)):
@@ -66,7 +90,7 @@ def _mean_flops(block: ir.Block, known: dict[ir.Value, Any], runs: NDArray[Any])
         name, operands = op.name.removeprefix("stable_mosaic."), [known.get(each) for each in op.operands]
         is_known = all(each is not None for each in operands)
         blocks = [each for region in op.regions for each in region.blocks]
-        if name == "tpu.matmul":
+        if name in ("tpu.matmul", "tt.dot"):
             total += _matmul_flops(op) * float(runs.mean())
         elif name == "scf.if" and is_known:
             total += sum(

@@ -15,16 +15,16 @@ from hlopass.estimating._estimate import estimate
 from hlopass.estimating._figures import Estimate
 from hlopass.ir import Module, require_module
 from hlopass.passes.resize_mesh import obstacles_to_resizing
-from hlopass.pipeline import Pass, PassRecord, build_built_in
+from hlopass.pipeline import build_built_in
 from hlopass.running import run
 from hlopass.sharding import Mesh, Sharding
-from hlopass.targets import Target
+from hlopass.targets import Target, memory_of
 
-_RECOMPUTING = "rematerialize"
-# The parts of the free memory to spend on saved activations. The second is tried if the first does not fit.
-_SHARES = (0.85, 0.4)
+# The passes before this one do the same for every target.
+_FIRST_FOR_A_TARGET = "lower-attention"
+# If `optimize` overshoots the memory that it was given, it is tried with this part of what was free.
+_SECOND_SHARE = 0.5
 _MEBIBYTE = 1 << 20
-_BUDGET_STEP = 256 * _MEBIBYTE
 
 
 def plan(module: Module, targets: Sequence[str], *, cache: bool = True) -> Plan:
@@ -64,8 +64,10 @@ class Sizing(NamedTuple):
 class Search:
     def __init__(self, module: Module, targets: Sequence[Target], *, cache: bool = True) -> None:
         for target in targets:
-            if not target.is_offline:
-                raise HlopassError(f"a plan needs TPU topologies such as v5e:2x4, not '{target}'")
+            if not target.is_offline and target.name != "cpu":
+                raise HlopassError(
+                    f"a plan needs hardware by name, such as v5e:2x4 or h100:16, not '{target}'"
+                )
         self._module, self._cache = module, cache
         self._shardy = run(module, "normalize-shardings{sharding=shardy}")
         self._mesh = Survey.of(self._shardy).mesh or Mesh()
@@ -77,58 +79,52 @@ class Search:
         sizings: dict[Mesh, Sizing] = {}
         too_large: dict[float, tuple[Sizing, RuledOut]] = {}
         for target in targets:
-            # A module without a mesh runs on one chip of any pod.
-            for sizes in _factorizations(
-                list(self._mesh.shape), target.device_count if self._mesh.axes else 1
-            ):
+            # A module without a mesh runs on one chip of any pod, and a CPU simulates as many as it has.
+            count = target.device_count if self._mesh.axes and target.is_offline else self._mesh.size
+            memory = memory_of(target) or math.inf
+            for sizes in _factorizations(list(self._mesh.shape), count):
                 mesh = Mesh(sizes)
                 if obstacle := next(obstacles_to_resizing(self._shardy, self._mesh, mesh), None):
                     self.ruled_out.append(RuledOut(target.name, sizes, obstacle.message))
                 elif (
                     least := least_argument_bytes(self._shardy.main, mesh.size, partial(_parts_on, mesh))
-                ) > target.chip.memory:
+                ) > memory:
                     reason = f"the arguments alone take {format_bytes(least)} on each chip"
                     self.ruled_out.append(RuledOut(target.name, sizes, reason))
-                    too_large[least / target.chip.memory] = (Sizing(sizes, [target]), self.ruled_out[-1])
+                    too_large[least / memory] = (Sizing(sizes, [target]), self.ruled_out[-1])
                 else:
                     sizings.setdefault(mesh, Sizing(sizes, [])).targets.append(target)
         if too_large and not sizings:  # The compiler can still say how near the nearest is.
             nearest, verdict = too_large[min(too_large)]
             self.ruled_out.remove(verdict)
             return [nearest]
-        # A larger pod has memory to spare, and so more budgets to try. The long tasks should start first.
+        # A larger pod has memory to spare, and so more to try. The long tasks should start first.
         return [sizings[mesh] for mesh in sorted(sizings, key=lambda mesh: -mesh.size)]
 
     def judge(self, sizing: Sizing) -> list[Candidate]:
-        """Recompute every layer, and then spend the memory that is left on recomputing less."""
-        common = self._after(self._module, _split(_pipeline(sizing, 0))[0], sizing)[0]
-        modules: dict[int, tuple[Module, bool]] = {}
+        """Try the least memory, and if that fits, the fastest program for the memory that there is."""
+        passes = build_built_in("optimize")
+        first = [each.name for each in passes].index(_FIRST_FOR_A_TARGET)
+        resizing = f"resize-mesh{{sizes={sizing}}}," if sizing.sizes else ""
+        common = run(self._module, [*build_built_in(resizing.rstrip(",")), *passes[:first]])
+
+        def judged(target: Target, memory: str) -> Candidate:
+            setting = f"set-target{{target={target.name} memory={memory}}}"
+            module = run(common, [*build_built_in(setting), *passes[first:]])
+            found = estimate(module, target.name, slices=target.slices, cache=self._cache)
+            return _candidate(found, sizing, f"{setting},{resizing}optimize")
 
         def candidates(target: Target) -> Iterator[Candidate]:
-            def judged(budget: int) -> Candidate:
-                pipeline = _pipeline(sizing, budget)
-                if budget not in modules:
-                    modules[budget] = self._after(common, _split(pipeline)[1], sizing)
-                found = estimate(modules[budget][0], target.name, slices=target.slices, cache=self._cache)
-                return _candidate(found, sizing, pipeline)
-
-            yield (least := judged(0))
-            free = least.capacity_bytes - least.peak_bytes if modules[0][1] else 0
-            for budget in (int(share * free) // _BUDGET_STEP * _BUDGET_STEP for share in _SHARES):
-                if budget <= 0:
-                    return
-                yield (tried := judged(budget))
+            yield (least := judged(target, "least"))
+            free = least.capacity_bytes - least.peak_bytes
+            for share in (1, _SECOND_SHARE) if free > 0 else ():
+                tried = judged(target, f"{int(least.peak_bytes + share * free) // _MEBIBYTE}M")
+                if (tried.peak_bytes, tried.known_seconds) != (least.peak_bytes, least.known_seconds):
+                    yield tried
                 if tried.fits:
                     return
 
         return [each for target in sizing.targets for each in candidates(target)]
-
-    @staticmethod
-    def _after(module: Module, passes: Sequence[Pass], sizing: Sizing) -> tuple[Module, bool]:
-        """Return the module after the passes, and whether any layer was recomputed."""
-        records: list[PassRecord] = []
-        result = run(module, passes, target=sizing.targets[0].name, after_pass=records.append)
-        return result, any(each.name == _RECOMPUTING and each.changed for each in records)
 
 
 def _factorizations(names: Sequence[str], device_count: int) -> Iterator[dict[str, int]]:
@@ -145,18 +141,6 @@ def _parts_on(mesh: Mesh, sharding: Sharding) -> int:
     return math.prod(
         mesh.shape.get(name, 1) for name in {axis.name for dim in sharding.dims for axis in dim.axes}
     )
-
-
-def _pipeline(sizing: Sizing, budget: int) -> str:
-    resizing = f"resize-mesh{{sizes={sizing}}}," if sizing.sizes else ""
-    return f"{resizing}optimize" + (f"{{{_RECOMPUTING}.budget={budget // _MEBIBYTE}M}}" if budget else "")
-
-
-def _split(pipeline: str) -> tuple[list[Pass], list[Pass]]:
-    """Return the passes that all budgets share, and the rest."""
-    passes = build_built_in(pipeline)
-    first = [each.name for each in passes].index(_RECOMPUTING)
-    return passes[:first], passes[first:]
 
 
 def _candidate(found: Estimate, sizing: Sizing, pipeline: str) -> Candidate:

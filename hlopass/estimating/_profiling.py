@@ -1,44 +1,178 @@
-"""Runs the TPU compiler as far as its buffer assignment, and reads what it has dumped by then."""
+"""`hlopass.profile`: run a module on the attached devices, and say where its time goes."""
 
 from __future__ import annotations
 
-import math
-from concurrent.futures import ThreadPoolExecutor, wait
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from hlopass.compat import xla
-from hlopass.compiling import CompilerRefusal, Job
-from hlopass.compiling.xla import assign, capacity_of, devices_of, in_partition_order
+from hlopass.compiling import CompilerRefusal, Program, explain_failure, job_for
 from hlopass.errors import HlopassError
-from hlopass.estimating.dumps import Devices, Profile, finished_dump, read_profile
-from hlopass.targets import Target
+from hlopass.estimating._explain import Explanation
+from hlopass.estimating._figures import Estimate, module_of
+from hlopass.estimating._tags import tagged_copy
+from hlopass.estimating._terms import Place, Terms
+from hlopass.estimating._traces import shared_out, traced_spans
+from hlopass.estimating.dumps import Ledger
+from hlopass.ir import Module, require_module
+from hlopass.runtime import Executable
+from hlopass.support import StrPath
+from hlopass.targets import Target, chip_of
 
-_POLL_SECONDS = 0.02
+_FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS, _TRACED_RUNS = 3, 50, 2.0, 2
+# The profiler cannot tell which instruction a kernel in a CUDA graph is from.
+_WITHOUT_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 
-def profile_job(job: Job, bytecode: bytes, folder: Path) -> Profile:
-    """The compiler cannot be interrupted, and may still be running on return.
+@dataclass(frozen=True)
+class Timing:
+    """The seconds that a step spends on the instructions from one line of one module."""
 
-    The process has to exit then.
+    scope: str
+    location: str
+    measured: float
+    modelled: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A measured step, beside the model's."""
+
+    target: str
+    device_kind: str
+    num_devices: int
+    step_seconds: float
+    """The median of `runs` calls, each until its results are ready, with the profiler off."""
+    runs: int
+    timings: tuple[Timing, ...]
+    estimate: Estimate | None
+    """It is None for a chip whose rates hlopass does not know."""
+
+    @property
+    def by_module(self) -> dict[str, float]:
+        """The measured seconds of each scope, with the layers taken together."""
+        return self._sum_by(lambda each: module_of(each.scope))
+
+    @property
+    def by_line(self) -> dict[str, float]:
+        return self._sum_by(lambda each: each.location)
+
+    def _sum_by(self, key: Callable[[Timing], str]) -> dict[str, float]:
+        sums = defaultdict[str, float](float)
+        for each in self.timings:
+            sums[key(each)] += each.measured
+        return dict(sorted(sums.items(), key=lambda item: -item[1]))
+
+    def to_json(self) -> dict[str, Any]:
+        facts = ("target", "device_kind", "num_devices", "step_seconds", "runs", "by_module", "by_line")
+        return {name: getattr(self, name) for name in facts} | {
+            "modelled_step_seconds": self.estimate and self.estimate.step_seconds,
+            "timings": [vars(each) for each in self.timings],
+        }
+
+
+def profile(
+    module: Module,
+    target: str = "cpu",
+    inputs: Sequence[Any] | StrPath | None = None,
+    *,
+    options: Mapping[str, bool | int | float | str] | None = None,
+) -> Profile:
+    """Run a module on `cpu`, or on the attached `gpu` or `tpu`, and measure where its time goes.
+
+    `inputs` are the arguments or an `.npz` file of them, and by default are random.
     """
-    target = Target(job.target, job.slices)
-    available = devices_of(target, job.device_count)
-    devices = in_partition_order(assign(available, job.device_count, job.mesh_shape), job.device_order)
-    kind, devices_per_chip = (
-        devices[0].device_kind,
-        len(available) // (math.prod(target.sides) * target.slices),
+    from hlopass.runtime.checking import arguments_for
+
+    require_module(module)
+    chosen = Target.parse(target)
+    if chosen.is_offline:
+        raise HlopassError(
+            f"a profile runs the module, so it needs cpu, gpu or tpu, not '{target}'",
+            notes=["`hlopass estimate` needs no hardware"],
+        )
+    program = Program(module, chosen)
+    executable, ledger = _compiled(program, chosen, options or {})
+    step = _Step(executable, arguments_for(executable, inputs))
+    times = step.times()
+    tags = {each.name: each.tags for each in ledger.work} | {
+        each.name: each.tags for each in ledger.collectives
+    }
+    measured = shared_out(traced_spans(lambda: [step.run() for _ in range(_TRACED_RUNS)], tags))
+    explained = Explanation(ledger, program, chosen, chip) if (chip := chip_of(chosen)) else None
+    terms, modelled = (
+        (explained.terms, explained.seconds()) if explained else (Terms(program.for_xla()[0]), {})
     )
-    chip = Devices(kind, capacity_of(devices[0], target) or 0, len(devices), max(1, devices_per_chip))
-    dumping = {**job.options, "xla_dump_to": str(folder)}
-    options = xla.Options(job.partitioner == "shardy", dumping, job.free_arguments, job.free_results)
-    compiling = ThreadPoolExecutor(1).submit(xla.compile_bytecode, bytecode, devices, options, load=False)
-    while True:
-        is_over = not wait([compiling], _POLL_SECONDS).not_done
-        if stem := finished_dump(folder, has_stopped=is_over):
-            return read_profile(stem, chip)
-        if is_over and (error := compiling.exception()):
-            raise CompilerRefusal(str(error), kind)
-        if is_over:
-            raise HlopassError(
-                "this libtpu's dump is not what hlopass expects: it has no memory usage report"
-            )
+    timings = _by_place(
+        (terms.place(own), measured.get(name, 0) / _TRACED_RUNS, modelled.get(name, 0))
+        for name, own in tags.items()
+    )
+    report, estimate = executable.report, explained.estimate("off") if explained else None
+    return Profile(
+        chosen.name,
+        report.device_kind,
+        report.num_devices,
+        statistics.median(times),
+        len(times),
+        timings,
+        estimate,
+    )
+
+
+def _compiled(
+    program: Program, target: Target, options: Mapping[str, bool | int | float | str]
+) -> tuple[Executable, Ledger]:
+    """Compile the module with its ops tagged, so that one compile gives the code and what it is made of."""
+    from hlopass.compiling.xla import run_job
+    from hlopass.estimating._dumping import read_dump
+
+    module, order = program.for_xla()
+    with tempfile.TemporaryDirectory(prefix="hlopass-") as folder:
+        own = {**(_WITHOUT_GRAPHS if target.platform == "cuda" else {}), **options}
+        job = replace(job_for(program, target, {**own, "xla_dump_to": folder}), device_order=order)
+        try:
+            artifact = run_job(job, tagged_copy(module)._native_bytecode())
+        except CompilerRefusal as refusal:
+            raise explain_failure(program, target, refusal) from None
+        report = replace(program.with_own_names(artifact.report), options=own)
+        return Executable(artifact._replace(report=report), program.module), read_dump(job, Path(folder))
+
+
+class _Step:
+    """Calls an executable on the same arguments again and again, although it may consume them."""
+
+    def __init__(self, executable: Executable, arrays: Sequence[Any]) -> None:
+        self._executable, self._arrays = executable, arrays
+        self._placed = executable.place(*arrays)
+
+    def run(self) -> float:
+        import jax
+
+        if any(each.is_deleted() for each in self._placed):
+            self._placed.clear()
+            self._placed += self._executable.place(*self._arrays)
+        jax.block_until_ready(self._placed)
+        start = time.perf_counter()
+        jax.block_until_ready(self._executable(*self._placed))
+        return time.perf_counter() - start
+
+    def times(self) -> list[float]:
+        self.run()  # The first call loads the code.
+        times = list[float]()
+        while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS):
+            times.append(self.run())
+        return times
+
+
+def _by_place(rows: Iterable[tuple[Place, float, float]]) -> tuple[Timing, ...]:
+    sums: dict[Place, tuple[float, float]] = {}
+    for place, measured, modelled in rows:
+        earlier = sums.get(place, (0.0, 0.0))
+        sums[place] = earlier[0] + measured, earlier[1] + modelled
+    timings = (Timing(place.scope, place.location, *each) for place, each in sums.items())
+    return tuple(sorted(timings, key=lambda each: -each.measured))

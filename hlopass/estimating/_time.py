@@ -1,58 +1,68 @@
-"""A model of a step's time from each chip's published rates.
-
-`docs/estimate.md` gives its method and sources.
-"""
+"""A model of a step's time from each chip's rates. `docs/estimate.md` gives its method and sources."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from hlopass.estimating._figures import StepTime
+from hlopass.estimating._network import Network
 from hlopass.estimating.dumps import Collective, Devices, Work
-from hlopass.targets import Target
+from hlopass.targets import Chip, Target
 
 
 class TimeModel:
-    def __init__(self, target: Target, chip: Devices) -> None:
-        # Where a chip is two devices, each has half of it.
-        own, share = target.chip, 1 / chip.devices_per_chip
-        self._flops, self._bandwidth = own.rate("bfloat16") * share, own.bandwidth * share
-        self._links = own.links._replace(near=own.links.near * share, far=own.links.far * share)
-        self._directions = 2 if all(target.wraparound[: len(target.sides)]) else 1
-        self._slice_size = math.prod(target.sides) * chip.devices_per_chip
+    def __init__(self, target: Target, chip: Chip, devices: Devices) -> None:
+        self._chip, self._share = chip, devices.share
+        self.collective_seconds = Network(target, chip, devices).seconds
 
-    def collective_seconds(self, collective: Collective) -> float:
-        """The group is taken as one line of chips, or as a ring if the pod closes into rings."""
-        size = len(collective.group)
-        spans_slices = len({device // self._slice_size for device in collective.group}) > 1
-        rate = self._links.far if spans_slices else self._links.near * self._directions
-        if collective.kind == "collective-permute":
-            rate = rate if spans_slices else self._links.near
-            return collective.count * (collective.bytes / rate + self._links.latency)
-        # This is the share of the bytes that crosses the busiest link.
-        share = size / 4 if collective.kind.endswith("all-to-all") else (size - 1) / size
-        rounds = 2 if collective.kind == "all-reduce" else 1
-        return (
-            collective.count * rounds * (share * collective.bytes / rate + (size - 1) * self._links.latency)
+    def work_seconds(self, work: Work) -> float:
+        """Return the time of all runs of an instruction."""
+        return work.count * (max(self._bounds(work)) + self._chip.efficiency.launch)
+
+    def _bounds(self, work: Work) -> tuple[float, float]:
+        """Return the time that one run needs for its FLOPs, and for its bytes."""
+        chip, efficiency = self._chip, self._chip.efficiency
+        rate = chip.rate(work.dtype, work.precision) * (
+            efficiency.kernel if work.is_kernel else efficiency.matmul
+        )
+        return work.flops / (rate * self._share), work.bytes / (
+            chip.bandwidth * efficiency.memory * self._share
         )
 
     def step(self, work: Sequence[Work], collectives: Sequence[Collective]) -> StepTime:
         compute = memory = 0.0
         for each in work:
-            multiplying, moving = each.bfloat16_flops / self._flops, each.bytes / self._bandwidth
-            compute += each.count * multiplying * (multiplying >= moving)
-            memory += each.count * moving * (multiplying < moving)
-        hidden, exposed = (
-            sum(self.collective_seconds(each) for each in collectives if each.overlaps is overlaps)
-            for overlaps in (True, False)
-        )
-        seconds, flops = (
-            max(compute + memory, hidden) + exposed,
-            sum(each.count * each.flops for each in work),
-        )
-        traffic, mfu = (
+            multiplying, moving = self._bounds(each)
+            compute += self.work_seconds(each) * (multiplying >= moving)
+            memory += self.work_seconds(each) * (multiplying < moving)
+        seconds, flops = self._replay(work, collectives), sum(each.count * each.flops for each in work)
+        return StepTime(
+            flops,
             sum(each.count * each.bytes for each in work),
-            flops / self._flops / (seconds or 1),
+            compute,
+            memory,
+            sum(map(self.collective_seconds, collectives)),
+            seconds,
+            flops / (self._chip.rate("bfloat16") * self._share) / (seconds or 1),
         )
-        return StepTime(flops, traffic, compute, memory, hidden + exposed, seconds, mfu)
+
+    def _replay(self, work: Sequence[Work], collectives: Sequence[Collective]) -> float:
+        """Go through the schedule.
+
+        Collectives run one after another beside the chip, until it waits for one.
+        """
+        starting, computing, waiting = range(3)
+        events = [(each.at, computing, index) for index, each in enumerate(work)]
+        for index, each in enumerate(collectives):
+            events += [(each.at, starting, index), (each.until, waiting, index)]
+        now, network_free, ends = 0.0, 0.0, dict[int, float]()
+        for _, event, index in sorted(events):
+            if event == computing:
+                now += self.work_seconds(work[index])
+            elif event == starting:
+                network_free = ends[index] = max(now, network_free) + self.collective_seconds(
+                    collectives[index]
+                )
+            else:
+                now = max(now, ends[index])
+        return now

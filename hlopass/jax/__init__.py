@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from hlopass.jax._cudnn import cudnn_attention, cudnn_gradients
 from hlopass.jax._emit import emit
 from hlopass.jax._export import NamedArguments as NamedArguments
 from hlopass.jax._export import Selection as Selection
@@ -16,7 +17,15 @@ if TYPE_CHECKING:
 
     from hlopass.ir import Module
 
-__all__ = ["as_function", "emit", "export", "intercept", "splash_gradients"]
+__all__ = [
+    "as_function",
+    "cudnn_attention",
+    "cudnn_gradients",
+    "emit",
+    "export",
+    "intercept",
+    "splash_gradients",
+]
 
 
 def as_function(module: Module) -> Callable[..., Any]:

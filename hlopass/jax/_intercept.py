@@ -34,12 +34,14 @@ def intercept(
     explain: bool = False,
     verbose: bool = False,
     dump_to: StrPath | None = None,
+    memory: int | str | None = None,
 ) -> Block:
     """Run the passes on every program that this thread has JAX compile. It also decorates a function.
 
     Blocks with equal arguments share what they compiled, and share nothing with code outside them. With
     `explain`, the logger `hlopass.intercept` warns of each function that is compiled again, and says why.
     `verbose` prints the passes' remarks, and the folder `dump_to` gets each program before and after them.
+    `memory` is that of `hlopass.run`.
     """
     bindings, showing = dict(bind or {}), Showing(verbose, dump_to)
 
@@ -50,8 +52,8 @@ def intercept(
 
         passes = build_pipeline(pipeline, None)
         named = ((name, _binding_key(each)) for name, each in bindings.items())
-        if (key := (*map(_pass_key, passes), *named, explain, showing)) not in _TOKENS:
-            _TOKENS[key] = HOOK.register(_Rewriter(passes, bindings, explain, showing))
+        if (key := (*map(_pass_key, passes), *named, explain, showing, memory)) not in _TOKENS:
+            _TOKENS[key] = HOOK.register(_Rewriter(passes, bindings, explain, showing, memory))
         return _TOKENS[key]
 
     return Block(lambda: _activated(token()))
@@ -85,10 +87,15 @@ def _binding_key(binding: Any) -> Hashable:
 
 class _Rewriter:
     def __init__(
-        self, passes: list[Pass], bindings: Mapping[str, Binding], explain: bool, showing: Showing
+        self,
+        passes: list[Pass],
+        bindings: Mapping[str, Binding],
+        explain: bool,
+        showing: Showing,
+        memory: int | str | None,
     ) -> None:
         self._passes, self._bindings, self._explain = passes, bindings, explain
-        self._showing = showing
+        self._showing, self._memory = showing, memory
         self._latest: dict[str, Module] = {}
 
     def __call__(self, request: Request) -> Answer:
@@ -108,6 +115,7 @@ class _Rewriter:
             bind={site: each for site, each in self._bindings.items() if site in sites},
             sharding=None if request.uses_shardy else "gspmd",
             target=target,
+            memory=self._memory,
         )
         after = self._showing.around(rewrite, before)
         _require_same_signature(before, after)

@@ -14,7 +14,7 @@ from hlopass.pipeline._manager import build_built_in as build_built_in
 from hlopass.pipeline._manager import build_pipeline as build_pipeline
 from hlopass.pipeline._manager import run_passes as run_passes
 from hlopass.pipeline._neighbours import importing_beside as importing_beside
-from hlopass.pipeline._options import Size
+from hlopass.pipeline._options import MemoryLimit, Size
 from hlopass.pipeline._pass import Pass, Requires
 from hlopass.pipeline._registry import register_pipeline
 from hlopass.pipeline._remarks import gathering_remarks as gathering_remarks
@@ -30,6 +30,7 @@ __all__ = [
     "Context",
     "Kernel",
     "KernelRequest",
+    "MemoryLimit",
     "Pass",
     "PassRecord",
     "Requires",

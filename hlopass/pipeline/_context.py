@@ -14,7 +14,7 @@ from hlopass.ir import MemoryKind, Module, Op, Port
 from hlopass.pipeline._kernels import Kernel
 from hlopass.pipeline._remarks import is_heard, remark
 from hlopass.sharding import Mesh, Style
-from hlopass.targets import Target
+from hlopass.targets import Chip, Target, chip_of, memory_of
 
 A = TypeVar("A", bound=Analysis)
 _LOG = logging.getLogger("hlopass.passes")
@@ -22,7 +22,10 @@ _LOG = logging.getLogger("hlopass.passes")
 
 @dataclass(eq=False)
 class Context:
-    """The settings of a run, and the analyses of its module. Each pass gets one of its own."""
+    """The settings of a run, and the analyses of its module. Each pass gets one of its own.
+
+    A pass may assign `target` and `requested_memory`, and the passes after it then see those.
+    """
 
     module: Module
     target: Target | None = None
@@ -33,6 +36,7 @@ class Context:
     """The notation that the run was asked to write."""
     default_memory_kind: MemoryKind = MemoryKind.DEVICE
     arg_types: str | None = None
+    requested_memory: int | None = None
     _has_new_shardings: bool = field(default=False, init=False, repr=False)
 
     @cached_property
@@ -49,6 +53,21 @@ class Context:
     def platform(self) -> str:
         """What kernels are lowered for: `cpu`, `cuda`, or by default `tpu`."""
         return self.target.platform if self.target else "tpu"
+
+    @property
+    def chip(self) -> Chip | None:
+        """The row of the target's hardware, if there is a target and a row that describes it."""
+        return chip_of(self.target) if self.target else None
+
+    @property
+    def memory(self) -> int:
+        """The bytes that the program may use on each device, which by default are all of an accelerator's.
+
+        It is 0 if the program is to use as few as it can.
+        """
+        if self.requested_memory is not None:
+            return self.requested_memory
+        return (self.target and memory_of(self.target)) or 0
 
     def analysis(self, kind: type[A]) -> A:
         """Return an analysis of the module as it is now."""

@@ -148,6 +148,7 @@ class _Run:
             error.location = error.location or context.module.op.location
             raise
         self.done.append(current.name)
+        self.settings.target, self.settings.requested_memory = context.target, context.requested_memory
         if self.observe:
             record = PassRecord(current.name, time.perf_counter() - started, context.module)
             record.changed = is_changed

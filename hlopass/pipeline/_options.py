@@ -29,6 +29,17 @@ class Size(int):
         return cls(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
+class MemoryLimit(Size):
+    """The bytes that a program may use on each device. It is 0, written `least`, for as few as possible."""
+
+    @classmethod
+    def parse(cls, text: str) -> MemoryLimit:
+        try:
+            return cls(0 if text.strip().lower() == "least" else Size.parse(text))
+        except HlopassError:
+            raise HlopassError(f"'{text}' is neither 'least' nor a size such as 512M or 40G") from None
+
+
 class Option(NamedTuple):
     field: str
     type: Any
@@ -110,5 +121,9 @@ def describe_type(type: Any) -> str:
     if choices := _choices(type):
         return "true or false" if type is bool else " or ".join(choices)
     plain = {int: "an integer", float: "a number", str: "text"}
-    spelled = {Mesh: "a mesh such as data=2,model=4", Size: "a size such as 512M or 2G"}
+    spelled = {
+        Mesh: "a mesh such as data=2,model=4",
+        Size: "a size such as 512M or 2G",
+        MemoryLimit: "least, or a size",
+    }
     return plain.get(type) or spelled.get(type, f"a {type.__name__}")

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import jinja2
 
 from hlopass.compiling import Report, format_bytes
-from hlopass.estimating import Estimate, layer_of
-from hlopass.render import _charts, _estimates
+from hlopass.estimating import Estimate, Profile, layer_of
+from hlopass.render import _charts, _estimates, _profiles
 from hlopass.render._figures import figures, layouts, memory_parts
 from hlopass.render._summary import PortRow, Summary, sharding_text
 from hlopass.sharding import Sharding
@@ -42,13 +42,21 @@ class Box(NamedTuple):
     y: int
 
 
-def write_page(path: str, summary: Summary, report: Report | None, estimate: Estimate | None) -> None:
-    page = render_page(summary, report, estimate)
+def write_page(
+    path: str,
+    summary: Summary,
+    report: Report | None,
+    estimate: Estimate | None,
+    profile: Profile | None = None,
+) -> None:
+    page = render_page(summary, report, estimate, profile)
     with atomic_write(path) as stream:
         stream.write(page.encode(errors="replace"))
 
 
-def render_page(summary: Summary, report: Report | None, estimate: Estimate | None = None) -> str:
+def render_page(
+    summary: Summary, report: Report | None, estimate: Estimate | None = None, profile: Profile | None = None
+) -> str:
     script = Path(__file__).with_name("sorting.js").read_text()
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hlopass.render", "."),
@@ -67,6 +75,8 @@ def render_page(summary: Summary, report: Report | None, estimate: Estimate | No
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         estimate=estimate,
         estimates=_estimates,
+        profile=profile,
+        profiles=_profiles,
         charts=_charts,
         format_bytes=format_bytes,
         pictures=list(itertools.starmap(_picture, drawable[:_MOST_PICTURES])),

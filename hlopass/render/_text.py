@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from hlopass.compiling import Report, format_bytes
-from hlopass.estimating import Candidate, Estimate, Plan
+from hlopass.estimating import Candidate, Estimate, Plan, Profile
 from hlopass.render._estimates import (
     NO_SCOPE,
     buffer_rows,
@@ -17,6 +17,7 @@ from hlopass.render._estimates import (
     verdict,
 )
 from hlopass.render._figures import figures, layouts
+from hlopass.render._profiles import COLUMNS, line_rows, module_rows, step_figures
 from hlopass.render._summary import Summary, sharding_text
 
 _LISTED = 8
@@ -88,10 +89,20 @@ def estimate_text(title: str, estimate: Estimate) -> str:
         _table("by module", sizes(estimate.by_module)),
         _table("by layer", sizes({name: size for name, size in estimate.by_layer.items() if name})),
         _table("largest buffers", buffer_rows(estimate, _LISTED)),
-        _table("time, by a model that no TPU has checked", time_figures(estimate).items()),
+        _table("time, modelled and not measured", time_figures(estimate).items()),
         _table("collectives", collective_rows(estimate, _LISTED)),
     ]
     return "\n\n".join(filter(None, tables))
+
+
+def profile_text(title: str, profile: Profile) -> str:
+    header = [each.lower() for each in COLUMNS]
+    tables = [
+        _table(title, step_figures(profile).items()),
+        _table("by module", [[*header, "module"], *module_rows(profile, 2 * _LISTED)]),
+        _table("by line", [[*header, "line"], *line_rows(profile, 2 * _LISTED)]),
+    ]
+    return "\n\n".join(tables)
 
 
 def plan_text(title: str, plan: Plan) -> str:
@@ -113,7 +124,7 @@ def plan_text(title: str, plan: Plan) -> str:
     if plan.fits:
         best = plan.candidates[0]
         command = ["hlopass", "run", title, "--passes", best.pipeline, "--target", best.target]
-        tables.append(_table("the best, by a model of time that no TPU has checked", [[shlex.join(command)]]))
+        tables.append(_table("the best, by the model of time", [[shlex.join(command)]]))
     elif plan.candidates:
         nearest = plan.candidates[0]
         category, size = nearest.largest

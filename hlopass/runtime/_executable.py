@@ -5,7 +5,15 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from hlopass.compiling import PARTITIONING_HOOKS, Artifact, Program, Report, process_tie, write_artifact
+from hlopass.compiling import (
+    PARTITIONING_HOOKS,
+    Artifact,
+    Program,
+    Report,
+    artifact_for,
+    process_tie,
+    write_artifact,
+)
 from hlopass.ir import CallingConvention, Module
 from hlopass.support import StrPath
 from hlopass.targets import Target
@@ -59,6 +67,10 @@ class Executable:
         if (op := process_tie(self._module)) and op.target not in PARTITIONING_HOOKS:
             name = f"@{op.target}" if op.target else f"'{op.name}'"
             raise op.error(f"{name} calls back into the process that exported it, so it cannot run here")
+        target = Target(self.report.target)
+        if target.is_offline and target.platform == "cuda":
+            # XLA tunes its matmuls and builds cuDNN's kernels only on a card, so it compiles again there.
+            self._artifact = artifact_for(self._module, target.attached, self.report.options, cache=True)
         return Runtime(self._artifact, self._module.source, CallingConvention.of(self._module))
 
     def _read_inputs(self, path: StrPath) -> list[Any]:

@@ -4,8 +4,14 @@ A *platform* is a kind of hardware with a compiler of its own. A *chip* is one m
 either a number of chips, which need not be attached, or the attached devices of a platform.
 """
 
-from hlopass.targets._chips import CHIPS, Chip, Links, Torus
+from hlopass.targets._attached import attached_devices as attached_devices
+from hlopass.targets._attached import chip_of as chip_of
+from hlopass.targets._attached import memory_limit as memory_limit
+from hlopass.targets._attached import memory_of as memory_of
+from hlopass.targets._chips import CHIPS, Chip, Efficiency, Gpu, Links, Torus
+from hlopass.targets._cuda import CARDS_PER_HOST as CARDS_PER_HOST
+from hlopass.targets._cuda import target_config as target_config
 from hlopass.targets._platforms import PLATFORMS as PLATFORMS
 from hlopass.targets._target import Target
 
-__all__ = ["CHIPS", "Chip", "Links", "Target", "Torus"]
+__all__ = ["CHIPS", "Chip", "Efficiency", "Gpu", "Links", "Target", "Torus"]

@@ -12,9 +12,9 @@ class Links(NamedTuple):
     """How many bytes a chip sends in a second, in one direction."""
 
     near: float
-    """Over one link to a neighbour on a torus."""
+    """Over one link to a neighbour on a torus, or over NVLink to all other GPUs of its host."""
     far: float
-    """To another slice."""
+    """To another slice or host."""
     latency: float = 1e-6
     """The seconds that each hop adds."""
 
@@ -31,6 +31,28 @@ class Torus(NamedTuple):
     devices_per_chip: int = 1
 
 
+class Gpu(NamedTuple):
+    """What XLA has to know of a card in order to compile without it."""
+
+    capability: int
+    """The major number of its compute capability."""
+    cores: int
+    lanes_per_core: int
+    gigahertz: float
+    cache_bytes: int
+    shared_bytes_per_core: int
+
+
+class Efficiency(NamedTuple):
+    """The shares of its peak rates that a chip reaches, and the seconds that each instruction adds."""
+
+    matmul: float = 1.0
+    kernel: float = 1.0
+    memory: float = 1.0
+    network: float = 1.0
+    launch: float = 0.0
+
+
 class Chip(NamedTuple):
     """A model of chip. Its platform says how its kernels are written and how its compiler's dump is read."""
 
@@ -41,46 +63,85 @@ class Chip(NamedTuple):
     memory: int
     """The bytes of one device that a program may use."""
     flops: Mapping[str, float]
-    """The peak rate of the matrix unit, by the dtype of its operands."""
+    """The peak rate of the matrix unit, by the dtype of its operands, or by a precision above the default."""
     bandwidth: float
     """The bytes a second to and from its memory."""
     links: Links
     torus: Torus | None = None
     tile: tuple[int, int] = (1, 1)
     """An array's last two dimensions are padded to multiples of these."""
+    gpu: Gpu | None = None
+    efficiency: Efficiency = Efficiency()
 
-    def rate(self, dtype: str) -> float:
+    def rate(self, dtype: str, precision: str = "default") -> float:
         """Return the FLOPs a second for operands of a dtype. One that it lacks is multiplied as bfloat16."""
+        if dtype == "float32" and precision in self.flops:
+            return self.flops[precision]
         return self.flops.get("float8" if dtype.startswith("float8") else dtype, self.flops["bfloat16"])
+
+
+def _tera(**rates: float) -> dict[str, float]:
+    return {name: each * 1e12 for name, each in rates.items()}
 
 
 def _tpu(
     name: str,
     kind: str,
     gibibytes: float,
-    teraflops: Mapping[str, float],
+    flops: Mapping[str, float],
     bandwidth: float,
     links: Links,
     torus: Torus,
 ) -> Chip:
-    flops = {dtype: each * 1e12 for dtype, each in teraflops.items()}
+    # The matrix unit builds a more precise product from several of bfloat16.
+    flops = {**flops, "high": flops["bfloat16"] / 3, "highest": flops["bfloat16"] / 6}
     return Chip(name, "tpu", kind, int(gibibytes * _GIB), flops, bandwidth, links, torus, (8, 128))
 
 
+def _gpu(
+    name: str, kind: str, memory: int, flops: Mapping[str, float], bandwidth: float, links: Links, gpu: Gpu
+) -> Chip:
+    return Chip(name, "cuda", kind, memory, flops, bandwidth, links, gpu=gpu, efficiency=_OF_A_GPU)
+
+
+_OF_A_GPU = Efficiency(matmul=0.68, kernel=0.5, memory=0.85, network=0.8, launch=3e-6)
+_HOPPER = _tera(bfloat16=989, float8=1979, int8=1979, float32=494, highest=67, float64=67)
 # fmt: off
 _ROWS = (
-    _tpu("v2", "TPU v2", 7.48, {"bfloat16": 46}, 716e9, Links(100e9, 6.25e9), Torus(2, 256, 16, 2, 2)),
-    _tpu("v3", "TPU v3", 15.48, {"bfloat16": 140}, 900e9, Links(100e9, 6.25e9), Torus(2, 1024, 32, 2, 2)),
-    _tpu("v4", "TPU v4", 30.74, {"bfloat16": 275}, 1200e9, Links(45e9, 6.25e9), Torus(3, 4096, 4, 2)),
-    _tpu("v5e", "TPU v5 lite", 15.74, {"bfloat16": 197, "int8": 394}, 820e9, Links(45e9, 3.125e9),
+    _tpu("v2", "TPU v2", 7.48, _tera(bfloat16=46), 716e9, Links(100e9, 6.25e9), Torus(2, 256, 16, 2, 2)),
+    _tpu("v3", "TPU v3", 15.48, _tera(bfloat16=140), 900e9, Links(100e9, 6.25e9), Torus(2, 1024, 32, 2, 2)),
+    _tpu("v4", "TPU v4", 30.74, _tera(bfloat16=275), 1200e9, Links(45e9, 6.25e9), Torus(3, 4096, 4, 2)),
+    _tpu("v5e", "TPU v5 lite", 15.74, _tera(bfloat16=197, int8=394), 820e9, Links(45e9, 3.125e9),
          Torus(2, 256, 16, 1)),
-    _tpu("v5p", "TPU v5", 95.73, {"bfloat16": 459, "int8": 918}, 2800e9, Links(90e9, 6.25e9),
+    _tpu("v5p", "TPU v5", 95.73, _tera(bfloat16=459, int8=918), 2800e9, Links(90e9, 6.25e9),
          Torus(3, 8960, 4, 2)),
-    _tpu("v6e", "TPU v6 lite", 31.24, {"bfloat16": 920, "int8": 1840}, 1600e9, Links(90e9, 12.5e9),
+    _tpu("v6e", "TPU v6 lite", 31.24, _tera(bfloat16=920, int8=1840), 1600e9, Links(90e9, 12.5e9),
          Torus(2, 256, 16, 1)),
-    _tpu("tpu7x", "TPU7x", 96, {"bfloat16": 2300, "float8": 4610}, 7400e9, Links(90e9, 12.5e9),
+    _tpu("tpu7x", "TPU7x", 96, _tera(bfloat16=2300, float8=4610), 7400e9, Links(90e9, 12.5e9),
          Torus(3, 9216, 4, 2, 2)),
+    _gpu("a100", "NVIDIA A100-SXM4-80GB", 85_100_068_864,
+         _tera(bfloat16=312, int8=624, float32=156, highest=19.5, float64=19.5), 2039e9,
+         Links(300e9, 25e9, 2e-6), Gpu(8, 108, 64, 1.41, 40 << 20, 164 << 10)),
+    _gpu("h100", "NVIDIA H100 80GB HBM3", 84_929_347_584, _HOPPER, 3352.32e9,
+         Links(450e9, 50e9, 2e-6), Gpu(9, 132, 128, 1.98, 50 << 20, 228 << 10)),
+    _gpu("h200", "NVIDIA H200", 150_000_000_000, _HOPPER, 4800e9,
+         Links(450e9, 50e9, 2e-6), Gpu(9, 132, 128, 1.98, 50 << 20, 228 << 10)),
+    _gpu("b200", "NVIDIA B200", 191_502_876_672,
+         _tera(bfloat16=2225, float8=4450, int8=4450, float32=1112, highest=74, float64=37), 7672e9,
+         Links(900e9, 50e9, 2e-6), Gpu(10, 148, 128, 1.965, 132_644_864, 228 << 10)),
 )
 # fmt: on
 CHIPS: Mapping[str, Chip] = {each.name: each for each in _ROWS}
 """Each chip by the name that a target gives it."""
+
+# This is one core of a server. Its rates are measured ones, so its efficiencies are 1.
+CPU_CORE = Chip(
+    "cpu",
+    "cpu",
+    "cpu",
+    0,
+    _tera(bfloat16=0.1, float64=0.05),
+    15e9,
+    Links(5e9, 5e9, 10e-6),
+    efficiency=Efficiency(launch=1e-6),
+)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hlopass.errors import HlopassError, abridged, suggestion
 from hlopass.support import MAX_DEVICES
 from hlopass.targets._chips import CHIPS, Chip
+from hlopass.targets._cuda import card_count
 from hlopass.targets._platforms import PLATFORMS
 from hlopass.targets._tpu import sides_of, wraparound_of
 
@@ -16,28 +17,43 @@ _ATTACHED = {rules.attached: name for name, rules in PLATFORMS.items()}
 _TOPOLOGY = re.compile(r"([a-z0-9]+):([1-9][0-9]{0,6}(?:x[1-9][0-9]{0,6})*)")
 _CLOUD_NAME = re.compile(r"([a-z0-9]+)-([1-9][0-9]{0,6})")
 _ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
-_EXAMPLES = (*_ATTACHED, "v4:2x2x1", "v5e:2x4", "v5p:2x2x2", "v6e:2x4", "tpu7x:2x2x1", "v5litepod-8")
+_EXAMPLES: tuple[str, ...] = (
+    *_ATTACHED,
+    "v4:2x2x1",
+    "v5e:2x4",
+    "v5p:2x2x2",
+    "v6e:2x4",
+    "tpu7x:2x2x1",
+    "v5litepod-8",
+)
+_EXAMPLES += tuple(f"{name}:8" for name, chip in CHIPS.items() if chip.gpu)
 
 
 class Target(NamedTuple):
     """What a module is compiled for."""
 
     name: str
-    """`cpu`, `gpu`, `tpu`, or a topology as libtpu spells it."""
+    """`cpu`, `gpu`, `tpu`, a topology as libtpu spells it, or a number of GPUs such as `h100:16`."""
     slices: int = 1
 
     @classmethod
     def parse(cls, text: str, slices: int = 1) -> Target:
         name = text.strip().lower()
-        if name in _ATTACHED:
-            if slices != 1:
-                raise HlopassError(f"slices need a TPU topology such as v5e:2x4, not '{name}'")
-            return cls(name)
         match = _TOPOLOGY.fullmatch(name) or _CLOUD_NAME.fullmatch(name)
         chip = CHIPS.get(_ALIASES.get(match[1], match[1])) if match else None
-        if match is None or chip is None or chip.torus is None:
+        if slices != 1 and (name in _ATTACHED or (chip and not chip.torus)):
+            raise HlopassError(f"slices need a TPU topology such as v5e:2x4, not '{name}'")
+        if name in _ATTACHED:
+            return cls(name)
+        if match is None or chip is None:
             raise HlopassError(f"unknown target '{abridged(text)}'{suggestion(name, _EXAMPLES)}")
-        sides = sides_of(name, chip.name, match[2], chip.torus)
+        sides = (
+            sides_of(name, chip.name, match[2], chip.torus)
+            if chip.torus
+            else [card_count(name, chip, match[2])]
+        )
+        if math.prod(sides) > MAX_DEVICES:
+            raise HlopassError(f"a target has at most {MAX_DEVICES:,} chips")
         if not 1 <= slices <= MAX_DEVICES // math.prod(sides):
             raise HlopassError(f"slices must be at least 1, and hold at most {MAX_DEVICES:,} chips in all")
         return cls(f"{chip.name}:{'x'.join(map(str, sides))}", slices)

@@ -1,7 +1,6 @@
 """Defines the composite that stands for attention, and puts the target's kernel in its place.
 
-A *kernel* here has an `attend` and a `pull_back`, for one head of keys and its group of query
-heads. `docs/raise-attention.md` documents the composite.
+A *kernel* here has an `attend` and a `pull_back`. `docs/raise-attention.md` documents the composite.
 """
 
 from hlopass.passes.lower_attention._composite import Composites

@@ -33,10 +33,12 @@ class Composites:
         self, name: str, structure: Structure, operands: Sequence[Value], place: Op
     ) -> Function:
         from hlopass.jax import emit
-        from hlopass.passes.lower_attention import _dense, _heads
+        from hlopass.passes.lower_attention import _dense, _heads, _spreading
 
         function = self._module.add_function(name.replace(".", "_"), [each.type for each in operands], place)
         with function.terminator.building():
-            results = emit(_heads.for_each_head, _dense, name, structure, None, *function.body.arguments)
+            results = emit(
+                _spreading.spread, _heads.EachHead(_dense), name, structure, None, *function.body.arguments
+            )
         function.set_outputs(results)
         return function

@@ -1,65 +1,51 @@
-"""Runs a kernel for each head of keys, on the device that has it, and gives empty rows their meaning."""
+"""Runs a kernel for each head of keys, and gives empty rows their meaning."""
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
-from hlopass.passes.lower_attention._structure import FORWARD, EmptyRows, Structure
+from hlopass.passes.lower_attention._spreading import have_groups
+from hlopass.passes.lower_attention._structure import BACKWARD, FORWARD, EmptyRows, Structure
 
-MeshAxes = tuple[tuple[str, ...], ...]
-"""For each dimension of the batch and then of the groups, the axes that split it."""
-# These say which operands and results have the groups among their dimensions.
-_OPERANDS, _RESIDUALS, _GRADIENTS = (True, False, False, False, False), (True, True), (True, False, False)
 # A kernel gives a row without keys a log-sum-exp near the lowest float.
 _EMPTY_BELOW = -1e30
 _ROWS_AT_ONCE = 128
 
 
-def for_each_head(kernel: Any, name: str, structure: Structure, axes: MeshAxes | None, *arrays: Any) -> Any:
-    """Compute the composite `name`. Each device flattens its share of the batch, and of the groups."""
-    rank, grouped = arrays[1].ndim - 2, arrays[0].ndim - 2
-    inputs, outputs = (
-        (_OPERANDS, _RESIDUALS) if name == FORWARD else ((*_OPERANDS, *_RESIDUALS, True), _GRADIENTS)
-    )
-    group_axes = tuple(itertools.chain(*(axes or ())[rank:]))
+@dataclass(frozen=True)
+class EachHead:
+    """Makes a whole kernel of one that takes a single head of keys, with its group of query heads.
 
-    def one_head(*arrays: Any) -> tuple[Any, ...]:
-        if name == FORWARD:
-            return _attend(kernel, structure, *arrays)
-        dq, *shared = _pull_back(kernel, structure, *arrays)
-        return dq, *(jax.lax.psum(each, group_axes) if group_axes else each for each in shared)
+    For that one, queries are `[group, length, features]`, and keys and values are `[length, features]`.
+    """
 
-    def on_each_device(*arrays: Any) -> tuple[Any, ...]:
-        batch, groups = arrays[0].shape[:rank], arrays[0].shape[rank:grouped]
-        flat = [
-            each.reshape(
-                math.prod(batch), *((-1, *each.shape[grouped:]) if is_grouped else each.shape[rank:])
-            )
-            for each, is_grouped in zip(arrays, inputs)
-        ]
-        with jax.default_matmul_precision(structure.precision):
-            results = jax.vmap(one_head)(*flat)
-        return tuple(
-            each.reshape(*batch, *((*groups, *each.shape[2:]) if is_grouped else each.shape[1:]))
-            for each, is_grouped in zip(results, outputs)
-        )
+    one_head: Any
 
-    if axes is None:
-        return on_each_device(*arrays)
-    taken, given = (
-        tuple(
-            PartitionSpec(*(each or None for each in axes[: grouped if has_groups else rank]))
-            for has_groups in side
-        )
-        for side in (inputs, outputs)
-    )
-    return jax.shard_map(on_each_device, in_specs=taken, out_specs=given, check_vma=False)(*arrays)
+    def attend(self, structure: Structure, *arrays: Any) -> Sequence[Any]:
+        return _for_each_head(partial(_attend, self.one_head, structure), FORWARD, arrays)
+
+    def pull_back(self, structure: Structure, *arrays: Any) -> Sequence[Any]:
+        return _for_each_head(partial(_pull_back, self.one_head, structure), BACKWARD, arrays)
+
+
+def _for_each_head(function: Callable[..., Any], name: str, arrays: Sequence[Any]) -> list[Any]:
+    rank, grouped, (inputs, outputs) = arrays[1].ndim - 2, arrays[0].ndim - 2, have_groups(name)
+    batch, groups = arrays[0].shape[:rank], arrays[0].shape[rank:grouped]
+    flat = [
+        each.reshape(math.prod(batch), *((-1, *each.shape[grouped:]) if is_grouped else each.shape[rank:]))
+        for each, is_grouped in zip(arrays, inputs)
+    ]
+    return [
+        each.reshape(*batch, *((*groups, *each.shape[2:]) if is_grouped else each.shape[1:]))
+        for each, is_grouped in zip(jax.vmap(function)(*flat), outputs)
+    ]
 
 
 def _attend(kernel: Any, structure: Structure, q: Any, k: Any, v: Any, *real: Any) -> tuple[Any, Any]:

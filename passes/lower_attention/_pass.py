@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from hlopass.analysis import ManualScopes, OpIndex, batch_shardings
 from hlopass.ir import Module, Op
+from hlopass.passes.lower_attention._choosing import KernelName, kernel_named, objections
 from hlopass.passes.lower_attention._structure import BACKWARD, FORWARD, Structure
 from hlopass.passes.splice import splice
 from hlopass.pipeline import Context, Pass
@@ -17,12 +17,16 @@ from hlopass.sharding import Mesh
 class LowerAttention(Pass):
     """Replace each `hlopass.attention` composite, and its backward one, with the target's kernel.
 
-    That is Pallas splash attention under `shard_map`, which is interpreted for the target `cpu`. A kernel of
-    your own, as in `--bind hlopass.attention=kernels.py:attend`, goes first.
+    On a TPU that is Pallas splash attention, which is interpreted for the target `cpu`. On a GPU it is
+    cuDNN's where that can do it, and otherwise one in Pallas on Triton. `kernel` names the one to use. If
+    none can be, the composite stays, with a warning. A kernel of your own, as in `--bind
+    hlopass.attention=kernels.py:attend`, goes first.
 
     Before:  %o, %lse = stablehlo.composite "hlopass.attention" %q, %k, %v, %real_queries, %real_keys
     After:   %o, %lse = sdy.manual_computation(%q, %k, %v, ...) { custom_call @tpu_custom_call ... }
     """
+
+    kernel: KernelName | None = None
 
     def apply(self, module: Module, context: Context) -> bool:
         bound = {name: context.kernels[name] for name in (FORWARD, BACKWARD) if name in context.kernels}
@@ -33,31 +37,34 @@ class LowerAttention(Pass):
         if not sites:
             return is_changed
         from hlopass.jax import emit
-        from hlopass.passes.lower_attention._heads import for_each_head
+        from hlopass.passes.lower_attention._spreading import spread
 
         scopes, mesh = ManualScopes.of(module), context.mesh
         batches = batch_shardings(module).values() if module.entry and mesh else ()
         batch_axes = [
             axis.name for each in batches for axis in each.dims[0].axes if mesh and axis.name in mesh.shape
         ]
-        unread: list[Op] = []
+        unread, left = list[Op](), dict[str, Op]()
         for site in sites:
+            reasons = objections(site, context, self.kernel)
+            if not (name := next((name for name, reason in reasons.items() if not reason), None)):
+                left.setdefault(", and ".join(map(str, reasons.values())), site)
+                continue
+            context.remark(
+                site, ", since ".join([f"took the kernel {name}", *filter(None, [*reasons.values()][:1])])
+            )
             shared = site.operands[0].shape[:-2]
             axes = None if mesh is None or scopes.manual_axes(site) else _mesh_axes(shared, mesh, batch_axes)
             with site.building():
                 results = emit(
-                    for_each_head, _kernel_for(context), site.target, Structure.of(site), axes, *site.operands
+                    spread, kernel_named(name, context), site.target, Structure.of(site), axes, *site.operands
                 )
             unread += filter(None, (each.producer for each in replace_op(site, results)))
+        for reason, site in left.items():
+            context.warn(site, f"this attention keeps all its scores in memory, because {reason}")
         erase_if_dead(unread)
         erase_unused_functions(module)
         return True
-
-
-def _kernel_for(context: Context) -> Any:
-    from hlopass.passes.lower_attention._splash import Splash
-
-    return Splash(interprets=context.platform != "tpu")
 
 
 def _mesh_axes(sizes: Sequence[int], mesh: Mesh, batch_axes: Sequence[str]) -> tuple[tuple[str, ...], ...]:

@@ -1,7 +1,4 @@
-"""The kernel for a TPU: Pallas splash attention.
-
-Queries are `[group, length, features]` and are already scaled. Keys and values are `[length, features]`.
-"""
+"""The kernel for a TPU: Pallas splash attention, for one head of keys."""
 
 from __future__ import annotations
 
@@ -15,7 +12,8 @@ import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from hlopass.jax import splash_gradients
-from hlopass.passes.lower_attention._structure import EmptyRows, Structure
+from hlopass.passes.lower_attention._segments import segment_ids
+from hlopass.passes.lower_attention._structure import Structure
 
 _LANES = 128
 _BLOCKS = (512, 256, 128)
@@ -109,11 +107,6 @@ def _padded(array: Any) -> Any:
     )
 
 
-def _segments(structure: Structure, real_queries: Any, real_keys: Any) -> Any:
-    """A real query and a real key share the segment 1. No other two share one."""
-    if structure.empty_rows is EmptyRows.IMPOSSIBLE and _padded_length(len(real_keys)) == len(real_keys):
-        return None
-    queries, keys = (
-        jnp.pad(each, (0, _padded_length(len(each)) - len(each))) for each in (real_queries, real_keys)
-    )
-    return splash.SegmentIds(jnp.where(queries, 1, 2), jnp.where(keys, 1, 0))
+def _segments(structure: Structure, queries: Any, keys: Any) -> Any:
+    ids = segment_ids(structure, queries, keys, (_padded_length(len(queries)), _padded_length(len(keys))))
+    return ids and splash.SegmentIds(*ids)

@@ -4,9 +4,9 @@ import hlopass
 from hlopass.estimating._time import TimeModel
 from hlopass.estimating.dumps._collectives import collectives_in
 from hlopass.estimating.dumps._hlo import Hlo
+from hlopass.estimating.dumps._ledger import Collective, Devices
 from hlopass.estimating.dumps._loops import trip_count
-from hlopass.estimating.dumps._profile import Collective, Devices
-from hlopass.estimating.dumps._reading import read_profile
+from hlopass.estimating.dumps._reading import read_ledger
 
 CHIP = Devices("TPU v5 lite", 1 << 34, 8, 1)
 LOOP = """HloModule m
@@ -80,4 +80,4 @@ def test_a_strange_dump_is_refused_plainly(tmp_path):
     for ending in (".txt", "-buffer-assignment.txt", "-live-range.txt", "-memory-usage-report.txt"):
         (tmp_path / f"module{ending}").write_text("something new")
     with pytest.raises(hlopass.HlopassError, match="dump is not what hlopass expects"):
-        read_profile(str(tmp_path / "module"), CHIP)
+        read_ledger(str(tmp_path / "module"), CHIP)

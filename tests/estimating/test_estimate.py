@@ -124,7 +124,7 @@ def test_padding_and_an_unused_donation_are_found(empty_cache):
           return %y : tensor<129x129x129xbf16>
         }""")
     assert {each.kind for each in hlopass.estimate(module, TARGET).findings} == {"padding", "unused donation"}
-    [entry] = empty_cache.glob("*.profile")
+    [entry] = empty_cache.glob("*.ledger")
     entry.write_bytes(entry.read_bytes()[:40])
     assert hlopass.estimate(module, TARGET).cache == "miss"
 

@@ -13,9 +13,10 @@ from jax.experimental import mesh_utils
 from hlopass.compat import xla
 from hlopass.compat.forks import inherited_jax
 from hlopass.compat.tracing import backends_are_open, current_setting
+from hlopass.compiling._environment import cuda_libraries
 from hlopass.errors import HlopassError
 from hlopass.support import MAX_CPU_DEVICES
-from hlopass.targets import Target
+from hlopass.targets import CARDS_PER_HOST, Target, attached_devices, memory_limit, target_config
 
 
 def devices_of(target: Target, needed: int) -> list[Any]:
@@ -26,20 +27,35 @@ def devices_of(target: Target, needed: int) -> list[Any]:
             notes=["start it with multiprocessing's 'spawn' or 'forkserver' method"],
         )
     if target.is_offline:
-        devices = _topology_devices(target, needed)
+        devices = _gpu_devices(target) if target.platform == "cuda" else _tpu_devices(target, needed)
     else:
-        devices = _cpu_devices(needed) if target.name == "cpu" else _attached_devices(target.name)
+        devices = _cpu_devices(needed) if target.name == "cpu" else attached_devices(target)
         if needed == 1:  # In a job, each process runs such a program by itself.
             devices = [each for each in devices if each.process_index == each.client.process_index()]
     if len(devices) < needed:
         raise HlopassError(
             f"the module is for {needed} devices, but {target} has {len(devices)}",
-            notes=["choose a larger topology or more --slices, or export the module for a smaller mesh"],
+            notes=["choose a larger target or more --slices, or export the module for a smaller mesh"],
         )
     return devices
 
 
-def _topology_devices(target: Target, needed: int) -> list[Any]:
+def _gpu_devices(target: Target) -> list[Any]:
+    from jax.experimental import topologies
+
+    chip, count = target.chip, target.device_count
+    assert chip.gpu is not None
+    config = target_config(chip, chip.gpu, *cuda_libraries())
+    shape = f"1x{max(1, count // CARDS_PER_HOST)}x{min(count, CARDS_PER_HOST)}"
+    try:
+        return list(
+            topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices
+        )
+    except (RuntimeError, ValueError) as error:
+        raise HlopassError(f"JAX's CUDA plugin cannot describe {target}: {error}") from None
+
+
+def _tpu_devices(target: Target, needed: int) -> list[Any]:
     from jax.experimental import topologies
 
     settings: dict[str, Any] = {"num_slices": target.slices} if target.slices > 1 else {}
@@ -67,16 +83,6 @@ def _cpu_devices(count: int) -> list[Any]:
         jax.config.update("jax_num_cpu_devices", count)
     own = xla.open_devices("cpu")
     return own if len(own) >= count or jax.process_count("cpu") > 1 else xla.private_cpu_devices(count)
-
-
-def _attached_devices(platform: str) -> list[Any]:
-    if platform == "tpu" and not xla.has_tpu():
-        hint = "a topology such as v5e:2x4 compiles without one, and the target cpu runs anywhere"
-        raise HlopassError("no TPU is attached to this machine", notes=[hint])
-    try:
-        return xla.open_devices(platform)
-    except RuntimeError as error:
-        raise HlopassError(f"JAX finds no {platform.upper()}: {error}") from None
 
 
 def assign(devices: Sequence[Any], needed: int, mesh_shape: Sequence[int]) -> list[Any]:
@@ -118,5 +124,5 @@ def capacity_of(device: Any, target: Target) -> int | None:
     if target.name == "cpu":
         return None
     if not target.is_offline:
-        return (device.client.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        return memory_limit(device)
     return getattr(device, "device_memory_bytes_limit", None) or target.chip.memory

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlopass.estimating.dumps._hlo import Hlo, Instruction, UnexpectedDump
-from hlopass.estimating.dumps._profile import Collective
+from hlopass.estimating.dumps._ledger import Collective
 
 _KIND = re.compile(
     r"(all-(?:gather|reduce|to-all)|collective-(?:broadcast|permute)|ragged-all-to-all|reduce-scatter)(-start)?"
@@ -25,9 +25,12 @@ _MOVING = ("async-done", "async-start", "bitcast", "copy", "copy-done", "copy-st
 
 
 def collectives_in(
-    hlo: Hlo, instruction: Instruction, count: int, device_count: int
+    hlo: Hlo, instruction: Instruction, count: int, at: int, device_count: int
 ) -> Iterator[tuple[object, Collective]]:
-    """Yield each with an identity. One that is spread over a chain of fusions has the same in all of them."""
+    """Yield each with an identity.
+
+    It is the instruction, or what a chain of fusions that carry it on shares.
+    """
     for each in hlo.within(instruction):
         if kind := _KIND.fullmatch(each.opcode):
             chain, group = each.attribute("chain_id"), _first_group(each, device_count)
@@ -36,9 +39,11 @@ def collectives_in(
                 size *= len(group)
             elif name == "all-reduce" and "all-reduce-scatter" in instruction.attribute("calls"):
                 name = "reduce-scatter"
-            overlaps = bool(chain or kind[2]) or instruction.opcode == "async-start"
-            identity = (chain, each.attribute("channel_id")) if chain else each
-            yield identity, Collective(each.tags or instruction.tags, name, count, size, group, overlaps)
+            identity = (chain, each.attribute("channel_id")) if chain else (instruction, each)
+            yield (
+                identity,
+                Collective(instruction.name, each.tags or instruction.tags, name, count, size, group, at, at),
+            )
 
 
 def gathers_before(hlo: Hlo, kernel: Instruction) -> int:

@@ -92,6 +92,11 @@ class Instruction:
         return tuple(map(int, _TAG.findall(name[1]))) if name else ()
 
     @property
+    def target(self) -> str:
+        """What a custom call calls. It is empty for any other instruction."""
+        return self.attribute("custom_call_target") if self.opcode == "custom-call" else ""
+
+    @property
     def callees(self) -> list[str]:
         return _NAME.findall(" ".join(_CALLED.findall(self.attributes)))
 

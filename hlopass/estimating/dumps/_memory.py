@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hlopass.estimating.dumps._hlo import Hlo, Instruction, UnexpectedDump, leaf_shapes
-from hlopass.estimating.dumps._profile import Resident
+from hlopass.estimating.dumps._ledger import Resident
 from hlopass.estimating.dumps._sources import flattened, sources_in
 
 _ALLOCATION = re.compile(r"^allocation \d+: size (\d+), (.*):\n((?: value: .*\n)*)", re.MULTILINE)

@@ -1,4 +1,4 @@
-"""From a dump folder to a `Profile`."""
+"""From a dump folder to a `Ledger`."""
 
 from __future__ import annotations
 
@@ -7,24 +7,25 @@ from pathlib import Path
 
 from hlopass.errors import HlopassError
 from hlopass.estimating.dumps._collectives import collectives_in, gathers_before
-from hlopass.estimating.dumps._hlo import Computation, Hlo, UnexpectedDump
+from hlopass.estimating.dumps._hlo import Computation, Hlo, Instruction, UnexpectedDump
+from hlopass.estimating.dumps._ledger import Collective, Devices, Ledger, Work
 from hlopass.estimating.dumps._loops import trip_count
 from hlopass.estimating.dumps._memory import read_memory
-from hlopass.estimating.dumps._profile import Collective, Devices, Profile, Work
 from hlopass.estimating.dumps._work import work_of
 
-# XLA writes this file after those that are read here. If the program does not fit, it stops in its place.
-_LAST_FILE = "_after_buffer_assignment.txt"
 _USAGE_REPORT = "-memory-usage-report.txt"
+# XLA writes this file after those that are read here. If the program does not fit, it stops in its place.
+_LAST_FILES = {"tpu": "_after_buffer_assignment.txt"}
 
 
-def finished_dump(folder: Path, *, has_stopped: bool) -> str | None:
-    """Return the start that the dump's paths share, once all that `read_profile` needs is written."""
+def finished_dump(folder: Path, platform: str, *, has_stopped: bool) -> str | None:
+    """Return the start that the dump's paths share, once all that `read_ledger` needs is written."""
     stems = (str(path).removesuffix(_USAGE_REPORT) for path in sorted(folder.glob(f"*{_USAGE_REPORT}")))
-    return next((stem for stem in stems if has_stopped or Path(stem + _LAST_FILE).exists()), None)
+    last = _LAST_FILES.get(platform, _USAGE_REPORT)
+    return next((stem for stem in stems if has_stopped or Path(stem + last).exists()), None)
 
 
-def read_profile(stem: str, chip: Devices) -> Profile:
+def read_ledger(stem: str, chip: Devices) -> Ledger:
     try:
         text, assignment = (
             Path(stem + end).read_text(errors="replace") for end in (".txt", "-buffer-assignment.txt")
@@ -32,15 +33,15 @@ def read_profile(stem: str, chip: Devices) -> Profile:
         # An older libtpu has no such file, and puts the live ranges after the assignment.
         live_ranges = Path(f"{stem}-live-range.txt")
         hlo = Hlo(text)
-        tally = _Tally(hlo, chip.device_count)
+        tally = _Tally(hlo, len(chip.places))
         tally.add(hlo.entry, 1)
         memory = read_memory(hlo, assignment, live_ranges.read_text() if live_ranges.exists() else assignment)
     except (UnexpectedDump, OSError, LookupError, ValueError) as error:
         raise HlopassError(
-            f"this libtpu's dump is not what hlopass expects: {error}",
+            f"this compiler's dump is not what hlopass expects: {error}",
             notes=["`hlopass compile` does not need the dump"],
         ) from error
-    return Profile(
+    return Ledger(
         chip,
         *memory,
         tuple(tally.work),
@@ -57,6 +58,9 @@ class _Tally:
     work: list[Work] = field(default_factory=list)
     collectives: dict[object, Collective] = field(default_factory=dict)
     uncounted_loops: list[tuple[int, ...]] = field(default_factory=list)
+    _at: int = 0
+    _started: dict[Instruction, list[object]] = field(default_factory=dict)
+    """The collectives that each instruction has started."""
 
     def add(self, computation: Computation, count: int) -> None:
         """Add a computation that runs `count` times. A loop of unknown length counts once."""
@@ -71,10 +75,21 @@ class _Tally:
             elif instruction.opcode in ("call", "conditional"):
                 self.add(max(map(hlo.computations.__getitem__, instruction.callees), key=self._cost), count)
             else:
-                self.collectives.update(collectives_in(hlo, instruction, count, self.device_count))
-                if work := work_of(hlo, instruction, count):
-                    gathered = gathers_before(hlo, instruction) if work.is_kernel else 0
-                    self.work.append(replace(work, gathered_bytes=gathered))
+                self._add_instruction(instruction, count)
+
+    def _add_instruction(self, instruction: Instruction, count: int) -> None:
+        self._at += 1
+        found = dict(collectives_in(self.hlo, instruction, count, self._at, self.device_count))
+        self.collectives |= {key: each for key, each in found.items() if key not in self.collectives}
+        self._started[instruction] = list(found)
+        waits = instruction.opcode.endswith("-done")
+        for key in self._started.get(instruction.operands[0], ()) if waits else found:
+            self.collectives[key] = replace(self.collectives[key], until=self._at)
+        # The TPU compiler's fusions compute while they carry a collective on.
+        is_collective = found and instruction.opcode != "fusion"
+        if not is_collective and (work := work_of(self.hlo, instruction, count, self._at)):
+            gathered = gathers_before(self.hlo, instruction) if work.is_kernel else 0
+            self.work.append(replace(work, gathered_bytes=gathered))
 
     def _cost(self, branch: Computation) -> tuple[int, int]:
         trial = _Tally(self.hlo, self.device_count)

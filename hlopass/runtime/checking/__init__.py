@@ -1,4 +1,4 @@
-"""Runs two modules on simulated devices, and compares their results.
+"""Runs two modules, and compares their results.
 
 It is not part of the public API.
 """
@@ -6,6 +6,7 @@ It is not part of the public API.
 from hlopass.runtime.checking._adapter import Adapted as Adapted
 from hlopass.runtime.checking._bisecting import check_each_pass as check_each_pass
 from hlopass.runtime.checking._check import Comparison as Comparison
+from hlopass.runtime.checking._check import arguments_for as arguments_for
 from hlopass.runtime.checking._check import check as check
 from hlopass.runtime.checking._check import compare as compare
 from hlopass.runtime.checking._check import compile_afresh as compile_afresh

@@ -10,17 +10,17 @@ from hlopass.runtime._executable import Executable
 from hlopass.runtime.checking._check import compare, compile_afresh
 
 
-def check_each_pass(snapshots: Sequence[tuple[str, Module]], inputs: str | None) -> str:
+def check_each_pass(snapshots: Sequence[tuple[str, Module]], inputs: str | None, target: str) -> str:
     """Compare the module after each pass with the first that can run: one with unbound sites cannot."""
     reference: tuple[str, Executable] | None = None
     arrays, checked = None, 0
     for index, (name, module) in enumerate(snapshots):
         try:
-            executable = compile_afresh(module)
+            executable = compile_afresh(module, target)
         except HlopassError as error:
             if reference is None and index < len(snapshots) - 1:
                 continue
-            error.notes.append(f"--check could not run the module after '{name}' on the CPU")
+            error.notes.append(f"--check could not run the module after '{name}' on the {target.upper()}")
             raise
         if reference is None:
             reference = (

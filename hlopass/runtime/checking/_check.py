@@ -1,8 +1,9 @@
-"""Runs two modules on simulated devices, and compares their results."""
+"""Runs two modules, and compares their results."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from hlopass.runtime._stacking import unstacked
 from hlopass.runtime.checking._adapter import Adapted
 from hlopass.runtime.checking._tolerances import ResultComparison, Tolerances
 from hlopass.runtime.devices import to_host
+from hlopass.support import StrPath
 from hlopass.targets import Target
 
 
@@ -52,22 +54,23 @@ def check(
     seed: int = 0,
     rtol: float | None = None,
     atol: float | None = None,
+    target: str = "cpu",
 ) -> Comparison:
-    """Run both modules on simulated CPU devices, with `inputs` or with seeded random ones.
+    """Run both modules on simulated CPU devices or on `target`, with `inputs` or with seeded random ones.
 
     Integers must be equal. Floats must be within `atol + rtol * abs(before)`, where by default `rtol` suits
     the dtype and `atol` the result's magnitudes. If a pass changed the signature, pass `after` as an
     `Adapted`.
     """
     adapter, module = (after, after.module) if isinstance(after, Adapted) else (None, after)
-    old, new = compile_afresh(before), compile_afresh(module)
+    old, new = compile_afresh(before, target), compile_afresh(module, target)
     return compare(old, new, inputs, seed=seed, rtol=rtol, atol=atol, adapter=adapter)
 
 
-def compile_afresh(module: Module) -> Executable:
+def compile_afresh(module: Module, target: str = "cpu") -> Executable:
     """Compile without the cache. With it, a fault in the hash would compare an executable with itself."""
     require_module(module)
-    return Executable(artifact_for(module, Target("cpu"), cache=False), module.copy())
+    return Executable(artifact_for(module, Target.parse(target).attached, cache=False), module.copy())
 
 
 def compare(
@@ -98,6 +101,15 @@ def compare(
         if not comparison.says_nothing:
             break
     return comparison
+
+
+def arguments_for(executable: Executable, inputs: Sequence[Any] | StrPath | None) -> list[Any]:
+    """Return arguments that no call can consume: the given ones, those in a file, or random ones."""
+    if inputs is None:
+        return next(_seeded_inputs(executable.report.arguments, 0))
+    if isinstance(inputs, str | os.PathLike):
+        return executable._read_inputs(inputs)
+    return list(map(_undonatable, inputs))
 
 
 def _undonatable(array: Any) -> Any:

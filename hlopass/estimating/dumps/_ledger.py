@@ -1,4 +1,4 @@
-"""What the TPU compiler's dump says of one chip.
+"""What the compiler's dump says of one chip.
 
 It names ops only by number, so equal modules can share it.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-PROFILE_FORMAT = 2
+LEDGER_FORMAT = 3
 Tags = tuple[int, ...]
 """The number of an op in `Module.find()`, after those of the calls around it.
 
@@ -19,9 +19,10 @@ It is empty if none is known.
 class Devices:
     kind: str
     capacity: int
-    device_count: int
-    """How many devices the module is for."""
-    devices_per_chip: int
+    share: float
+    """How many of the chips in its row of `CHIPS` a device is. Some TPU chips are two devices."""
+    places: tuple[tuple[int, ...], ...]
+    """For each of the module's devices, its slice or host, and then its coordinates on a torus."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,18 @@ class Resident:
 class Work:
     """An instruction that runs `count` times. The figures are for one run."""
 
+    name: str
     tags: Tags
     count: int
     flops: int
-    bfloat16_flops: int
-    """What the matrix unit does for those FLOPs, which is more at a high precision."""
     bytes: int
-    is_kernel: bool
+    at: int
+    """Its place in the schedule."""
+    dtype: str = "bfloat16"
+    """That of the operands that it multiplies."""
+    precision: str = "default"
+    is_kernel: bool = False
+    """Whether it is a kernel from outside XLA, such as attention."""
     gathered_bytes: int = 0
 
 
@@ -55,18 +61,20 @@ class Work:
 class Collective:
     """A collective that runs `count` times."""
 
+    name: str
     tags: Tags
     kind: str
     count: int
     bytes: int
     """The larger of what one device puts in and what it gets out."""
     group: tuple[int, ...]
-    overlaps: bool
-    """Whether the chip computes in the meantime."""
+    at: int
+    until: int
+    """The places in the schedule where it starts, and where the chip waits for its end."""
 
 
 @dataclass(frozen=True)
-class Profile:
+class Ledger:
     chip: Devices
     peak_bytes: int
     residents: tuple[Resident, ...]

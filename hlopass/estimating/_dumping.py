@@ -1,0 +1,68 @@
+"""Runs the compiler as far as its buffer assignment, and reads what it has dumped by then."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+from hlopass.compat import xla
+from hlopass.compiling import CompilerRefusal, Job
+from hlopass.compiling.xla import assign, capacity_of, devices_of, in_partition_order
+from hlopass.errors import HlopassError
+from hlopass.estimating.dumps import Devices, Ledger, finished_dump, read_ledger
+from hlopass.targets import CARDS_PER_HOST, Target
+
+_POLL_SECONDS = 0.02
+
+
+def ledger_of(job: Job, bytecode: bytes, folder: Path, *, to_the_end: bool = False) -> Ledger:
+    """The compiler cannot be interrupted. Unless it runs to the end, the process has to exit on return."""
+    target, devices = Target(job.target, job.slices), _devices_for(job)
+    dumping = {**job.options, "xla_dump_to": str(folder)}
+    options = xla.Options(job.partitioner == "shardy", dumping, job.free_arguments, job.free_results)
+    compiling = ThreadPoolExecutor(1).submit(
+        xla.compile_bytecode, bytecode, devices, options, load=not target.is_offline
+    )
+    while wait([compiling], None if to_the_end else _POLL_SECONDS).not_done:
+        if stem := finished_dump(folder, target.platform, has_stopped=False):
+            return read_ledger(stem, _described(job))
+    if (error := compiling.exception()) and not finished_dump(folder, target.platform, has_stopped=True):
+        raise CompilerRefusal(str(error), devices[0].device_kind)
+    return read_dump(job, folder)
+
+
+def read_dump(job: Job, folder: Path) -> Ledger:
+    """Read what a compile that is over has left in a folder."""
+    if stem := finished_dump(folder, Target(job.target).platform, has_stopped=True):
+        return read_ledger(stem, _described(job))
+    raise HlopassError("this compiler's dump is not what hlopass expects: it has no memory usage report")
+
+
+def _devices_for(job: Job) -> list[Any]:
+    available = devices_of(Target(job.target, job.slices), job.device_count)
+    return in_partition_order(assign(available, job.device_count, job.mesh_shape), job.device_order)
+
+
+def _described(job: Job) -> Devices:
+    target, devices = Target(job.target, job.slices), _devices_for(job)
+    if target.name == "cpu":  # The simulated devices share this machine.
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return Devices(
+            "cpu", memory // len(devices), (os.cpu_count() or 1) / len(devices), ((0,),) * len(devices)
+        )
+    capacity, share = capacity_of(devices[0], target) or 0, 1.0
+    if target.is_topology:
+        share = min(
+            share, math.prod(target.sides) * target.slices / len(devices_of(target, job.device_count))
+        )
+    return Devices(devices[0].device_kind, capacity, share, _places(devices, target))
+
+
+def _places(devices: Sequence[Any], target: Target) -> tuple[tuple[int, ...], ...]:
+    if target.platform == "tpu":
+        return tuple((getattr(each, "slice_index", 0), *each.coords) for each in devices)
+    return tuple((each.id // CARDS_PER_HOST,) for each in devices)

@@ -1,0 +1,71 @@
+"""Runs a function under JAX's profiler, and shares the time out among the instructions that ran."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hlopass.errors import HlopassError
+
+_INSTRUCTION = re.compile(r"%?([\w.-]*)")
+
+
+class Span(NamedTuple):
+    """One run of an instruction, in seconds."""
+
+    name: str
+    start: float
+    end: float
+
+
+def traced_spans(run: Callable[[], object], names: Container[str]) -> list[Span]:
+    """Call `run`, and return when each of the named instructions ran, on any device."""
+    import jax
+
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory(prefix="hlopass-") as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__")
+        try:
+            with jax.profiler.trace(folder, profiler_options=options):
+                run()
+        except RuntimeError as error:
+            raise HlopassError(f"JAX's profiler failed: {error}") from None
+        [path] = Path(folder).rglob("*.xplane.pb")
+        planes = list(jax.profiler.ProfileData.from_file(str(path)).planes)
+        # With an accelerator, the host's events say only when an instruction was launched.
+        on_devices = [each for each in planes if each.name.startswith("/device:")]
+        return [span for plane in on_devices or planes for span in _spans_in(plane, names)]
+
+
+def _spans_in(plane: Any, names: Container[str]) -> list[Span]:
+    """On a CPU, an instruction that hands its work to other threads ends at a later event, which names it."""
+    started: list[tuple[Span, object]] = []
+    ends: dict[object, float] = {}
+    for event in (event for line in plane.lines for event in line.events):
+        facts, start, end = dict(event.stats), event.start_ns / 1e9, event.end_ns / 1e9
+        if event.name.startswith("end: "):
+            ends[facts.get("_c", event.name)] = end
+        elif (named := _INSTRUCTION.match(facts.get("hlo_op", event.name))) and named[1] in names:
+            started.append((Span(named[1], start, end), facts.get("_p")))
+    return [span._replace(end=max(span.end, ends.get(link, 0))) for span, link in started]
+
+
+def shared_out(spans: Iterable[Span]) -> dict[str, float]:
+    """Divide each moment equally among the instructions that are running, so that the sum is wall time."""
+    changes = sorted(change for name, start, end in spans for change in ((start, 1, name), (end, -1, name)))
+    seconds, running, last = defaultdict[str, float](float), Counter[str](), 0.0
+    for moment, change, name in changes:
+        total = running.total()
+        for each, count in running.items() if total > 0 else ():
+            seconds[each] += (moment - last) * count / total
+        running[name] += change
+        if not running[name]:
+            del running[name]
+        last = moment
+    return seconds

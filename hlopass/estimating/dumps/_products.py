@@ -1,0 +1,109 @@
+"""The FLOPs of XLA's matmuls and convolutions, and of its calls to cuBLAS and cuDNN."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hlopass.estimating.dumps._hlo import HloShape, Instruction
+
+_DTYPES = {"f64": "float64", "f32": "float32", "s8": "int8", "u8": "int8", "s4": "int8", "u4": "int8"}
+_PRECISIONS = ("highest", "high")
+_CUBLAS, _CUDNN_CONVOLUTION = ("__cublas$gemm", "__cublas$lt$matmul"), "__cudnn$conv"
+CUDNN_ATTENTION = "__cudnn$fmha"
+
+
+class Product(NamedTuple):
+    flops: int
+    dtype: str = "bfloat16"
+    precision: str = "default"
+
+
+def product_of(instruction: Instruction) -> Product | None:
+    """Return what the instruction multiplies, if anything."""
+    target = instruction.target
+    if instruction.opcode in ("dot", "ragged-dot", "scaled-dot"):
+        summed = re.findall(r"\d+", instruction.attribute("lhs_contracting_dims"))
+        flops = _matmul_flops(instruction, summed)
+    elif instruction.opcode == "convolution" or target.startswith(_CUDNN_CONVOLUTION):
+        flops = _convolution_flops(instruction)
+    elif target.startswith(_CUBLAS):
+        dimensions = _config(instruction, "gemm_backend_config")["dot_dimension_numbers"]
+        flops = _matmul_flops(instruction, dimensions["lhs_contracting_dimensions"])
+    elif target.startswith(CUDNN_ATTENTION):
+        flops = _attention_flops(instruction)
+    else:
+        return None
+    widest = max((each.shapes[0] for each in instruction.operands[:2]), key=lambda each: each.bits)
+    dtype = "float8" if widest.dtype.startswith("f8") else _DTYPES.get(widest.dtype, "bfloat16")
+    asked = re.search(r'operand_precision"?[=:][{[](.*?)[]}]', instruction.attributes)
+    precision = next((each for each in _PRECISIONS if asked and each in asked[1].lower()), "default")
+    return Product(flops, dtype, precision)
+
+
+def _config(call: Instruction, part: str) -> Any:
+    text = call.attributes.partition("backend_config=")[2]
+    return json.JSONDecoder().raw_decode(text)[0][part]
+
+
+def _matmul_flops(matmul: Instruction, summed: Sequence[str]) -> int:
+    left = matmul.operands[0].shapes[0].dims
+    return 2 * math.prod(matmul.shapes[0].dims) * math.prod(left[int(dim)] for dim in summed)
+
+
+def _attention_flops(call: Instruction) -> int:
+    """The forward kernel has two matmuls. The backward one has four, and computes the scores again."""
+    config = _config(call, "cudnn_fmha_backend_config")
+    batch, heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
+    seen = (
+        np.minimum(np.arange(queries) + 1, keys)
+        if "CAUSAL" in config["mask_type"]
+        else np.full(queries, keys)
+    )
+    pairs = int(np.minimum(seen, int(config.get("sliding_window_length", 0)) or keys).sum())
+    of_keys, of_values = (call.operands[index].shapes[0].dims[-1] for index in (1, 2))
+    features = 3 * of_keys + 2 * of_values if "Backward" in call.target else of_keys + of_values
+    return 2 * batch * heads * pairs * features
+
+
+def _convolution_flops(convolution: Instruction) -> int:
+    """The TPU compiler writes each matmul as a convolution, whose padding and holes stand for batches."""
+    labels = re.split("_|->", convolution.attribute("dim_labels"))
+    image, kernel, result = (
+        dict(zip(letters, each.dims)) for letters, each in zip(labels, _image_kernel_and_result(convolution))
+    )
+    window = {
+        name: sizes.split("x") for name, sizes in re.findall(r"(\w+)=(\S+)", convolution.attribute("window"))
+    }
+    products = result["b"] * result["f"] * kernel["i"]
+    for dim in filter(str.isdigit, result):
+        stride, holes, spread, padding = (
+            int(window[name][int(dim)].partition("_")[0]) if name in window else default
+            for name, default in (("stride", 1), ("lhs_dilate", 1), ("rhs_dilate", 1), ("pad", 0))
+        )
+        products *= _real_taps(image[dim], kernel[dim], result[dim], stride, holes, spread, padding)
+    return 2 * products
+
+
+def _image_kernel_and_result(convolution: Instruction) -> tuple[HloShape, HloShape, HloShape]:
+    """cuDNN's backward calls describe the forward convolution, and give one of its operands."""
+    first, second, given = (each.shapes[0] for each in (*convolution.operands[:2], convolution))
+    if convolution.target.endswith("BackwardInput"):
+        return given, second, first
+    return (first, given, second) if convolution.target.endswith("BackwardFilter") else (first, second, given)
+
+
+@cache
+def _real_taps(
+    image: int, kernel: int, result: int, stride: int, holes: int, spread: int, padding: int
+) -> int:
+    """Count the pairs of a result position and a kernel position that meet an element of the image."""
+    starts = np.arange(result) * stride - padding
+    places = (starts + tap * spread for tap in range(kernel))
+    return sum(int(((at >= 0) & (at % holes == 0) & (at < image * holes)).sum()) for at in places)

@@ -1,0 +1,51 @@
+"""A profile as labelled figures and rows, for both the text and the page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hlopass.estimating import Profile, Timing, module_of
+from hlopass.render._estimates import NO_SCOPE, format_seconds
+
+COLUMNS = ("Measured", "Share", "Modelled")
+
+
+def step_figures(profile: Profile) -> dict[str, str]:
+    modelled = profile.estimate and profile.estimate.step_seconds
+    busy = sum(each.measured for each in profile.timings)
+    return {
+        "devices": f"{profile.num_devices} x {profile.device_kind}",
+        "measured step": f"{format_seconds(profile.step_seconds)}, the median of {profile.runs} runs",
+        "in instructions": f"{format_seconds(busy)}, under the profiler",
+        "modelled step": f"{format_seconds(modelled)}, or {modelled / profile.step_seconds:.2f} of it"
+        if modelled
+        else "unknown",
+    }
+
+
+def module_rows(profile: Profile, limit: int) -> list[tuple[str, ...]]:
+    return _rows(profile, lambda each: module_of(each.scope) or NO_SCOPE)[:limit]
+
+
+def line_rows(profile: Profile, limit: int) -> list[tuple[str, ...]]:
+    return _rows(profile, lambda each: each.location)[:limit]
+
+
+def _rows(profile: Profile, key: Callable[[Timing], str]) -> list[tuple[str, ...]]:
+    groups: dict[str, list[Timing]] = {}
+    for each in profile.timings:
+        groups.setdefault(key(each), []).append(each)
+    sums = [
+        (sum(each.measured for each in alike), sum(each.modelled for each in alike), name)
+        for name, alike in groups.items()
+    ]
+    total = sum(each.measured for each in profile.timings) or 1
+    return [
+        (
+            format_seconds(measured),
+            f"{measured / total:.1%}",
+            format_seconds(modelled) if profile.estimate else "",
+            name,
+        )
+        for measured, modelled, name in sorted(sums, reverse=True)
+    ]
