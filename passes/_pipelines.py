@@ -41,8 +41,8 @@ register_pipeline(
         # It goes before recomputing, which would give it a second forward pass to find.
         "raise-attention{lower=false}",
         "lower-attention",
-        "rematerialize",
-        "roll-layers{stack-arguments recompute=false}",
+        "rematerialize{fit}",
+        "roll-layers{stack-arguments recompute=false if-it-pays}",
         # These two take time for each op, and the rolled module has far fewer.
         "simplify",
         "shard-activations",

@@ -3,8 +3,10 @@
 sdy.mesh @mesh = <["fsdp"=2]>
 
 // The second matmul has a constraint of its own, and gets no pin.
-// CHECK:      stablehlo.dot_general {{.*}}[{"fsdp", ?}, {?}]
-// CHECK-NEXT: stablehlo.dot_general {{.*}} x [0] :
+// CHECK:      stablehlo.dot_general
+// CHECK-NEXT: sdy.sharding_constraint {{.*}}[{"fsdp", ?}, {?}]
+// CHECK-NEXT: stablehlo.dot_general
+// CHECK-NEXT: sdy.sharding_constraint {{.*}}[{}, {}]
 func.func @main(%x: tensor<8x4xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"fsdp"}, {}]>},
                 %w: tensor<4x4xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"fsdp"}]>}) -> tensor<8x4xf32> {
   %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<8x4xf32>, tensor<4x4xf32>) -> tensor<8x4xf32>

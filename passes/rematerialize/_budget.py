@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
-from hlopass.analysis import Dataflow, PartialSums, Shardings, Trait, ops_with
-from hlopass.ir import Op, Value, byte_size, has_dtype
-from hlopass.passes.rematerialize._recomputing import Candidate
+from hlopass.analysis import PartialSums, Trait, ops_with
+from hlopass.ir import Op, has_dtype
+from hlopass.passes.rematerialize._fitting import Sizes
+from hlopass.passes.rematerialize._recomputing import Recomputer
 
 
-def costliest_within(budget: int, flow: Dataflow, layers: Sequence[Candidate]) -> set[int]:
+def costliest_within(budget: int, recomputer: Recomputer, sizes: Sizes) -> set[int]:
     """Return the ops to save, taking those with the most work for each byte first.
 
     An op is saved in all layers or in none, so that the layers stay equal and can be rolled.
     """
-    if not budget:
-        return set()
-    shardings, partial_sums = Shardings.of(flow.function.module), PartialSums.of(flow.function.module)
-    columns: dict[Hashable, list[int]] = {}
-    for layer in layers:
-        costly = (node for node in sorted(layer.nodes) if flow.names[node] in ops_with(Trait.COSTLY))
-        for position, node in enumerate(costly):
+    flow = recomputer.flow
+    partial_sums, columns = PartialSums.of(flow.function.module), dict[Hashable, list[int]]()
+    for layer in recomputer.candidates:
+        needed = sorted(recomputer.needed(layer.readers, layer.nodes))
+        for position, node in enumerate(
+            each for each in needed if flow.names[each] in ops_with(Trait.COSTLY)
+        ):
             if partial_sums.values.isdisjoint(flow.ops[node].results):
                 columns.setdefault((position, *flow.ops[node].result_types), []).append(node)
-
-    def size(value: Value) -> int:
-        sharding = shardings[value]
-        return byte_size(value.type) // (math.prod(sharding.tiles) if sharding else 1)
-
     saved: set[int] = set()
     for column in sorted(columns.values(), key=lambda nodes: -_work_per_element(flow.ops[nodes[0]])):
-        cost = sum(size(value) for node in column for value in flow.ops[node].results)
+        cost = sum(sizes[value] for node in column for value in flow.ops[node].results)
         if cost <= budget:
             budget -= cost
             saved.update(column)

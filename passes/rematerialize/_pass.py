@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hlopass.analysis import Step
 from hlopass.ir import Module, has_dtype, is_tensor
 from hlopass.passes.rematerialize._budget import costliest_within
+from hlopass.passes.rematerialize._fitting import Room, Sizes, loops_pay
 from hlopass.passes.rematerialize._recomputing import Recomputer
 from hlopass.pipeline import Context, Pass, Size
 from hlopass.rewrite import erase_if_dead
@@ -16,6 +17,7 @@ class Rematerialize(Pass):
 
     A barrier keeps XLA from undoing that. Random draws and side effects are never repeated. `budget`, such as
     `2G`, is the memory on each device to spend on saving the costliest values in place of recomputing them.
+    With `fit` and no budget, that is what the target or `--memory` has to spare.
 
     Before:  %h = layer(%x);  ...  %dx = layer_gradient(%h, %dy)
     After:   %h = layer(%x);  ...  %x2, %dy2 = optimization_barrier %x, %dy
@@ -23,13 +25,19 @@ class Rematerialize(Pass):
     """
 
     budget: Size | None = None
+    fit: bool = False
 
     def apply(self, module: Module, context: Context) -> bool:
-        return rematerialize(context, self.budget or 0)
+        return rematerialize(
+            context, self.budget or 0, memory=context.memory if self.fit and self.budget is None else 0
+        )
 
 
-def rematerialize(context: Context, budget: int = 0, fewest: int = 1) -> bool:
-    """Recompute the entry's layers, if it has at least `fewest`. Return whether any was."""
+def rematerialize(context: Context, budget: int = 0, fewest: int = 1, *, memory: int = 0) -> bool:
+    """Recompute the entry's layers, if it has at least `fewest`. Return whether any was.
+
+    With `memory`, the budget is what the step leaves of that.
+    """
     module = context.module
     if (
         not module.entry
@@ -48,7 +56,14 @@ def rematerialize(context: Context, budget: int = 0, fewest: int = 1) -> bool:
         reason = "its layers are in a loop or a call" if is_nested else "too few layers save anything"
         context.remark(module.main, f"recomputed nothing, because {reason}")
         return False
-    saved = costliest_within(budget, flow, layers)
+    if memory:
+        room = Room(step, recomputer, memory)
+        if not loops_pay(context) and room.holds_everything:
+            context.remark(module.main, "recomputed nothing, because all that the backward pass reads fits")
+            return False
+        budget = room.spare
+        context.remark(module.main, f"has about {max(0, budget) / 2**30:.2f} GiB for saved activations")
+    saved = costliest_within(budget, recomputer, Sizes.of(module)) if budget > 0 else set()
     count = sum(recomputer.recompute(layer, saved) for layer in layers)
     context.remark(
         module.main, f"recomputed {count} of {len(layers)} layers, and saved the results of {len(saved)} ops"

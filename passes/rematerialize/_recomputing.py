@@ -53,7 +53,7 @@ class Recomputer:
         """
         flow, needed = (
             self.flow,
-            self._needed(layer.readers, {node for node in layer.nodes if node not in saved}),
+            self.needed(layer.readers, {node for node in layer.nodes if node not in saved}),
         )
         if layer.gradient is None or not needed or (waist := flow.number_of(layer.gradient)) is None:
             return False
@@ -74,7 +74,7 @@ class Recomputer:
         users = {user for each in weights for user in flow.users[each] if user >= first}
         done: set[int] = set()
         for reader in sorted({*layer.readers, *filter(self._computes_a_gradient, users)}):
-            fresh = sorted(self._needed([reader], needed - done))
+            fresh = sorted(self.needed([reader], needed - done))
             done.update(fresh)
             clone_ops([flow.ops[node] for node in fresh], flow.ops[reader], copies)
             for value in flow.inputs[reader]:
@@ -98,7 +98,8 @@ class Recomputer:
             self._follows_a_gradient(node) and self._step.phase(self.flow.ops[node]).value is Phase.BACKWARD
         )
 
-    def _needed(self, readers: Iterable[int], among: Container[int]) -> set[int]:
+    def needed(self, readers: Iterable[int], among: Container[int]) -> set[int]:
+        """Return the ops that the readers reach by way of those in `among`."""
         found, pending = set(), list(readers)
         while pending:
             for node in map(self.flow.producers.__getitem__, self.flow.inputs[pending.pop()]):

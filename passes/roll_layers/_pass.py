@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from hlopass.ir import Module
-from hlopass.passes.rematerialize import rematerialize
+from hlopass.passes.rematerialize import loops_pay, rematerialize
 from hlopass.passes.roll_layers._rolling import roll_layers
 from hlopass.pipeline import Context, Pass
 
@@ -14,7 +14,7 @@ class RollLayers(Pass):
     program; with `stack-arguments`, it takes and returns them stacked instead, and an `Executable` accepts
     either form. With `recompute`, a backward loop computes each layer's activations again, as
     `rematerialize` has it, in place of reading stacks of them. An optimizer's update becomes ops on the
-    stacks.
+    stacks. With `if-it-pays`, the layers stay as they are for a GPU that has memory to spare.
 
     Before:  %1 = dot %0, %w0;  %2 = tanh %1;  %3 = dot %2, %w1;  %4 = tanh %3;  ...
     After:   %w = concatenate %w0, %w1, ...
@@ -24,9 +24,13 @@ class RollLayers(Pass):
     min_layers: int = 3
     stack_arguments: bool = False
     recompute: bool = True
+    if_it_pays: bool = False
 
     def apply(self, module: Module, context: Context) -> bool:
         if self.min_layers < 2:
             raise module.error("min-layers must be at least 2")
+        if self.if_it_pays and not loops_pay(context):
+            context.remark(module.op, "rolled nothing, because a loop would be slower on this target")
+            return False
         is_changed = self.recompute and rematerialize(context, fewest=self.min_layers)
         return roll_layers(context, self.min_layers, stack_arguments=self.stack_arguments) or is_changed

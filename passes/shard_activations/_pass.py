@@ -1,12 +1,23 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Container
 from dataclasses import dataclass
 
-from hlopass.analysis import Role, Roles, Shardings, Step, Trait, batch_shardings, ops_with
-from hlopass.ir import Module
+from hlopass.analysis import (
+    Role,
+    Roles,
+    Shardings,
+    Step,
+    Trait,
+    batch_shardings,
+    ops_with,
+)
+from hlopass.ir import Module, Value
+from hlopass.passes.constrain_op_shardings import constrain_readers
+from hlopass.passes.shard_activations._saved import split_what_is_saved
 from hlopass.pipeline import Context, Pass
-from hlopass.sharding import Dim, Sharding, Style, has_sharding, is_constraint, set_shardings
+from hlopass.sharding import Axis, Dim, Sharding, has_sharding, is_constraint, set_shardings
 
 # Pinning these is enough, since it is only here that a weight's sharding meets an activation's.
 _READING_WEIGHTS = (*ops_with(Trait.MATMUL), "stablehlo.gather")
@@ -18,9 +29,10 @@ class ShardActivations(Pass):
 
     It propagates the data's shardings alone, and pins the batch's axes on the result of each matmul and
     lookup. The other dimensions stay open. An op that has a sharding or a constraint of its own keeps that.
+    Where memory is short, what a layer saves for its backward pass is split over the other axes too.
 
     Before:  %y = stablehlo.dot_general %x, %w, where both %x and %w are split over "fsdp"
-    After:   %y = stablehlo.dot_general %x, %w {sdy.sharding = <@mesh, [{"fsdp"}, {?}]>}
+    After:   %y = sdy.sharding_constraint (stablehlo.dot_general %x, %w) <@mesh, [{"fsdp", ?}, {?}]>
     """
 
     def apply(self, module: Module, context: Context) -> bool:
@@ -29,21 +41,26 @@ class ShardActivations(Pass):
             context.remark(module.op, "pinned nothing, because no data argument is sharded")
             return False
         axes = {axis for sharding in batches.values() for dim in sharding.dims for axis in dim.axes}
-        step, probe = Step.of(module), _with_only_data_sharded(module)
-        shardings, pins = Shardings(probe), []
-        for op, twin in zip(module.find(*_READING_WEIGHTS), probe.find(*_READING_WEIGHTS), strict=True):
-            found = shardings[twin.result]
-            if not found or not step.depends_on(op.result, Role.DATA):
-                continue
-            dims = [tuple(itertools.takewhile(axes.__contains__, dim.axes)) for dim in found.dims]
-            if has_sharding(op) or any(map(is_constraint, op.result.users)):
-                context.remark(op, "left this op, which has a sharding of its own")
-            elif any(dims):
-                pins.append((op, Sharding(found.mesh, tuple(Dim(each, is_open=True) for each in dims))))
-        for op, sharding in pins:
-            set_shardings(op, [sharding], Style.SHARDY)
-        context.remark(module.op, f"pinned the batch's sharding on {len(pins)} ops")
-        return bool(pins)
+        is_pinned = _pin_the_batch(module, axes, context)
+        return split_what_is_saved(module, context) or is_pinned
+
+
+def _pin_the_batch(module: Module, axes: Container[Axis], context: Context) -> bool:
+    step, probe = Step.of(module), _with_only_data_sharded(module)
+    shardings, pins = Shardings(probe), dict[Value, Sharding]()
+    for op, twin in zip(module.find(*_READING_WEIGHTS), probe.find(*_READING_WEIGHTS), strict=True):
+        found = shardings[twin.result]
+        if not found or not step.depends_on(op.result, Role.DATA):
+            continue
+        dims = [tuple(itertools.takewhile(axes.__contains__, dim.axes)) for dim in found.dims]
+        if has_sharding(op) or any(map(is_constraint, op.result.users)):
+            context.remark(op, "left this op, which has a sharding of its own")
+        elif any(dims):
+            pins[op.result] = Sharding(found.mesh, tuple(Dim(each, is_open=True) for each in dims))
+    for value, sharding in pins.items():
+        constrain_readers(value, sharding)
+    context.remark(module.op, f"pinned the batch's sharding on {len(pins)} ops")
+    return bool(pins)
 
 
 def _with_only_data_sharded(module: Module) -> Module:
