@@ -96,7 +96,7 @@ class _Search:
         return self._finding(
             "padding",
             costs,
-            "buffers are padded to the TPU's tiles",
+            "buffers are padded to the chip's tiles",
             "make the last two dimensions on each chip multiples of 8 and 128",
         )
 

@@ -11,8 +11,8 @@ from hlopass.passes.rematerialize._fitting import Sizes
 from hlopass.passes.rematerialize._recomputing import Recomputer
 
 
-def costliest_within(budget: int, recomputer: Recomputer, sizes: Sizes) -> set[int]:
-    """Return the ops to save, taking those with the most work for each byte first.
+def costliest_within(budget: int, recomputer: Recomputer, sizes: Sizes) -> tuple[set[int], int]:
+    """Return the ops to save, those with the most work for each byte first, and the bytes that are left.
 
     An op is saved in all layers or in none, so that the layers stay equal and can be rolled.
     """
@@ -31,7 +31,7 @@ def costliest_within(budget: int, recomputer: Recomputer, sizes: Sizes) -> set[i
         if cost <= budget:
             budget -= cost
             saved.update(column)
-    return saved
+    return saved, budget
 
 
 def _work_per_element(op: Op) -> int:

@@ -61,48 +61,55 @@ class Sizes(Analysis):
 
 
 class Room:
+    """What is left of the memory if every layer is recomputed."""
+
     def __init__(self, step: Step, recomputer: Recomputer, memory: int) -> None:
         self._step, self._flow, self._sizes = step, recomputer.flow, Sizes.of(step.module)
-        self._layers = recomputer.candidates
+        self._layers, inputs = recomputer.candidates, step.module.main.inputs
+        self._weights = sum(
+            self._sizes[port.value] for port in inputs if step.role(port).value is Role.WEIGHT
+        )
         self.spare = int(_USABLE_SHARE * memory) - self._least()
-        """The bytes that are left if every layer is recomputed. It may be negative."""
+        """It may be negative."""
+        self.prefetched = 2 * self._gathered(self._weights)
+        """Without a loop, XLA's scheduler may hold all gathered weights and their whole gradients at once."""
 
-    @property
-    def holds_everything(self) -> bool:
-        """Whether all that the backward pass reads could be saved, even if XLA fused none of it."""
+    def read_by_the_backward_pass(self) -> int:
+        """Return the bytes to save if nothing were recomputed, and XLA fused none of it."""
         flow = self._flow
-        read = (
+        return self._total(
             value
             for layer in self._layers
             for reader in layer.readers
             for value in map(self._unarranged, flow.inputs[reader])
             if flow.producers[value] in layer.nodes
         )
-        return self._total(read) <= self.spare
 
     def _least(self) -> int:
-        flow, step, main = self._flow, self._step, self._flow.function
-        state = self._total(flow.body.arguments)
+        """The fullest moment is at the loss, or late in the backward pass when most gradients exist."""
+        flow, main = self._flow, self._flow.function
         donated = sum(self._sizes[port.value] for port in main.inputs if port.is_donated)
         results = max(0, sum(self._sizes[port.value] for port in main.outputs) - donated)
-        gradients = sum(
-            self._sizes[port.value] for port in main.inputs if step.role(port).value is Role.WEIGHT
-        )
-        between = sum(self._sizes[layer.output] for layer in step.layers)
+        between = sum(self._sizes[layer.output] for layer in self._step.layers)
         inside = {node for layer in self._layers for node in layer.nodes}
-        head = [node for node in flow.body.nodes if node not in inside and self._is_forward_and_costly(node)]
-        parts = (head, *(list(filter(self._is_forward_and_costly, each.nodes)) for each in self._layers))
-        return state + results + gradients + between + max(map(self._working_set, parts))
+        head = self._working_set(node for node in flow.body.nodes if node not in inside)
+        layer = max(self._working_set(each.nodes) for each in self._layers)
+        return self._total(flow.body.arguments) + results + between + max(head, self._weights + layer)
 
-    def _working_set(self, costly: list[int]) -> int:
+    def _working_set(self, nodes: Iterable[int]) -> int:
         """XLA fuses the cheap ops, so only what the costly ones take and give is ever in memory."""
-        flow = self._flow
+        flow, costly = self._flow, filter(self._is_forward_and_costly, nodes)
         values = {
             self._unarranged(each) for node in costly for each in (*flow.inputs[node], *flow.results[node])
         }
         activations = {each for each in values if self._step.depends_on(flow.values[each], Role.DATA)}
-        weights = self._total(values - activations) * self._sizes.batch_parts * (self._sizes.batch_parts > 1)
-        return _WITH_GRADIENTS * self._total(activations) + _GATHERED_LAYERS * weights
+        weights = self._total(values - activations)
+        return (
+            _WITH_GRADIENTS * self._total(activations) + weights + _GATHERED_LAYERS * self._gathered(weights)
+        )
+
+    def _gathered(self, weights: int) -> int:
+        return weights * self._sizes.batch_parts if self._sizes.batch_parts > 1 else 0
 
     def _is_forward_and_costly(self, node: int) -> bool:
         is_costly = self._flow.names[node] in ops_with(Trait.COSTLY)

@@ -57,16 +57,29 @@ def rematerialize(context: Context, budget: int = 0, fewest: int = 1, *, memory:
         context.remark(module.main, f"recomputed nothing, because {reason}")
         return False
     if memory:
-        room = Room(step, recomputer, memory)
-        if not loops_pay(context) and room.holds_everything:
+        saved = _saved_within(memory, step, recomputer, context)
+        if saved is None:
             context.remark(module.main, "recomputed nothing, because all that the backward pass reads fits")
             return False
-        budget = room.spare
-        context.remark(module.main, f"has about {max(0, budget) / 2**30:.2f} GiB for saved activations")
-    saved = costliest_within(budget, recomputer, Sizes.of(module)) if budget > 0 else set()
+    else:
+        saved = costliest_within(budget, recomputer, Sizes.of(module))[0] if budget else set()
     count = sum(recomputer.recompute(layer, saved) for layer in layers)
     context.remark(
         module.main, f"recomputed {count} of {len(layers)} layers, and saved the results of {len(saved)} ops"
     )
     erase_if_dead(flow.ops[node] for layer in layers for node in sorted(layer.nodes))
     return count > 0
+
+
+def _saved_within(memory: int, step: Step, recomputer: Recomputer, context: Context) -> set[int] | None:
+    """Return the ops whose results fit in what the step leaves of `memory`, or None if all do."""
+    room = Room(step, recomputer, memory)
+    if not loops_pay(context) and room.read_by_the_backward_pass() + room.prefetched <= room.spare:
+        return None
+    context.remark(step.module.main, f"has about {max(0, room.spare) / 2**30:.2f} GiB for saved activations")
+    saved, left = costliest_within(room.spare, recomputer, Sizes.of(step.module))
+    if room.prefetched and left < room.prefetched:
+        context.requested_memory = (
+            0  # The memory is spent, so the later passes must be as thrifty as they can.
+        )
+    return saved

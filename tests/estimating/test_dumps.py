@@ -1,14 +1,14 @@
 import pytest
 
 import hlopass
-from hlopass.estimating._time import TimeModel
 from hlopass.estimating.dumps._collectives import collectives_in
 from hlopass.estimating.dumps._hlo import Hlo
-from hlopass.estimating.dumps._ledger import Collective, Devices
+from hlopass.estimating.dumps._ledger import Devices
 from hlopass.estimating.dumps._loops import trip_count
+from hlopass.estimating.dumps._products import product_of
 from hlopass.estimating.dumps._reading import read_ledger
 
-CHIP = Devices("TPU v5 lite", 1 << 34, 8, 1)
+CHIP = Devices("TPU v5 lite", 1 << 34, 1, ((0, 0, 0, 0),))
 LOOP = """HloModule m
 
 %test (s: (s32[])) -> pred[] {{
@@ -65,15 +65,34 @@ def test_each_spelling_of_groups(groups):
         "HloModule m\nENTRY %main () -> f32[8] {\n  %x = f32[4] parameter(0)\n"
         f"  ROOT %y = f32[8] all-gather(%x), replica_groups={groups}, dimensions={{0}}\n}}\n"
     )
-    [(_, collective)] = collectives_in(hlo, hlo.entry.root, 1, 8)
+    [(_, collective)] = collectives_in(hlo, hlo.entry.root, 1, 0, 8)
     assert (collective.group, collective.bytes) == ((0, 4), 32)
 
 
-def test_an_all_reduce_goes_round_twice():
-    seconds = TimeModel(hlopass.Target("v5e:2x4"), CHIP).collective_seconds(
-        Collective((), "all-reduce", 3, 10**9, (0, 1, 2, 3), False)
+def only_product(line):
+    parameters = "%a = f32[64,128] parameter(0)\n  %b = f32[128,32] parameter(1)\n  %x = bf16[2,8,8,4] parameter(2)\n  %w = bf16[16,3,3,4] parameter(3)\n  %y = bf16[2,6,6,16] parameter(4)"
+    return product_of(
+        Hlo(f"HloModule m\nENTRY %main () -> f32[8] {{\n  {parameters}\n  ROOT %r = {line}\n}}\n").entry.root
     )
-    assert seconds == pytest.approx(3 * 2 * (0.75e9 / 45e9 + 3e-6))
+
+
+def test_a_cublas_call_counts_with_its_precision():
+    config = '{"gemm_backend_config":{"dot_dimension_numbers":{"lhs_contracting_dimensions":["1"]},"precision_config":{"operand_precision":["HIGHEST","HIGHEST"]}}}'
+    call = f'(f32[64,32], s8[4096]) custom-call(%a, %b), custom_call_target="__cublas$lt$matmul", backend_config={config}'
+    assert only_product(call) == (2 * 64 * 128 * 32, "float32", "highest")
+
+
+@pytest.mark.parametrize(
+    ("way", "result", "operands"),
+    [
+        ("Forward", "2,6,6,16", "%x, %w"),
+        ("BackwardInput", "2,8,8,4", "%y, %w"),
+        ("BackwardFilter", "16,3,3,4", "%x, %y"),
+    ],
+)
+def test_each_of_cudnns_convolutions_costs_the_same(way, result, operands):
+    call = f'(bf16[{result}], u8[0]) custom-call({operands}), window={{size=3x3}}, dim_labels=b01f_o01i->b01f, custom_call_target="__cudnn$conv{way}"'
+    assert only_product(call).flops == 2 * (2 * 6 * 6 * 16) * (3 * 3 * 4)
 
 
 def test_a_strange_dump_is_refused_plainly(tmp_path):

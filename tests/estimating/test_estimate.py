@@ -11,9 +11,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from support import cli, exported, unary
+from support import cli, exported
 
-pytestmark = pytest.mark.libtpu
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
 TARGET, MIB = "v5e:2x2", 1 << 20
 
@@ -22,6 +21,7 @@ def array(shape, *spec, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(MESH, P(*spec)) if spec else None)
 
 
+@pytest.mark.libtpu
 def test_a_scan_is_multiplied_out():
     def layers(x, weights):
         return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0]
@@ -37,6 +37,7 @@ def test_a_scan_is_multiplied_out():
     assert found.peak_bytes == pytest.approx(hlopass.compile(module, TARGET).report.memory.total, rel=0.1)
 
 
+@pytest.mark.libtpu
 def test_an_add_is_bound_by_memory_and_an_unknown_loop_is_unknown(tmp_path):
     def repeated(x, count):
         return jax.lax.fori_loop(0, count, lambda _, x: jnp.sin(x) + 1, x)
@@ -49,6 +50,7 @@ def test_an_add_is_bound_by_memory_and_an_unknown_loop_is_unknown(tmp_path):
     assert "test_estimate.py" in found.unknown_loops[0]
 
 
+@pytest.mark.libtpu
 def test_a_kernel_counts_only_the_blocks_that_it_runs():
     def kernel(x_ref, out_ref):
         @pl.when(pl.program_id(0) < 3)
@@ -61,6 +63,7 @@ def test_a_kernel_counts_only_the_blocks_that_it_runs():
     assert hlopass.estimate(module, TARGET).flops == 3 * 2 * 128**3
 
 
+@pytest.mark.libtpu
 def test_an_all_gather_before_a_kernel_is_found():
     def double(x_ref, out_ref):
         out_ref[...] = x_ref[...] * 2
@@ -91,6 +94,7 @@ def attention(scope):
     return exported(attend, array((8, 32768, 128), "data", dtype="f4"), array((128, 128), dtype="f4"))
 
 
+@pytest.mark.libtpu
 def test_a_program_that_does_not_fit_is_explained(tmp_path, empty_cache):
     attention("layers.0").save(tmp_path / "in.mlirbc")
     outcome = cli(
@@ -117,6 +121,7 @@ def test_a_program_that_does_not_fit_is_explained(tmp_path, empty_cache):
     assert refusal.value.estimate.peak_bytes == found["peak_bytes"]
 
 
+@pytest.mark.libtpu
 def test_padding_and_an_unused_donation_are_found(empty_cache):
     module = hlopass.parse("""
         func.func @main(%x: tensor<129x129x129xf32> {jax.buffer_donor = true}) -> tensor<129x129x129xbf16> {
@@ -124,7 +129,7 @@ def test_padding_and_an_unused_donation_are_found(empty_cache):
           return %y : tensor<129x129x129xbf16>
         }""")
     assert {each.kind for each in hlopass.estimate(module, TARGET).findings} == {"padding", "unused donation"}
-    [entry] = empty_cache.glob("*.ledger")
+    [entry] = empty_cache.glob("*.profile")
     entry.write_bytes(entry.read_bytes()[:40])
     assert hlopass.estimate(module, TARGET).cache == "miss"
 
@@ -141,6 +146,20 @@ def test_the_page_groups_arguments_by_layer(tmp_path):
     )
 
 
-def test_only_a_topology_is_estimated():
-    with pytest.raises(hlopass.HlopassError, match="needs a TPU topology"):
-        hlopass.estimate(hlopass.parse(unary()), "cpu")
+@pytest.mark.parametrize("target", ["cpu", pytest.param("h100:4", marks=pytest.mark.cuda)])
+def test_other_compilers_get_the_same_page(target, tmp_path):
+    def layers(x, weights):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0]
+
+    arrays = array((512, 256), "data", "model", dtype="f4"), array((8, 256, 256), None, "model", dtype="f4")
+    (module := exported(layers, *arrays)).save(tmp_path / "in.mlirbc")
+    outcome = cli(
+        "estimate", tmp_path / "in.mlirbc", "--target", target, "--json", "--html", tmp_path / "out.html"
+    )
+    found = json.loads(outcome.out)
+    assert (outcome.status, found["fits"], found["flops"]) == (0, True, 8 * 2 * 512 * 256 * 256 // 4)
+    assert {tuple(each["axes"]) for each in found["collectives"]} == {("model",)}
+    assert sum(each["count"] for each in found["collectives"]) % 8 == 0
+    assert found["by_category"]["weights"] >= 8 * 256 * 256 * 4 // 2
+    assert found["peak_bytes"] == pytest.approx(hlopass.compile(module, target).report.memory.total, rel=0.1)
+    assert "Memory over the step" in (tmp_path / "out.html").read_text()

@@ -1,4 +1,4 @@
-"""`hlopass plan` with the real TPU compiler, on steps that are large only in their shapes."""
+"""`hlopass plan` with the real compilers, on steps that are large only in their shapes."""
 
 import json
 
@@ -51,16 +51,23 @@ def test_a_resized_module_computes_the_same():
     assert hlopass.check(module, resized)
 
 
-@pytest.mark.libtpu
-def test_each_row_is_the_estimate_of_its_pipeline():
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param("v5e:2x2", marks=pytest.mark.libtpu),
+        pytest.param("h100:4", marks=pytest.mark.cuda),
+        "cpu",
+    ],
+)
+def test_each_row_is_the_estimate_of_its_pipeline(target):
     module = training_step(1024, rows=8192)
-    found = search(module, "v5e:2x2")
+    found = search(module, target)
     best, other = Plan.of(found.judge(found.sizings[0])).candidates
-    assert "rematerialize.budget" in best.pipeline
+    assert "memory=least" in other.pipeline
     assert best.step_seconds < other.step_seconds
     estimate = hlopass.estimate(hlopass.run(module, best.pipeline), best.target)
     assert (estimate.cache, estimate.peak_bytes, estimate.step_seconds) == (
-        "hit",
+        "off" if target == "cpu" else "hit",
         best.peak_bytes,
         best.step_seconds,
     )

@@ -65,7 +65,10 @@ def test_the_users_own_constraint_wins():
         inside=lambda x: jax.lax.with_sharding_constraint(x, NamedSharding(MESH, P(None, "fsdp")))
     )
     after = hlopass.run(before, "shard-activations")
-    assert {str(sharding_of(op.result)) for op in after.find("sdy.sharding_constraint")} == {"[-, fsdp]"}
+    written = [(op, str(sharding_of(op.result))) for op in after.find("sdy.sharding_constraint")]
+    own = [op for op, sharding in written if sharding == "[-, fsdp]"]
+    assert len(own) == len(before.find("sdy.sharding_constraint"))
+    assert not any(op.operands[0].produced_by("sdy.sharding_constraint") for op in own)
 
 
 @pytest.mark.parametrize(("options", "repeated"), [("", LAYERS), ("{budget=16}", LAYERS), ("{budget=1M}", 0)])

@@ -261,6 +261,6 @@ def test_a_long_mask_is_proved_without_being_built(remark, caplog):
         hlopass.run(before, "raise-attention")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    [said] = caplog.messages
+    [said, _] = caplog.messages
     assert f"raised attention, {remark}" in said
     assert peak < 4096**2
