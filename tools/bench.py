@@ -3,7 +3,8 @@
     python tools/bench.py --corpus FOLDER [SECTION...]
 
 FOLDER holds big/llama_train_8, big/llama_train_80, models, pairs, jax and torch. Beside it are by_hand.py,
-which writes the hand-tuned step, and peak.py, which asks the TPU compiler for a module's memory.
+which writes the hand-tuned step; peak.py, which asks a compiler for a module's memory; workloads.py, which
+exports stock steps; and race.py, which times one contender on a GPU.
 """
 
 import argparse
@@ -13,10 +14,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import calls, compiling, corpus, models, passes, scaling
+from benchmarks import calls, compiling, corpus, gpus, models, passes, scaling, time_model
 
 SECTIONS = {
     "optimize": models.optimize,
+    "optimize-gpu": gpus.optimize,
+    "race": gpus.race,
+    "published-steps": time_model.published,
+    "own-steps": time_model.own_runs,
     "estimate": models.estimate,
     "plan": models.plan,
     "passes": passes.against_the_floor,

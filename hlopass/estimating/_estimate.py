@@ -61,13 +61,20 @@ def estimate(
 
 
 def estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> Estimate:
-    target, (module, order) = Target(job.target, job.slices), program.for_xla()
-    job, chip = replace(job, device_order=order), chip_of(target)
-    if chip is None:
+    target = Target(job.target, job.slices)
+    if (chip := chip_of(target)) is None:
         kind = attached_devices(target)[0].device_kind
         raise HlopassError(f"hlopass has no rates for the {kind}", notes=[f"it knows {', '.join(CHIPS)}"])
+    ledger, state = ledger_for(program, job, cache=cache, verbose=verbose)
+    return Explanation(ledger, program, target, chip).estimate(state)
 
-    def ledger() -> Ledger:
+
+def ledger_for(program: Program, job: Job, *, cache: bool, verbose: bool) -> tuple[Ledger, str]:
+    """Return what the compiler's dump says, and whether that came from the cache."""
+    target, (module, order) = Target(job.target, job.slices), program.for_xla()
+    job = replace(job, device_order=order)
+
+    def tally() -> Ledger:
         bytecode = tagged_copy(module)._native_bytecode()
         try:
             if target.is_offline or target.name == "cpu":
@@ -76,11 +83,11 @@ def estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> E
         except CompilerRefusal as refusal:
             raise explain_failure(program, target, refusal) from None
 
-    if not cache or target.name == "cpu":  # What a CPU has to share out is no part of the key.
-        return Explanation(ledger(), program, target, chip).estimate("off")
+    if not cache or target.name == "cpu":  # The cores and the memory of a CPU are no part of the key.
+        return tally(), "off"
     key = digest_of(cache_key(program, job), numbering_of(module), *order)
-    found, is_hit = Cache().get_or_tally(key, Ledger, LEDGER_FORMAT, ledger)
-    return Explanation(found, program, target, chip).estimate("hit" if is_hit else "miss")
+    found, is_hit = Cache().get_or_tally(key, Ledger, LEDGER_FORMAT, tally)
+    return found, "hit" if is_hit else "miss"
 
 
 def _ledger_here(job: Job, bytecode: bytes) -> Ledger:

@@ -95,7 +95,18 @@ def _tpu(
 ) -> Chip:
     # The matrix unit builds a more precise product from several of bfloat16.
     flops = {**flops, "high": flops["bfloat16"] / 3, "highest": flops["bfloat16"] / 6}
-    return Chip(name, "tpu", kind, int(gibibytes * _GIB), flops, bandwidth, links, torus, (8, 128))
+    return Chip(
+        name,
+        "tpu",
+        kind,
+        int(gibibytes * _GIB),
+        flops,
+        bandwidth,
+        links,
+        torus,
+        (8, 128),
+        efficiency=_OF_A_TPU,
+    )
 
 
 def _gpu(
@@ -104,6 +115,8 @@ def _gpu(
     return Chip(name, "cuda", kind, memory, flops, bandwidth, links, gpu=gpu, efficiency=_OF_A_GPU)
 
 
+# These are fitted to published steps on v6e and on H100, and assumed for the other chips of each platform.
+_OF_A_TPU = Efficiency(matmul=0.7, kernel=0.35, memory=0.8, network=0.9)
 _OF_A_GPU = Efficiency(matmul=0.68, kernel=0.5, memory=0.85, network=0.8, launch=3e-6)
 _HOPPER = _tera(bfloat16=989, float8=1979, int8=1979, float32=494, highest=67, float64=67)
 # fmt: off

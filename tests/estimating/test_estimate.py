@@ -15,6 +15,7 @@ from support import cli, exported
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
 TARGET, MIB = "v5e:2x2", 1 << 20
+EFFICIENCY = hlopass.Target(TARGET).chip.efficiency
 
 
 def array(shape, *spec, dtype=jnp.bfloat16):
@@ -29,7 +30,7 @@ def test_a_scan_is_multiplied_out():
     module = exported(layers, array((4096, 2048), "data", "model"), array((32, 2048, 2048), None, "model"))
     found = hlopass.estimate(module, TARGET)
     assert found.flops == 32 * 2 * 4096 * 2048 * 2048 // 4
-    assert found.time.compute_seconds == pytest.approx(found.flops / 197e12, rel=0.01)
+    assert found.time.compute_seconds == pytest.approx(found.flops / 197e12 / EFFICIENCY.matmul, rel=0.01)
     assert found.time.mfu == pytest.approx(found.flops / 197e12 / found.step_seconds)
     assert {each.axes for each in found.collectives} == {("model",)}
     assert found.collectives[0].count % 32 == 0
@@ -46,7 +47,7 @@ def test_an_add_is_bound_by_memory_and_an_unknown_loop_is_unknown(tmp_path):
     found = hlopass.estimate(module, TARGET)
     assert (found.flops, found.step_seconds, found.time.bound) == (None, None, "memory")
     assert 2 * 256 * MIB <= found.time.traffic_bytes <= 4.1 * 256 * MIB
-    assert found.time.seconds == pytest.approx(found.time.traffic_bytes / 820e9)
+    assert found.time.seconds == pytest.approx(found.time.traffic_bytes / 820e9 / EFFICIENCY.memory)
     assert "test_estimate.py" in found.unknown_loops[0]
 
 

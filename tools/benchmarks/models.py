@@ -93,10 +93,10 @@ def plan(corpus, scratch):
         _estimate(by_hand)[0]["step_seconds"],
     )
     cost = once([HLOPASS, "plan", source, "--target", "v5e:2x2", "--target", TARGET, "--json"])
-    yield "Pod", "Mesh", "Saved", "GiB a chip", "Modelled step", "Against the step by hand"
+    yield "Pod", "Mesh", "Memory", "GiB a chip", "Modelled step", "Against the step by hand"
     for each in json.loads(cost.output)["candidates"]:
         mesh = ",".join(f"{name}={size}" for name, size in each["mesh"].items())
-        budget = each["pipeline"].partition("budget=")[2].rstrip("}") or "nothing"
+        budget = each["pipeline"].partition("memory=")[2].partition("}")[0]
         time = (
             (f"{each['step_seconds']:.2f} s", f"{each['step_seconds'] / step:.2f}")
             if each["fits"]
