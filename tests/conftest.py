@@ -25,9 +25,11 @@ settings.load_profile("seeded")
 # CI names here the packages whose absence is a failure and not a skip.
 _REQUIRED = os.environ.get("HLOPASS_TEST_REQUIRE", "").split(",")
 _MISSING = [
-    name for name in ("libtpu", "torch_xla", "transformers") if importlib.util.find_spec(name) is None
+    name
+    for name in ("libtpu", "torch", "torch_xla", "transformers")
+    if importlib.util.find_spec(name) is None
 ]
-_NEEDS = {"torch": "torch_xla", "torch/test_stock_models.py": "transformers"}
+_NEEDS = {"torch": "torch", "torch/xla": "torch_xla", "torch/test_stock_models.py": "transformers"}
 collect_ignore = [path for path, name in _NEEDS.items() if name in _MISSING]
 
 

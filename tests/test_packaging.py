@@ -47,7 +47,7 @@ def test_the_public_api_is_the_pinned_one(request):
         for flag in each.opts
         if flag[0] == "-"
     }
-    has_torch = importlib.util.find_spec("torch_xla") is not None
+    has_torch = importlib.util.find_spec("torch") is not None
     found, pinned = flags | public_api(PUBLIC + ["hlopass.torch"] * has_torch), DATA / "public-api.txt"
     lines = {line for line in pinned.read_text().splitlines() if has_torch or "hlopass.torch" not in line}
     if has_torch and request.config.getoption("--update-goldens"):

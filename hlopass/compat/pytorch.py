@@ -1,134 +1,27 @@
-"""The private names of torch and torch_xla, and the workarounds for what torch_xla gets wrong."""
+"""The private names of PyTorch's modules and tensors."""
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from hashlib import sha256
-from itertools import islice
 from typing import Any, cast
 
-import torch
-import torch_xla
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
-from torch_xla import _XLAC
-from torch_xla.core import xla_builder
-
-from hlopass.errors import HlopassError
 
 __all__ = ["pytree"]
 CHILDREN = "_modules"
 """The attribute in which a module keeps its submodules."""
 TENSOR_TABLES = ("_parameters", "_buffers")
-_TAG = "__hlopass_"
-_NARROWING_SETTINGS = {
-    "XLA_USE_BF16": {torch.float32, torch.float64},
-    "XLA_DOWNCAST_BF16": {torch.float32, torch.float64},
-    "XLA_USE_32BIT_LONG": {torch.int64, torch.uint64},
-}
-computation_from_proto = xla_builder.computation_from_module_proto
-sharding_text = _XLAC._get_xla_sharding_spec
 
 
 def plain_tensor(tensor: Any) -> Any:
-    """What `mark_sharding` returns is a wrapper."""
+    """What torch_xla's `mark_sharding` returns is a wrapper."""
     return getattr(tensor, "global_tensor", tensor)
 
 
-def custom_call(
-    target: str,
-    operands: Sequence[Any],
-    results: Sequence[tuple[Any, Any]],
-    config: str,
-    *,
-    is_tagged: bool = True,
-) -> list[Any]:
-    """torch_xla caches shapes by a hash that omits a custom call's own, so a tag on the target adds them."""
-    shapes, dtypes = [list(shape) for shape, _ in results], [dtype for _, dtype in results]
-    tag = _TAG + sha256(repr((shapes, dtypes)).encode()).hexdigest()[:16] if is_tagged else ""
-    made = _XLAC._xla_custom_call(list(operands), target + tag, shapes, dtypes, False, config, 1, {})
-    return list(map(_as_ordinary_tensor, made, dtypes))
-
-
-def call_computation(computation: Any, operands: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
-    made = _XLAC._xla_user_computation("xla::hlopass", operands, computation)
-    return list(map(_as_ordinary_tensor, made, dtypes))
-
-
-def _as_ordinary_tensor(result: Any, dtype: Any) -> Any:
-    """Mend a result of a node whose own shape is a tuple.
-
-    An op that takes an index reads the node's shape in place of the result's, and aborts on a tuple. A view
-    is a node with the right shape, and lowers to nothing. torch_xla also calls every wide integer signed.
-    """
-    view = torch.view_copy(result, result.shape)
-    return view if view.dtype is dtype else view.to(dtype)
-
-
-def with_usable_indices(returned: Any) -> Any:
-    """Mend in the same way the indices that an op such as `sort` returns beside its values."""
-    if "indices" not in getattr(type(returned), "__match_args__", ()) or not returned.indices.is_xla:
-        return returned
-    return type(returned)([returned.values, _as_ordinary_tensor(returned.indices, returned.indices.dtype)])
-
-
-def within_bounds(index: Any, shape: Sequence[int]) -> Any:
-    """Return an equal index in which no slice reaches before the first element, since torch_xla refuses
-    that."""
-    entries = list(index) if isinstance(index, tuple) else [index]
-    counts = list(map(_indexed_dimensions, entries))
-    sizes = iter(shape)
-    for position, (entry, count) in enumerate(zip(entries, counts)):
-        taken = list(islice(sizes, max(len(shape) - sum(counts), 0) if entry is ... else count))
-        if isinstance(entry, slice) and taken:
-            start, stop = (
-                max(end, -taken[0]) if isinstance(end, int) else end for end in (entry.start, entry.stop)
-            )
-            entries[position] = slice(start, stop, entry.step)
-    return tuple(entries) if isinstance(index, tuple) else entries[0]
-
-
-def _indexed_dimensions(entry: Any) -> int:
-    if isinstance(entry, torch.Tensor) and entry.dtype is torch.bool:
-        return int(entry.ndim)
-    return int(entry is not None and entry is not ... and not isinstance(entry, bool))
-
-
-def require_exact_dtypes(dtypes: Iterable[Any] | None = None) -> None:
-    """Refuse the settings under which a tensor's dtype is not that of its data. None stands for any dtype."""
-    for variable, narrowed in _NARROWING_SETTINGS.items():
-        is_set = os.environ.get(variable, "0").lower() not in ("", "0", "false")
-        if is_set and (dtypes is None or not narrowed.isdisjoint(dtypes)):
-            raise HlopassError(
-                f"{variable} makes torch_xla hold tensors in other dtypes than they report",
-                notes=["unset it, and convert the tensors themselves, as model.bfloat16() does"],
-            )
-
-
-def untagged(target: str) -> str:
-    return target.partition(_TAG)[0]
-
-
-def as_graph_output(tensor: Any) -> Any:
-    """torch_xla leaves a tensor that no op has made out of a graph's results."""
-    on_device = plain_tensor(tensor).to(torch_xla.device())
-    [is_made] = _XLAC._check_tensor_need_materialization([on_device])
-    return on_device if is_made else torch.view_copy(on_device, on_device.shape)
-
-
-def graph_bytecode(outputs: Sequence[Any]) -> bytes:
-    return bytes(_XLAC._get_stablehlo(list(outputs), str(torch_xla.device()), [], True))
-
-
-def graph_inputs(outputs: Sequence[Any]) -> list[tuple[int, Any]]:
-    """The id and tensor behind each argument of the graph of `outputs`, in order."""
-    return list(zip(*_XLAC._get_tensors_xla_device_data_node(list(outputs))))
-
-
-def random_seed_id() -> int:
-    return int(_XLAC._get_seed_info_id())
+def is_fake(tensor: Any) -> bool:
+    """Whether a tensor is one of those with which PyTorch's own compiler traces."""
+    return type(tensor) in (FakeTensor, FunctionalTensor)
 
 
 def version_of(tensor: Any) -> int:
@@ -141,34 +34,6 @@ def base_of(tensor: Any) -> Any:
     return tensor._base
 
 
-def stored_sharding_text(tensor: Any) -> str | None:
-    """Compute the tensor, and return its data's sharding. Data that was never marked tells it only so."""
-    _XLAC._xla_sync_multi([tensor], [], wait=True)
-    stored = re.search(r"OpSharding: (\{.*\})", _XLAC._get_xla_tensor_debug_info(tensor))
-    return stored[1] if stored else None
-
-
-@contextmanager
-def keeping_scopes() -> Iterator[None]:
-    """Have torch_xla write each node's scope into the graph's locations."""
-    was_on = _XLAC._get_ir_debug()
-    _XLAC._set_ir_debug(True)
-    try:
-        yield
-    finally:
-        _XLAC._set_ir_debug(was_on)
-
-
-@contextmanager
-def scope(name: str) -> Iterator[None]:
-    """Put the nodes that this thread makes in a scope. It lasts until its object is freed."""
-    pusher = _XLAC.profiler.scope_pusher(name)
-    try:
-        yield
-    finally:
-        del pusher
-
-
 def parameters_of(module: Any) -> dict[str, Any]:
     """Return the dictionary in which a module keeps its own parameters."""
     return cast("dict[str, Any]", module._parameters)
@@ -176,8 +41,3 @@ def parameters_of(module: Any) -> dict[str, Any]:
 
 def buffers_of(module: Any) -> dict[str, Any]:
     return cast("dict[str, Any]", module._buffers)
-
-
-def has_started() -> bool:
-    """Whether torch_xla has opened its devices."""
-    return bool(_XLAC._xla_runtime_is_initialized())

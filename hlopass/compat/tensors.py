@@ -30,6 +30,11 @@ def has_memory(tensor: Any) -> bool:
     )
 
 
+def lies_as_if_new(tensor: Any) -> bool:
+    """Whether a tensor's elements are in order, from the start of its memory."""
+    return bool(tensor.is_contiguous() and not tensor.storage_offset())
+
+
 def storage_id(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
 

@@ -13,6 +13,7 @@ from hlopass.ir._attributes import to_attribute as to_attribute
 from hlopass.ir._attributes import to_python as to_python
 from hlopass.ir._bytecode import BYTECODE_MAGIC as BYTECODE_MAGIC
 from hlopass.ir._constants import Array as Array
+from hlopass.ir._constants import from_array as from_array
 from hlopass.ir._constants import is_resource as is_resource
 from hlopass.ir._constants import resource_bytes as resource_bytes
 from hlopass.ir._constants import splat_element as splat_element
@@ -87,6 +88,7 @@ from hlopass.ir._walk import defining_op as defining_op
 from hlopass.ir._walk import inputs_of as inputs_of
 from hlopass.ir._walk import is_used as is_used
 from hlopass.ir._walk import ops_in as ops_in
+from hlopass.ir._walk import remap_inputs as remap_inputs
 from hlopass.ir._walk import walk as walk
 from hlopass.support import released_alias
 

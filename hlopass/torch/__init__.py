@@ -1,8 +1,8 @@
-"""JAX functions and modules inside torch_xla graphs, and PyTorch functions as modules and compiled steps."""
+"""PyTorch functions as modules and compiled steps, and JAX functions and modules inside them."""
 
 from hlopass.torch._export import export
 from hlopass.torch._jit import Jitted, jit
-from hlopass.torch.xla import CacheInfo, as_function, cache_clear, cache_info, call_jax, call_site
+from hlopass.torch.calls import CacheInfo, as_function, cache_clear, cache_info, call_jax, call_site
 
 __all__ = [
     "CacheInfo",

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import logging
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import torch
-from torch_xla import runtime
 
-from hlopass.compat import pytorch
 from hlopass.dialects import ir
-from hlopass.formats import parse
 from hlopass.ir import Module
 from hlopass.jax import NamedArguments, Selection
 from hlopass.passes.normalize_shardings import normalize
-from hlopass.sharding import Style
+from hlopass.sharding import Mesh, Style
 from hlopass.torch._donation import keep_state_in_place
 from hlopass.torch._globs import Spec, shard_inputs
-from hlopass.torch.state import State, postponing_signals, turn
-from hlopass.torch.xla import (
-    Call,
-    Input,
-    Outcome,
-    Places,
-    Recording,
-    arrange_signature,
-    mesh_or_global,
-    protecting_live_tensors,
-    trace,
-)
+from hlopass.torch.calls import Recording, call_jax, mesh_or_global
+from hlopass.torch.recorder import NeedsTorchXla, Recorder
+from hlopass.torch.state import Guards, State, postponing_signals, turn
+from hlopass.torch.tracing import Call, Traced, trace
 
 
 def export(
@@ -76,54 +66,36 @@ def named_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     )
 
 
-class Exported(NamedTuple):
-    module: Module
-    inputs: list[Input]
-    updates: dict[int, int]
-    """For each input that is changed in place, the number of the result that is its new value."""
-    outcome: Outcome
-
-
-def export_call(call: Call, mesh: Any, globs: Mapping[str, Spec], platform: str) -> Exported:
-    pytorch.require_exact_dtypes()
-    _keep_off_the_tpu()
-    recording = Recording(platform, mesh_or_global(mesh))
-    places = Places({id(each): path for path, each in reversed(list(call.state.modules()))})
-    given = [
-        *(leaf.value for tree in call.trees.values() for leaf in tree.tensors),
-        *(each.tensor for each in call.state.entries()),
-    ]
-    with (
-        postponing_signals(),
-        recording.active(),
-        protecting_live_tensors(given, call.state.optimizers),
-        places.recording(),
-    ):
-        traced = trace(call, places)
+def export_call(call: Call, mesh: Any, globs: Mapping[str, Spec], platform: str) -> Traced:
+    with postponing_signals():
+        traced, recording = _trace(call, platform, mesh_or_global(mesh))
     call.guards.forget_temporaries()
-    label = getattr(call.function, "__name__", type(call.function).__name__)
-    module = parse(traced.bytecode, label)
-    places.write_to(module)
-    module.attributes["sym_name"] = label
-    for call_op in module.find("stablehlo.custom_call"):
-        call_op.attributes["call_target_name"] = pytorch.untagged(str(call_op.target))
-    inputs, updates = arrange_signature(module.main, traced)
+    module = traced.module
     normalize(module, Style.SHARDY, recording.mesh)
-    shard_inputs(module, inputs, globs, recording.mesh)
-    keep_state_in_place(module, updates)
+    shard_inputs(module, traced.inputs, globs, recording.mesh)
+    keep_state_in_place(module, traced.updates)
     _nest_kernels(module, recording.kernels)
     module.verify()
-    return Exported(module, inputs, updates, traced.outcome)
+    return traced
 
 
-def _keep_off_the_tpu() -> None:
-    """Tracing needs no accelerator, and a TPU serves one runtime at a time."""
-    if runtime.device_type() == "TPU" and not pytorch.has_started():
-        logging.getLogger("hlopass.torch").warning(
-            "warning: torch_xla stays on the CPU in this process, since tracing must not open the TPU; "
-            "to run torch_xla itself there, call torch_xla.device() first"
-        )
-        runtime.set_device_type("CPU")
+def _trace(call: Call, platform: str, mesh: Mesh | None) -> tuple[Traced, Recording]:
+    """Record the function. If it turns out to use torch_xla's tensors or API, start again with torch_xla."""
+    with suppress(NeedsTorchXla), Recording(Recorder(platform), platform, mesh).active() as recording:
+        return trace(call, recording.tracer), recording
+    from hlopass.torch.xla import XlaTracer
+
+    call.guards = Guards()
+    with Recording(XlaTracer(call_jax), platform, mesh).active() as recording:
+        return trace(call, recording.tracer), recording
+
+
+def torch_xla_holds_the_tpu() -> bool:
+    if "torch_xla" not in sys.modules:
+        return False
+    from hlopass.torch.xla import holds_the_tpu
+
+    return holds_the_tpu()
 
 
 def _nest_kernels(module: Module, kernels: Mapping[str, Module]) -> None:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from hlopass.errors import HlopassError, unknown_name
 from hlopass.ir import Module
 from hlopass.sharding import SHARDY, Mesh, Sharding, Style, declare_mesh, meshes_of, set_shardings
-from hlopass.torch.xla import Input
+from hlopass.torch.tracing import Input
 
 Spec = Sequence[str | Sequence[str] | None]
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch_xla import runtime
 
-from hlopass.compat import pytorch, tensors
+from hlopass.compat import tensors, torch_tracing
 from hlopass.compiling import compiler_versions
 from hlopass.errors import HlopassError
 from hlopass.executables import compile
@@ -20,7 +19,7 @@ from hlopass.running import run
 from hlopass.runtime import Executable
 from hlopass.support import StrPath
 from hlopass.targets import Target
-from hlopass.torch._export import export_call, named_arguments, state_of
+from hlopass.torch._export import export_call, named_arguments, state_of, torch_xla_holds_the_tpu
 from hlopass.torch._globs import Spec
 from hlopass.torch._step import LOG, CompiledStep
 from hlopass.torch.state import (
@@ -33,7 +32,7 @@ from hlopass.torch.state import (
     turn,
     uninterrupted,
 )
-from hlopass.torch.xla import Call
+from hlopass.torch.tracing import Call
 
 _MOST_VARIANTS, _VARIANTS_BEFORE_WARNING = 64, 8
 
@@ -152,7 +151,7 @@ class Jitted:
 
     def _build(self, call: Call) -> CompiledStep:
         compiler_versions(self._target)
-        if self._target.name == "tpu" and runtime.device_type() == "TPU" and pytorch.has_started():
+        if self._target.name == "tpu" and torch_xla_holds_the_tpu():
             raise HlopassError(
                 "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
             )
@@ -201,8 +200,7 @@ class Jitted:
                 if each.key != LEARNING_RATE
             ),
             torch.is_grad_enabled(),
-            *(
-                torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-                for device in ("cpu", "xla")
-            ),
+            torch_tracing.autocast_dtype(),
+            torch.get_default_dtype(),
+            torch_tracing.float32_precision(),
         )

@@ -19,7 +19,6 @@ from hlopass.runtime.devices import (
     to_host,
     with_unequal_replicas,
 )
-from hlopass.torch._export import Exported
 from hlopass.torch.state import (
     Group,
     Holding,
@@ -31,6 +30,7 @@ from hlopass.torch.state import (
     take_to_devices,
     update_object,
 )
+from hlopass.torch.tracing import Traced
 
 LOG = logging.getLogger("hlopass.torch")
 # All processes of a job count alike, since they make these calls together.
@@ -52,7 +52,7 @@ class _Port(NamedTuple):
 
 
 class CompiledStep:
-    def __init__(self, exported: Exported, executable: Executable) -> None:
+    def __init__(self, exported: Traced, executable: Executable) -> None:
         self.executable = executable
         self.names = [each.name for each in exported.inputs]
         self.outcome = exported.outcome

@@ -13,7 +13,6 @@ from hlopass.sharding import sharding_of
 from hlopass.torch import export
 from support import run_python
 
-pytestmark = pytest.mark.torch_xla
 jit = partial(hlopass.torch.jit, cache=False)
 X = torch.linspace(-2, 2, 32).reshape(4, 8).sin()
 SHARDED = {"mesh": {"fsdp": 2, "tp": 4}, "shardings": {"x": ("fsdp",), "*.weight": ("tp", "fsdp")}}
@@ -162,7 +161,7 @@ def test_a_wrong_glob_is_named(shardings, message):
 def test_nothing_needs_setting_up():
     run_python(
         """
-        import os
+        import os, sys
         for name in ("PJRT_DEVICE", "CPU_NUM_DEVICES", "JAX_NUM_CPU_DEVICES"):
             del os.environ[name]
         import torch, hlopass
@@ -171,5 +170,6 @@ def test_nothing_needs_setting_up():
         model(x).sum().backward()
         step = hlopass.torch.jit(lambda x: torch.autograd.grad(model(x).sum(), model.bias), state=model, mesh={"tp": 4}, shardings={"weight": ("tp",)})
         assert step(x)[0].tolist() == [2] * 8 and step.compile(x).report.num_devices == 4
+        assert "torch_xla" not in sys.modules
         """
     )

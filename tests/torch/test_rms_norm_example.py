@@ -7,7 +7,7 @@ from hlopass.testing import assert_same_results
 from support import EXAMPLES
 
 
-def test_rms_norm_as_torch_xla_writes_it():
+def test_rms_norm_as_pytorch_writes_it():
     before = hlopass.torch.export(
         lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6), (torch.ones(2, 4, 16),)
     )

@@ -17,9 +17,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from torch import nn, optim
 
 import hlopass
-from support import run_python, run_python_in_two_processes
+from support import run_python_in_two_processes
 
-pytestmark = pytest.mark.torch_xla
 jit = hlopass.torch.jit
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-3)
 SGD = partial(optim.SGD, lr=0.1, momentum=0.5)
@@ -402,10 +401,3 @@ def test_two_processes_agree():
     )
     assert first == second
     assert "'y' is replicated over processes that pass different values" in first
-
-
-def test_tracing_leaves_the_tpu_alone(tmp_path):
-    code = "import torch, hlopass; print(hlopass.torch.export(lambda x: -x, (torch.ones(4),)).text())"
-    assert "negate" in run_python(
-        code, {"PJRT_DEVICE": "TPU", "TPU_LIBRARY_PATH": str(tmp_path / "absent.so")}
-    )

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import hlopass
 from hlopass.torch import export, jit
 
-pytestmark = [pytest.mark.torch_xla, pytest.mark.transformers]
+pytestmark = pytest.mark.transformers
 SIZES = {
     "hidden_size": 16,
     "intermediate_size": 32,
@@ -103,7 +103,7 @@ def test_a_checkpointed_model_trains_as_it_does_eagerly(name, pipeline):
     assert_close(model.state_dict(), reference.state_dict(), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("device", ["cpu", "xla"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=pytest.mark.torch_xla)])
 def test_autocast_narrows_the_matmuls(device):
     model = made("llama")[0].eval()
     with torch.autocast(device, torch.bfloat16):

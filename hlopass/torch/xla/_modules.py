@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_xla import runtime
 
 from hlopass.analysis import Survey
-from hlopass.compat import mlir, pytorch
+from hlopass.compat import mlir, xla_tensors
 from hlopass.errors import HlopassError
 from hlopass.ir import (
     Module,
@@ -22,7 +22,8 @@ from hlopass.ir import (
 from hlopass.passes.normalize_shardings import move_port_shardings_inside, normalize
 from hlopass.passes.splice import make_internal
 from hlopass.sharding import Style
-from hlopass.torch.xla._tensors import numpy_dtype, spare_operand, torch_dtype, without_gradient, xla_tensor
+from hlopass.torch.tracing import ResultTypes, numpy_dtype, torch_dtype, without_gradient
+from hlopass.torch.xla._tensors import spare_operand, xla_tensor
 
 
 class Computation:
@@ -38,18 +39,27 @@ class Computation:
         main.attributes["sym_name"] = "main"
         self._dtypes = [torch_dtype(dtype_of(type)) for type in leaf_types(main.type.results)]
         taken = (torch_dtype(dtype_of(type)) for type in main.type.inputs)
-        pytorch.require_exact_dtypes([*self._dtypes, *taken] if main.inputs else None)
+        xla_tensors.require_exact_dtypes([*self._dtypes, *taken] if main.inputs else None)
         if not main.inputs:
             main.add_input(tensor_type((), "float32", module.context))
         module.run_native_passes("strip-debuginfo")
         with reporting_diagnostics(module.context, module.source, "cannot convert to HLO: "):
             proto = mlir.bytecode_to_hlo_proto(module._native_bytecode(), return_tuple=True)
-        self._computation = pytorch.computation_from_proto("hlopass", proto)
+        self._computation = xla_tensors.computation_from_proto("hlopass", proto)
 
     def __call__(self, tensors: list[Any]) -> list[Any]:
         if not self._dtypes:
             return []
-        return pytorch.call_computation(self._computation, tensors or [spare_operand()], self._dtypes)
+        return xla_tensors.call_computation(self._computation, tensors or [spare_operand()], self._dtypes)
+
+
+def live_platform() -> str:
+    return str(runtime.device_type()).lower()
+
+
+def live_site(name: str, operands: Sequence[Any], types: ResultTypes, config: str) -> list[Any]:
+    """Add a call site to a live graph, for the user to export by torch_xla's own means."""
+    return xla_tensors.custom_call(name, operands, types, config, is_tagged=False)
 
 
 def _require_devices(module: Module, count: int) -> None:
@@ -60,7 +70,6 @@ def _require_devices(module: Module, count: int) -> None:
 
 
 def as_function(module: Module) -> Callable[..., Any]:
-    """A function of XLA tensors that adds `module` to their graph. It has no gradient."""
     require_module(module)
     if module.nested_modules:
         raise module.error("the module's kernels are not spliced in yet", "run the bridge pipeline first")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +9,6 @@ import torch_xla
 
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
-from hlopass.ir import Module, dtype_named, dtype_of, shape_of, tensor_type
-
-ResultTypes = list[tuple[tuple[int, ...], Any]]
-
-# torch_xla has none of the types that are narrower than a byte, and only two of the 8-bit floats.
-_MISSING_DTYPE = re.compile(r"u?int[24]|float4.*|float8_(?!e4m3fn$|e5m2$).*")
 
 
 def xla_tensor(value: Any, label: str) -> Any:
@@ -30,38 +22,3 @@ def xla_tensor(value: Any, label: str) -> Any:
 def spare_operand() -> Any:
     """torch_xla takes an op's device from its first operand, so an op without any gets this."""
     return torch.zeros((), dtype=torch.float32, device=torch_xla.device())
-
-
-def without_gradient(what: str, run: Callable[[list[Any]], list[Any]], tensors: Sequence[Any]) -> list[Any]:
-    """The results raise if a gradient is asked of them, where torch_xla would quietly detach them."""
-    return list(_NoGradient.apply(what, run, *tensors))
-
-
-class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, what: str, run: Callable[[list[Any]], list[Any]], *tensors: Any) -> Any:
-        context.what = what
-        return tuple(run(list(tensors)))
-
-    @staticmethod
-    def backward(context: Any, *_: Any) -> Any:
-        hint = "call it in a torch.autograd.Function that has its own backward"
-        raise HlopassError(f"{context.what} has no gradient", notes=[hint])
-
-
-def numpy_dtype(dtype: Any) -> Any:
-    return dtype_named(str(dtype).removeprefix("torch."))
-
-
-def torch_dtype(dtype: Any) -> Any:
-    if _MISSING_DTYPE.fullmatch(dtype.name):
-        raise HlopassError(f"torch_xla has no tensors of dtype {dtype.name}; convert the result in JAX")
-    return getattr(torch, dtype.name)
-
-
-def type_of(tensor: Any, context: Any) -> Any:
-    return tensor_type(tensor.shape, numpy_dtype(tensor.dtype), context)
-
-
-def result_types(kernel: Module) -> ResultTypes:
-    return [(shape_of(type), torch_dtype(dtype_of(type))) for type in kernel.main.type.results]

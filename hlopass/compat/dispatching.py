@@ -1,0 +1,117 @@
+"""The private names of PyTorch that recording its ops needs: the dispatcher's, and its decompositions."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hlopass.compat import tensors, torch_tracing
+from hlopass.support import replacing_attribute
+
+__all__ = ["TorchDispatchMode"]
+NO_HANDLER = torch._C._disabled_torch_function_impl
+READS_A_VALUE = fake_tensor.DataDependentOutputException
+_KEYS = torch._C.DispatchKey
+
+
+def without_data(kind: type, shape: Sequence[int], dtype: Any, strides: Sequence[int], offset: int) -> Any:
+    """Make an instance of a tensor subclass that says it is on the CPU, and has no memory."""
+    tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device="cpu")
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def take_metadata(tensor: Any, source: Any) -> None:
+    """Give a tensor the shape, strides and dtype of another of its class."""
+    with tensors.as_plain():
+        torch._C.TensorBase.data.__set__(tensor, source)
+
+
+def replaying_views() -> Any:
+    """Have autograd differentiate a change to a view through the view's own ops, and not by its strides."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """An LSTM would otherwise become one of oneDNN's ops, which have no decompositions."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
+@contextmanager
+def inferring_shapes() -> Iterator[None]:
+    """Within it, new tensors are fake, and ops give the shapes, dtypes and strides that a CPU would."""
+    # The mode logs each error that it raises.
+    with replacing_attribute(logging.getLogger(fake_tensor.__name__), "disabled", True), _fake_mode():
+        yield
+
+
+@cache
+def _fake_mode() -> Any:
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def _kernel(op: Any, *keys: Any) -> Callable[..., Any] | None:
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return None
+    found = (key for key in keys if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+    return next((partial(op._op_dk, key) for key in found), None)
+
+
+def definition_of(op: Any) -> Callable[..., Any] | None:
+    """Return the kernel of an op that is nothing but other ops, even to autograd."""
+    return None if _kernel(op, _KEYS.CPU) else _kernel(op, _KEYS.CompositeImplicitAutograd)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """Return PyTorch's way to compute an op with others: one of its compiler, or a kernel for any device."""
+    if op in decomposition_table:
+        found: Callable[..., Any] = decomposition_table[op]
+        return found
+    # Under this key, every op but a copied view calls its device's own kernel.
+    copies = [_KEYS.CompositeExplicitAutogradNonFunctional] * (torch.Tag.view_copy in op.tags)
+    return _kernel(op, _KEYS.CompositeImplicitAutograd, _KEYS.CompositeExplicitAutograd, *copies)
+
+
+@cache
+def factors_the_transpose(name: str) -> bool:
+    """Whether this op saves the LU factors of a contiguous matrix's transpose. Versions differ in that."""
+    with torch_tracing.outside_dispatch_modes():
+        matrix = torch.tensor([[2.0, 1.0], [0.0, 2.0]], dtype=torch.float32, device="cpu")
+        results = getattr(torch.ops.aten, name)(*[matrix] * (1 + ("solve" in name)))
+        return not next(each for each in reversed(results) if each.ndim == 2)[0, 1]
+
+
+def generator_id(generator: Any) -> int:
+    """The dispatcher wraps a generator anew each time, so its own `id` says nothing."""
+    return int(generator._cdata)
+
+
+@contextmanager
+def noting_new_generators(note: Callable[[Any], None]) -> Iterator[None]:
+    """Call `note` with each `torch.Generator` that is made in the block."""
+    plain = torch.Generator
+
+    def initialize(generator: Any, *_: Any, **__: Any) -> None:
+        note(generator)
+
+    alike = type("Alike", (type(plain),), {"__instancecheck__": lambda _, value: isinstance(value, plain)})
+    with replacing_attribute(torch, "Generator", alike("Generator", (plain,), {"__init__": initialize})):
+        yield

@@ -1,0 +1,74 @@
+"""The traces that `call_jax` keeps."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from hlopass.compat import pytorch
+from hlopass.hashing import canonical_hash
+from hlopass.ir import Module
+from hlopass.torch.calls._live import live_graphs
+from hlopass.torch.calls._operator import as_operator
+from hlopass.torch.tracing import ResultTypes, result_types
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: int
+    currsize: int
+    computations: int
+    """Traces that hash alike share one."""
+
+
+class Trace(NamedTuple):
+    """It holds nothing of the function or of its static arguments."""
+
+    add_to_graph: Callable[[list[Any]], list[Any]]
+    result_types: ResultTypes
+    result_tree: Any
+
+    def run(self, tensors: list[Any]) -> list[Any]:
+        if not any(map(pytorch.is_fake, tensors)):
+            return self.add_to_graph(tensors)
+        return as_operator(self.add_to_graph, self.result_types, tensors)
+
+
+class TraceCache:
+    def __init__(self, maxsize: int) -> None:
+        self._maxsize = maxsize
+        self._lock = threading.RLock()
+        self._traces: OrderedDict[Hashable, Trace] = OrderedDict()
+        self._computations: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._hits = self._misses = 0
+
+    def get(self, key: Hashable, trace: Callable[[], tuple[Module, Any]]) -> Trace:
+        with self._lock:
+            if (found := self._traces.get(key)) is not None:
+                self._hits += 1
+                self._traces.move_to_end(key)
+                return found
+            self._misses += 1
+            module, result_tree = trace()
+            digest = canonical_hash(module)
+            computation = self._computations.get(digest) or live_graphs().Computation(module)
+            self._computations[digest] = computation
+            found = self._traces[key] = Trace(computation, result_types(module), result_tree)
+            if len(self._traces) > self._maxsize:
+                self._traces.popitem(last=False)
+            return found
+
+    def info(self) -> CacheInfo:
+        with self._lock:
+            return CacheInfo(
+                self._hits, self._misses, self._maxsize, len(self._traces), len(self._computations)
+            )
+
+    def clear(self) -> None:
+        with self._lock:
+            self._traces.clear()
+            self._hits = self._misses = 0

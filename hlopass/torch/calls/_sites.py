@@ -1,0 +1,93 @@
+"""Call sites in a graph that is being exported."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from hlopass.errors import HlopassError
+from hlopass.hashing import canonical_hash
+from hlopass.ir import Module, tensor_type
+from hlopass.sharding import Mesh
+from hlopass.torch.calls._cache import Trace
+from hlopass.torch.calls._live import live_graphs
+from hlopass.torch.tracing import Tracer, result_types, without_gradient
+
+RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def call_site(name: str, operands: Sequence[Any], like: Any, statics: Mapping[str, Any] | None = None) -> Any:
+    """Leave a site in a graph that is being exported, for `--bind NAME=...` to fill later.
+
+    `like` is a tensor, or a list of them, with the shapes and dtypes of the results; meta tensors will do.
+    `statics` must be JSON. The site cannot run until it is bound, and has no gradient.
+    """
+    try:
+        config = json.dumps(dict(statics or {}))
+    except TypeError as error:
+        raise HlopassError(f"the static arguments of '{name}' must be JSON: {error}") from None
+    if not operands:
+        raise HlopassError(f"the call site '{name}' needs at least one operand")
+    is_single = isinstance(like, torch.Tensor)
+    types = [(each.shape, each.dtype) for each in ([like] if is_single else like)]
+    tensors = [operand(each, f"operand {index} of '{name}'") for index, each in enumerate(operands)]
+    add = recording.tracer.custom_call if (recording := RECORDING.get()) else live_graphs().live_site
+    results = without_gradient(
+        f"the call site '{name}'", lambda each: add(name, each, types, config), tensors
+    )
+    return results[0] if is_single else tuple(results)
+
+
+def operand(value: Any, label: str) -> Any:
+    """Return a tensor of the graph that is being traced, or else of torch_xla's live one."""
+    recording = RECORDING.get()
+    return recording.tracer.operand(value, label) if recording else live_graphs().xla_tensor(value, label)
+
+
+@dataclass
+class Recording:
+    """While a graph is exported, each `call_jax` in it becomes a site, and its kernel is kept here."""
+
+    tracer: Tracer
+    platform: str
+    mesh: Mesh | None
+    kernels: dict[str, Module] = field(default_factory=dict)
+    _traces: dict[Hashable, Trace] = field(default_factory=dict)
+    _targets: dict[str, str] = field(default_factory=dict)
+
+    @contextmanager
+    def active(self) -> Iterator[Recording]:
+        token = RECORDING.set(self)
+        try:
+            yield self
+        finally:
+            RECORDING.reset(token)
+
+    def get(self, key: Hashable, name: str, trace: Callable[[], tuple[Module, Any]]) -> Trace:
+        if key not in self._traces:
+            kernel, result_tree = trace()
+            if not kernel.main.inputs:
+                kernel.main.add_input(tensor_type((), "float32", kernel.context))
+            digest = canonical_hash(kernel)
+            if digest not in self._targets:
+                stem = "call_jax." + re.sub(r"\W", "", name, flags=re.ASCII)
+                names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
+                self._targets[digest] = next(each for each in names if each not in self.kernels)
+                self.kernels[self._targets[digest]] = kernel
+            target = self._targets[digest]
+            types = result_types(kernel)
+
+            def run(tensors: list[Any]) -> list[Any]:
+                operands = tensors or [torch.zeros((), dtype=torch.float32, device=self.tracer.device)]
+                return self.tracer.custom_call(target, operands, types, "") if types else []
+
+            self._traces[key] = Trace(run, types, result_tree)
+        return self._traces[key]

@@ -1,0 +1,242 @@
+"""Ops that PyTorch has no decomposition for, or none that traces, written in other ops."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from hlopass.torch.recorder._recipes import pull_back
+
+aten = torch.ops.aten
+_BAG_MODES = ("sum", "mean", "amax")
+
+
+def _upsampling_backward(forward: Any) -> Callable[..., Any]:
+    def backward(gradient: Any, output_size: Sequence[int], input_size: Sequence[int], *rest: Any) -> Any:
+        return pull_back(
+            lambda x: forward(x, output_size, *rest), [gradient.new_zeros(input_size)], gradient
+        )[0]
+
+    return backward
+
+
+def _pooling_backward(forward: Any) -> Callable[..., Any]:
+    return lambda gradient, x, *rest: pull_back(lambda x: forward(x, *rest), [x], gradient)[0]
+
+
+def _adaptive_pooling_backward(forward: Any, rank: int) -> Callable[..., Any]:
+    return lambda gradient, x: pull_back(lambda x: forward(x, gradient.shape[-rank:]), [x], gradient)[0]
+
+
+def _max_pooling_backward(rank: int) -> Callable[..., Any]:
+    def backward(gradient: Any, x: Any, *rest: Any) -> Any:
+        flat = x.new_zeros(x.shape).flatten(-rank)
+        return flat.scatter_add(-1, rest[-1].flatten(-rank), gradient.flatten(-rank)).view(x.shape)
+
+    return backward
+
+
+def _convolution_backward(gradient: Any, x: Any, weight: Any, _bias_sizes: Any, *rest: Any) -> Any:
+    *settings, wanted = rest
+    found = pull_back(lambda x, weight: aten.convolution(x, weight, None, *settings), [x, weight], gradient)
+    found.append(gradient.sum([0, *range(2, gradient.ndim)]))
+    return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted))
+
+
+def _grid_sampling_backward(gradient: Any, x: Any, grid: Any, *rest: Any) -> Any:
+    return tuple(pull_back(lambda x, grid: aten.grid_sampler_2d(x, grid, *rest[:-1]), [x, grid], gradient))
+
+
+def _distances(first: Any, second: Any, p: float, _mode: Any = None) -> Any:
+    return torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p, -1)
+
+
+def _distances_backward(gradient: Any, first: Any, second: Any, p: float, distances: Any) -> Any:
+    differences, distances = first.unsqueeze(-2) - second.unsqueeze(-3), distances.unsqueeze(-1)
+    sizes = differences.abs()
+    slopes = sizes == distances if p == torch.inf else (sizes / distances) ** (p - 1) * (p != 0)
+    return (torch.where(sizes == 0, 0, differences.sign() * slopes) * gradient.unsqueeze(-1)).sum(-2)
+
+
+def _pairwise_distances(rows: Any, p: float = 2) -> Any:
+    first, second = torch.triu_indices(len(rows), len(rows), 1)
+    return torch.linalg.vector_norm(rows[first] - rows[second], p, -1)
+
+
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    x, mask = torch.broadcast_tensors(x, mask)
+    positions = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(x.shape)
+    return torch.where(mask, source.flatten()[positions], x) if source.numel() else x
+
+
+def _masked_scatter_backward(gradient: Any, mask: Any, shape: Sequence[int]) -> Any:
+    mask, flat = mask.expand(gradient.shape).flatten(), gradient.new_zeros(shape).flatten()
+    positions = (mask.cumsum(0) - 1).clamp(min=0)
+    return flat.index_add(0, positions, torch.where(mask, gradient.flatten(), 0)).view(shape)
+
+
+def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
+
+
+def _index_reduce(
+    x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
+) -> Any:
+    along = [-1 if each == dim % max(x.ndim, 1) else 1 for each in range(x.ndim)]
+    return x.scatter_reduce(
+        dim, index.view(along).expand(source.shape), source, reduce, include_self=include_self
+    )
+
+
+def _repeated_positions(repeats: Any, *, output_size: int | None = None) -> Any:
+    size = int(repeats.sum()) if output_size is None else output_size
+    return torch.searchsorted(repeats.cumsum(0), torch.arange(size), right=True).to(repeats.dtype)
+
+
+def _kth_value(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    chosen = (each.narrow(dim, k - 1, 1) if x.ndim else each for each in x.sort(dim=dim, stable=True))
+    return tuple(each if keepdim else each.squeeze(dim) for each in chosen)
+
+
+def _median(skips_nan: bool) -> Callable[..., Any]:
+    def median(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return median(x.flatten(), 0)[0] if x.numel() else x.new_full((), torch.nan)
+        numbers = (~x.isnan()).sum(dim, keepdim=True)  # NaNs sort last.
+        middle = (numbers - 1).clamp(min=0) // 2
+        if not skips_nan and x.ndim:
+            middle = torch.where(numbers < x.shape[dim], numbers, middle)
+        chosen = (each.gather(dim, middle) for each in x.sort(dim=dim, stable=True))
+        return tuple(each if keepdim else each.squeeze(dim) for each in chosen)
+
+    return median
+
+
+def _histogram(values: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    numbers = values.flatten().to(torch.promote_types(values.dtype, torch.float32))
+    low, high = min, max
+    if min == max:
+        least, most = numbers.min(), numbers.max()
+        low, high = least - (least == most).float(), most + (least == most).float()
+    chosen = torch.div((numbers - low) * bins, high - low, rounding_mode="trunc").int().clamp(max=bins - 1)
+    is_inside = (numbers >= low) & (numbers <= high)
+    return ((chosen[:, None] == torch.arange(bins)) & is_inside[:, None]).sum(0).to(values.dtype)
+
+
+def _bags(
+    weight: Any, indices: Any, offsets: Any, _scales: bool = False, mode: int = 0, *options: Any
+) -> Any:
+    """Return each bag's value, each index's bag, each bag's size, and the row that each maximum is from."""
+    _sparse, factors, has_last, padding = (*options, *(False, None, False, -1)[len(options) :])
+    count, width = len(offsets) - has_last, weight.shape[1]
+    bags = torch.searchsorted(offsets, torch.arange(len(indices), dtype=offsets.dtype), right=True) - 1
+    bags = torch.where(indices == padding, count, bags)  # One more bag takes what belongs to none.
+    rows = weight[indices] if factors is None else weight[indices] * factors[:, None]
+    places = bags[:, None].expand(rows.shape)
+    values = weight.new_zeros(count + 1, width).scatter_reduce(
+        0, places, rows, _BAG_MODES[mode], include_self=False
+    )
+    sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))
+    winners = torch.where(rows == values[bags], indices[:, None].long(), len(weight))
+    sources = winners.new_full(values.shape, -1).scatter_reduce(
+        0, places, winners, "amin", include_self=False
+    )
+    return values[:count], bags, sizes[:count], sources[:count]
+
+
+def _bags_backward(
+    gradient: Any, indices: Any, _offsets: Any, bags: Any, sizes: Any, sources: Any, *rest: Any
+) -> Any:
+    count, scales_by_frequency, mode, is_sparse, factors = rest[:5]
+    if scales_by_frequency or is_sparse:
+        raise NotImplementedError("sparse or scaled gradients")
+    zeros = gradient.new_zeros(count, gradient.shape[1])
+    if _BAG_MODES[mode] == "amax":
+        return zeros.scatter_add(0, sources.clamp(min=0), gradient * (sources >= 0))
+    shares = gradient / sizes.clamp(min=1)[:, None] if _BAG_MODES[mode] == "mean" else gradient
+    rows = functional.pad(shares, (0, 0, 0, 1))[bags]
+    return zeros.index_add(0, indices, rows if factors is None else rows * factors[:, None])
+
+
+def _trilinear(*given: Any) -> Any:
+    """Multiply three tensors, each with new dimensions in the places that are listed for it, and sum."""
+    letters = string.ascii_letters[: given[0].ndim + len(given[3])]
+    *operands, result = (
+        "".join(each for dim, each in enumerate(letters) if dim not in dims) for dims in given[3:7]
+    )
+    return torch.einsum(f"{','.join(operands)}->{result}", *given[:3])
+
+
+def _pseudoinverse(x: Any, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
+    u, values, vh = torch.linalg.svd(x.tril() + x.tril(-1).mH if hermitian else x, full_matrices=False)
+    atol = values.new_zeros(()) if atol is None else atol
+    rtol = (atol <= 0) * torch.finfo(values.dtype).eps * max(x.shape[-2:]) if rtol is None else rtol
+    is_kept = values > torch.maximum(atol[..., None], rtol[..., None] * values[..., :1])
+    return (vh.mH * torch.where(is_kept, 1 / values, 0).unsqueeze(-2)) @ u.mH
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    """A module cannot raise, so a check of values is left out."""
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    **{
+        f"{name}_backward": _upsampling_backward(getattr(aten, name).default)
+        for name in (
+            *(
+                f"{kind}{rank}d"
+                for kind in ("upsample_nearest", "_upsample_nearest_exact")
+                for rank in (1, 2, 3)
+            ),
+            *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+            *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+        )
+    },
+    **{
+        f"{name}_backward": _pooling_backward(getattr(aten, name).default)
+        for name in (
+            *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
+            *("avg_pool2d", "avg_pool3d"),
+        )
+    },
+    "_adaptive_avg_pool2d_backward": _adaptive_pooling_backward(aten._adaptive_avg_pool2d, 2),
+    "_adaptive_avg_pool3d_backward": _adaptive_pooling_backward(aten._adaptive_avg_pool3d, 3),
+    **{
+        name.format(rank): _max_pooling_backward(rank)
+        for name in ("max_pool{}d_with_indices_backward", "adaptive_max_pool{}d_backward")
+        for rank in (2, 3)
+    },
+    "convolution_backward": _convolution_backward,
+    "grid_sampler_2d_backward": _grid_sampling_backward,
+    "_cdist_forward": _distances,
+    "_cdist_backward": _distances_backward,
+    "_pdist_forward": _pairwise_distances,
+    "masked_scatter": _masked_scatter,
+    "masked_scatter_backward": _masked_scatter_backward,
+    "put": _put,
+    "index_reduce": _index_reduce,
+    "repeat_interleave.Tensor": _repeated_positions,
+    "kthvalue": _kth_value,
+    "median": _median(skips_nan=False),
+    "nanmedian": _median(skips_nan=True),
+    "histc": _histogram,
+    **dict.fromkeys(["_embedding_bag", "_embedding_bag_forward_only"], _bags),
+    "_embedding_bag_backward": _bags_backward,
+    **dict.fromkeys(
+        ["hardshrink_backward", "softshrink_backward"],
+        lambda gradient, x, limit: torch.where(x.abs() <= limit, 0, gradient),
+    ),
+    "_trilinear": _trilinear,
+    "linalg_pinv.atol_rtol_tensor": _pseudoinverse,
+    "linalg_lu": lambda x, **options: torch.lu_unpack(*torch.linalg.lu_factor(x, **options)),
+    "addbmm": lambda x, left, right, **factors: torch.addmm(
+        x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors
+    ),
+    "_unsafe_index": aten.index,
+    "_unsafe_index_put": aten.index_put,
+    **dict.fromkeys(["_assert_async", "_assert_tensor_metadata", "_linalg_check_errors"], _nothing),
+}

@@ -1,0 +1,209 @@
+"""Writes a graph as a module.
+
+JAX lowers all the distinct recipes side by side, in one function. The ops behind a recipe's results are its
+*template*, which is copied for each node. So the time in JAX does not grow with the number of layers.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+
+from hlopass.compat import jax_settings, mlir
+from hlopass.dialects import ir
+from hlopass.errors import HlopassError, SourceLocation, abridged
+from hlopass.ir import (
+    Function,
+    Module,
+    Op,
+    defining_op,
+    from_array,
+    inputs_of,
+    remap_inputs,
+    tensor_type,
+    to_attribute,
+    walk,
+)
+from hlopass.kernels import lower
+from hlopass.passes.inline import Inline
+from hlopass.pipeline import Context
+from hlopass.rewrite import erase_unused_functions
+from hlopass.runtime import from_torch
+from hlopass.torch.recorder._aliases import escaped
+from hlopass.torch.recorder._graph import Constant, Node, Recipe, Value, Verbatim, nodes_before
+from hlopass.torch.recorder._refusals import REWRITE
+from hlopass.torch.tracing import Place, numpy_dtype
+
+
+def build_module(
+    inputs: Sequence[Value], seed: Value, outputs: Sequence[Value], platform: str, source: str
+) -> Module:
+    """The module takes the seed only if it is read."""
+    nodes = nodes_before(outputs)
+    inputs = [*inputs, *[seed] * (seed.node in nodes)]
+    if not {each for each in nodes if each.operation is None} <= {each.node for each in inputs}:
+        raise escaped()
+    first_nodes: dict[Recipe, Node] = {}
+    for node in nodes:
+        if isinstance(node.operation, Recipe):
+            first_nodes.setdefault(node.operation, node)
+    module = _lower_recipes(first_nodes, platform, source)
+    with module.scope():
+        side_by_side = module.main
+        writer = _Writer(module, dict(zip(first_nodes, _templates(side_by_side, list(first_nodes)))), inputs)
+        for node in nodes:
+            writer.write(node)
+        main = writer.finish(outputs)
+        side_by_side.erase()
+        main.attributes.update({"sym_name": "main", "sym_visibility": None})
+        erase_unused_functions(module)
+        _locate_decompositions(module)
+    return module
+
+
+def _lower_recipes(recipes: Mapping[Recipe, Node], platform: str, source: str) -> Module:
+    def side_by_side(*operands: Sequence[Any]) -> list[Sequence[Any]]:
+        return [_lower(*pair, arrays) for pair, arrays in zip(recipes.items(), operands)]
+
+    types = [
+        [jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)) for shape, dtype in each.operands]
+        for each in recipes
+    ]
+    with jax_settings.without_the_callers(), jax_settings.at_defaults():
+        module = lower(
+            side_by_side, types, context=mlir.new_context(), source=source, platform=platform, x64=True
+        )
+    with module.scope():
+        Inline().apply(module, Context(module))
+    for name in ("jax.uses_shape_polymorphism", "mhlo.num_replicas"):
+        module.attributes[name] = None
+    return module
+
+
+def _lower(recipe: Recipe, node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
+    try:
+        return recipe.lower(*arrays)
+    except (ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError) as error:
+        reason = abridged(str(error).strip().partition("\n")[0], 240)
+        place = node.place and SourceLocation(node.place.file, node.place.line, 1)
+        raise HlopassError(
+            f"{recipe.name} has no lowering for these operands: {reason}", place, [REWRITE]
+        ) from None
+
+
+class _Step(NamedTuple):
+    """An op of a template, with what copying it needs read out once."""
+
+    op: ir.Operation
+    name: str
+    types: list[ir.Type]
+    attributes: dict[str, ir.Attribute]
+    inputs: list[ir.Value]
+    results: list[ir.Value]
+    has_regions: bool
+
+
+class _Template(NamedTuple):
+    arguments: list[ir.Value]
+    steps: list[_Step]
+    results: list[ir.Value]
+
+
+def _templates(function: Function, recipes: Sequence[Recipe]) -> Iterator[_Template]:
+    arguments, results = iter(function.block.arguments), iter(function.terminator.raw.operands)
+    positions = {op: position for position, op in enumerate(function.ops)}
+    for recipe in recipes:
+        returned = list(itertools.islice(results, len(recipe.results)))
+        steps, pending = dict[Op, _Step](), list(returned)
+        while pending:
+            if (raw := defining_op(pending.pop())) is not None and (
+                op := Op(raw, function.module)
+            ) not in steps:
+                attributes, types = dict(mlir.attributes_of(raw)), list(raw.results.types)
+                steps[op] = _Step(
+                    raw, raw.name, types, attributes, inputs_of(raw), list(raw.results), len(raw.regions) > 0
+                )
+                pending += steps[op].inputs
+        ordered = [steps[op] for op in sorted(steps, key=positions.__getitem__)]
+        yield _Template(list(itertools.islice(arguments, len(recipe.operands))), ordered, returned)
+
+
+class _Writer:
+    def __init__(
+        self, module: Module, templates: Mapping[Recipe, _Template], inputs: Sequence[Value]
+    ) -> None:
+        self._module, self._templates, context = module, templates, module.context
+        self._type = cache(lambda type: tensor_type(type.shape, numpy_dtype(type.dtype), context))
+        self._location = cache(lambda place, name: _location(place, name, context))
+        self._main = module.add_function(
+            "recorded", [self._type(each.type) for each in inputs], ir.Location.unknown(context)
+        )
+        self._end = ir.InsertionPoint(self._main.terminator.raw)
+        self._misplaced: dict[Op, ir.Location] = {}
+        """These were cloned, and so have their template's location. Each is given with its own."""
+        self._values: dict[Value, ir.Value] = dict(zip(inputs, self._main.block.arguments))
+
+    def write(self, node: Node) -> None:
+        operands = [self._values[each] for each in node.operands]
+        match operation := node.operation:
+            case Recipe(name=name):
+                results = self._copy(self._templates[operation], operands, self._location(node.place, name))
+            case Verbatim(name, attributes):
+                results = self._create(node, name, operands, attributes)
+            case Constant(tensor):
+                value = from_array(from_torch(tensor), self._module.context)
+                results = self._create(node, "stablehlo.constant", [], {"value": value})
+            case None:
+                return
+        self._values.update(zip(node.results, results, strict=True))
+
+    def finish(self, outputs: Sequence[Value]) -> Function:
+        self._module.note_raw_edits()
+        self._main.set_outputs([self._values[each] for each in outputs])
+        for op, location in self._misplaced.items():
+            _relocate(self._module, walk(op.raw), location)
+        return self._main
+
+    def _create(self, node: Node, name: str, operands: list[ir.Value], attributes: Mapping[str, Any]) -> Any:
+        converted = {key: to_attribute(each, self._module.context) for key, each in attributes.items()}
+        types, location = (
+            list(map(self._type, node.types)),
+            self._location(node.place, name.partition(".")[2]),
+        )
+        return ir.Operation.create(name, types, operands, converted, loc=location, ip=self._end).results
+
+    def _copy(
+        self, template: _Template, operands: Sequence[ir.Value], location: ir.Location
+    ) -> list[ir.Value]:
+        copies = dict(zip(template.arguments, operands, strict=True))
+        for op, name, types, attributes, inputs, results, has_regions in template.steps:
+            if has_regions:
+                copy = op.clone(ip=self._end).operation
+                remap_inputs(copy, copies)
+                self._misplaced[Op(copy, self._module)] = location
+            else:
+                read = [copies[each] for each in inputs]
+                copy = ir.Operation.create(name, types, read, attributes, loc=location, ip=self._end)
+            copies.update(zip(results, copy.results))
+        return [copies[each] for each in template.results]
+
+
+def _location(place: Place | None, name: str, context: ir.Context) -> ir.Location:
+    return place.location(name, context) if place else ir.Location.unknown(context)
+
+
+def _locate_decompositions(module: Module) -> None:
+    """The ops that define a composite take its location, in place of the lines of its lowering."""
+    for composite in module.find("stablehlo.composite"):
+        if function := module.function(composite.attributes["decomposition"]):
+            _relocate(module, walk(function.raw)[1:], composite.raw.location)
+
+
+def _relocate(module: Module, ops: Sequence[ir.Operation], location: ir.Location) -> None:
+    for op in ops:
+        if replaced := mlir.set_location(op, location):
+            module._bury(replaced)

@@ -1,0 +1,118 @@
+"""The graph that is recorded. Nothing in it changes, and it is reached only from its results."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hlopass.runtime import from_torch
+from hlopass.torch.tracing import Place
+
+PLACE: ContextVar[Place | None] = ContextVar("place", default=None)
+"""The place that new nodes get."""
+_NUMBERS = itertools.count()
+
+
+class Type(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclass(eq=False)
+class Recipe:
+    """How to compute an op on operands of given types, with its other arguments filled in."""
+
+    name: str
+    operands: Sequence[Type]
+    results: Sequence[Type]
+    lower: Callable[..., Sequence[Any]]
+    """It takes and returns JAX arrays."""
+    evaluate: Callable[..., Sequence[Any]] | None = None
+    """It takes and returns real tensors. A random draw has none."""
+    arguments: Callable[[Sequence[Any]], tuple[Any, Any]] | None = None
+    """It gives the op's positional and named arguments, with these in the places of the operands."""
+
+
+class Verbatim(NamedTuple):
+    """A StableHLO op that is written as it is."""
+
+    name: str
+    attributes: Mapping[str, Any]
+
+
+class Constant(NamedTuple):
+    tensor: Any
+
+
+class Node:
+    __slots__ = ("is_constant", "number", "operands", "operation", "place", "types")
+
+    def __init__(
+        self, operation: Recipe | Verbatim | Constant | None, operands: Sequence[Value], types: Sequence[Type]
+    ) -> None:
+        """An input has no operation."""
+        self.operation, self.operands, self.types = operation, operands, types
+        self.number, self.place = next(_NUMBERS), PLACE.get()
+        self.is_constant: bool = isinstance(operation, Constant) or (
+            isinstance(operation, Recipe)
+            and operation.evaluate is not None
+            and all(each.node.is_constant for each in operands)
+        )
+
+    @property
+    def results(self) -> list[Value]:
+        return [Value(self, index) for index in range(len(self.types))]
+
+
+class Value(NamedTuple):
+    node: Node
+    position: int
+
+    @property
+    def type(self) -> Type:
+        return self.node.types[self.position]
+
+
+def new_input(type: Type) -> Value:
+    return Value(Node(None, (), [type]), 0)
+
+
+def new_constant(tensor: Any) -> Value:
+    return Value(Node(Constant(tensor), (), [Type(tuple(tensor.shape), tensor.dtype)]), 0)
+
+
+def nodes_before(values: Iterable[Value]) -> list[Node]:
+    """Return all that these values are computed by, in the order of the program."""
+    found, pending = set[Node](), [each.node for each in values]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += [each.node for each in node.operands]
+    return sorted(found, key=lambda node: node.number)
+
+
+def evaluated(values: Sequence[Value]) -> list[Any]:
+    """Compute constant values with PyTorch, as contiguous tensors of their own."""
+    known: dict[Value, Any] = {}
+    for node in nodes_before(values):
+        if isinstance(node.operation, Recipe) and node.operation.evaluate:
+            results = node.operation.evaluate(*(known[each] for each in node.operands))
+        else:
+            assert isinstance(node.operation, Constant)
+            results = [node.operation.tensor]
+        for value, tensor in zip(node.results, results, strict=True):
+            known[value] = tensor.new_empty(value.type.shape, dtype=value.type.dtype).copy_(tensor)
+    return [known[each] for each in values]
+
+
+def lowered(known: dict[Value, Any], values: Sequence[Value]) -> list[Any]:
+    """Compute values with JAX, from the arrays that are `known` for the inputs."""
+    for node in nodes_before(values):
+        if isinstance(node.operation, Recipe):
+            known.update(zip(node.results, node.operation.lower(*(known[each] for each in node.operands))))
+        elif isinstance(node.operation, Constant):
+            known[Value(node, 0)] = from_torch(node.operation.tensor)
+    return [known[each] for each in values]

@@ -1,0 +1,148 @@
+"""The ops whose recording depends on more than the types of their operands: on strides, or on producers.
+
+A rule records its op in terms of others, or returns `NotImplemented` to have it recorded as any other.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hlopass.compat import dispatching
+from hlopass.torch.recorder import _wholes
+from hlopass.torch.recorder._aliases import become, owning
+from hlopass.torch.recorder._mutations import assign
+from hlopass.torch.recorder._views import whole_memory
+from hlopass.torch.tracing import needed_value, remedy_for
+
+aten = torch.ops.aten
+
+
+def _clone(tensor: Any, *, memory_format: Any = None) -> Any:
+    like = torch.empty_like(tensor, memory_format=memory_format or torch.preserve_format)
+    return owning(tensor.alias.read(), like.geometry)
+
+
+def _split(tensor: Any, sizes: Sequence[int], dim: int = 0) -> Any:
+    if sum(sizes) != tensor.shape[dim]:
+        raise ValueError(f"the sizes {sizes} do not add up to {tensor.shape[dim]}")
+    return [aten.slice(tensor, dim, end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes))]
+
+
+def _as_strided(tensor: Any, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Any:
+    start = tensor.storage_offset() if offset is None else offset
+    flat = whole_memory(tensor, size, stride, start)
+    return NotImplemented if flat.geometry == tensor.geometry else flat.as_strided(size, stride, start)
+
+
+def _as_strided_scatter(tensor: Any, source: Any, *geometry: Any) -> Any:
+    copy = whole_memory(tensor, tensor.shape, tensor.stride(), tensor.storage_offset()).clone()
+    result = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    result.as_strided(*geometry).copy_(source)
+    return result
+
+
+def _resize(tensor: Any, size: Sequence[int], *, memory_format: Any = None) -> Any:
+    """The first elements stay, and any new ones are zeros."""
+    resized = torch.empty(size, dtype=tensor.dtype, memory_format=memory_format)
+    count, start = resized.numel(), tensor.storage_offset()
+    flat = whole_memory(tensor, [0], [1], 0)
+    if start + count > len(flat):
+        flat = torch.cat([flat, flat.new_zeros(start + count - len(flat))])
+    become(tensor, flat.as_strided(size, resized.stride(), start))
+    return tensor
+
+
+def _set(tensor: Any, source: Any) -> Any:
+    become(tensor, source)
+    return tensor
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _positions(indices: Sequence[Any]) -> list[Any]:
+    """Replace each mask with the positions that it selects, which only a constant one has."""
+    if any(_is_mask(each) and not each.alias.read().node.is_constant for each in indices):
+        raise needed_value("indexing by a mask", remedy_for("nonzero"))
+    return [part for each in indices for part in (each.nonzero().unbind(1) if _is_mask(each) else [each])]
+
+
+def _index(tensor: Any, indices: Sequence[Any]) -> Any:
+    return aten.index(tensor, _positions(indices)) if any(map(_is_mask, indices)) else NotImplemented
+
+
+def _index_put(tensor: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    """`x[mask] = 0` keeps its shape, as does any value that is the same for all that the mask selects."""
+    if not any(map(_is_mask, indices)):
+        return NotImplemented
+    [(start, mask), *others] = [pair for pair in enumerate(indices) if pair[1] is not None]
+    after = tensor.ndim - start - mask.ndim
+    if others or (values.ndim > after and values.shape[-after - 1] != 1):
+        return aten.index_put(tensor, _positions(indices), values, accumulate)
+    if values.ndim > after:
+        values = values.reshape(
+            *values.shape[: -after - 1], *[1] * mask.ndim, *values.shape[values.ndim - after :]
+        )
+    chosen = mask.bool().reshape((*mask.shape, *[1] * after))
+    return torch.where(chosen, tensor + values if accumulate else values, tensor).to(tensor.dtype)
+
+
+def _factors(name: str, matrix: Any) -> tuple[Any, ...]:
+    """Return the LU factors that this op's gradient expects, and whether they are of the transpose."""
+    is_turned = matrix.is_contiguous() and not matrix.is_complex() and dispatching.factors_the_transpose(name)
+    return *torch.linalg.lu_factor_ex(matrix.mT if is_turned else matrix), is_turned
+
+
+def _determinant_terms(name: str, matrix: Any) -> tuple[Any, ...]:
+    factors, pivots, *_ = _factors(name, matrix)
+    signs = torch.where(pivots == torch.arange(1, pivots.shape[-1] + 1), 1, -1)
+    return factors.diagonal(0, -2, -1) * signs, factors, pivots
+
+
+def _determinant(matrix: Any) -> Any:
+    terms, *saved = _determinant_terms("_linalg_det", matrix)
+    return terms.prod(-1), *saved
+
+
+def _signed_log_determinant(matrix: Any) -> Any:
+    terms, *saved = _determinant_terms("_linalg_slogdet", matrix)
+    return terms.sgn().prod(-1), terms.abs().log().sum(-1), *saved
+
+
+def _solve(matrix: Any, sides: Any, *, left: bool = True, check_errors: bool = False) -> Any:
+    *saved, status, is_turned = _factors("_linalg_solve_ex", matrix)
+    is_vector = sides.ndim == 1 or sides.shape == matrix.shape[:-1]
+    found = torch.linalg.lu_solve(
+        *saved, sides[..., None] if is_vector else sides, left=left, adjoint=is_turned
+    )
+    return found[..., 0] if is_vector else found, *saved, status
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "clone": _clone,
+    "copy_": assign,
+    "lift_fresh": lambda tensor: tensor.detach(),
+    "resize_": _resize,
+    "resize_as_": lambda tensor, like, **options: _resize(tensor, like.shape, **options),
+    "set_.source_Tensor": _set,
+    # PyTorch's decomposition of this one goes through `as_strided`.
+    "split_with_sizes": _split,
+    "as_strided": _as_strided,
+    "as_strided_copy.default": lambda tensor, *geometry: tensor.as_strided(*geometry).contiguous().clone(),
+    "as_strided_scatter.default": _as_strided_scatter,
+    "index.Tensor": _index,
+    "index_put.default": _index_put,
+    "_index_put_impl_": lambda tensor, *args: aten.index_put_(tensor, *args[:3]),
+    "_linalg_det.default": _determinant,
+    "_linalg_slogdet.default": _signed_log_determinant,
+    "_linalg_solve_ex.default": _solve,
+    "_scaled_dot_product_flash_attention_for_cpu": _wholes.attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _wholes.attention_backward,
+    "nll_loss_forward.default": _wholes.loss_of_log_softmax,
+    "_log_softmax_backward_data.default": _wholes.log_softmax_backward_of_loss,
+}

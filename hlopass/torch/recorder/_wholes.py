@@ -1,0 +1,127 @@
+"""Keeps attention and cross entropy whole, each with a backward pass that reads its forward one's results.
+
+Autograd still sees PyTorch's own ops, so gradients of any order and `torch.func` work as they do eagerly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hlopass.torch.recorder._aliases import owning
+from hlopass.torch.recorder._graph import Recipe
+
+_NO_REDUCTION, _MEAN = 0, 1
+_LIBRARY = torch.library.Library("hlopass", "FRAGMENT")
+
+
+def _declared(signature: str) -> Callable[[Callable[..., Any]], Any]:
+    """Declare an op that has only a lowering. The decorated function gives the types of its results."""
+
+    def declare(function: Callable[..., Any]) -> Any:
+        name = function.__name__.lstrip("_")
+        _LIBRARY.define(name + signature)
+        torch.library.register_fake(f"hlopass::{name}", function, lib=_LIBRARY)
+        return getattr(torch.ops.hlopass, name).default
+
+    return declare
+
+
+def _wide(tensor: Any, shape: Any) -> Any:
+    return tensor.new_empty(shape, dtype=torch.promote_types(tensor.dtype, torch.float32))
+
+
+@_declared(
+    "(Tensor q, Tensor k, Tensor v, Tensor? bias, bool is_causal, float scale) -> (Tensor, Tensor, Tensor)"
+)
+def _attend(q: Any, k: Any, v: Any, *_: Any) -> Any:
+    return torch.empty_like(q), _wide(q, q.shape[:-1]), _wide(q, (*q.shape[:-1], k.shape[-2]))
+
+
+@_declared(
+    "(Tensor q, Tensor k, Tensor v, Tensor weights, Tensor gradient, float scale) -> (Tensor, Tensor, Tensor)"
+)
+def _attend_backward(q: Any, k: Any, v: Any, *_: Any) -> Any:
+    return tuple(map(torch.empty_like, (q, k, v)))
+
+
+@_declared("(Tensor logits, Tensor labels, int ignore_index) -> (Tensor, Tensor)")
+def _cross_entropy(logits: Any, labels: Any, _: int) -> Any:
+    return _wide(logits, labels.shape), _wide(logits, labels.shape)
+
+
+@_declared("(Tensor logits, Tensor labels, Tensor logsumexp, Tensor gradient, int ignore_index) -> Tensor")
+def _cross_entropy_backward(logits: Any, *_: Any) -> Any:
+    return logits.new_empty(logits.shape)
+
+
+def _scale(q: Any, scale: float | None) -> Any:
+    return q.shape[-1] ** -0.5 if scale is None else scale
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    _dropout: float = 0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> Any:
+    """PyTorch calls this op only without dropout."""
+    return _attend(q, k, v, attn_mask, is_causal, _scale(q, scale))[:2]
+
+
+def attention_backward(
+    gradient: Any, q: Any, k: Any, v: Any, *rest: Any, attn_mask: Any = None, scale: Any = None
+) -> Any:
+    _output, _logsumexp, _dropout, is_causal = rest
+    weights = _attend(q, k, v, attn_mask, is_causal, _scale(q, scale))[2]
+    return _attend_backward(q, k, v, weights, gradient, _scale(q, scale))
+
+
+def _arguments_of(name: str, tensor: Any) -> Any:
+    """Return the positional arguments of the op that gave a tensor its value, if the op has this name."""
+    node = tensor.alias.read().node
+    if isinstance(node.operation, Recipe) and node.operation.name == name and node.operation.arguments:
+        return node.operation.arguments(list(map(owning, node.operands)))[0]
+    return None
+
+
+def _logits_behind(log_probabilities: Any) -> Any:
+    found = _arguments_of("_log_softmax", log_probabilities)
+    return found[0] if found and found[0].ndim == 2 and found[1] in (1, -1) and found[0].numel() else None
+
+
+def _token_weights(labels: Any, weight: Any, ignore_index: int, dtype: Any) -> Any:
+    is_counted = labels != ignore_index
+    return (is_counted if weight is None else weight[labels.long() * is_counted] * is_counted).to(dtype)
+
+
+def loss_of_log_softmax(
+    log_probabilities: Any, labels: Any, weight: Any, reduction: int, ignore_index: int
+) -> Any:
+    if (logits := _logits_behind(log_probabilities)) is None:
+        return NotImplemented
+    losses = _cross_entropy(logits, labels, ignore_index)[0]
+    weights = _token_weights(labels, weight, ignore_index, losses.dtype)
+    losses, total = losses if weight is None else losses * weights, weights.sum()
+    if reduction == _NO_REDUCTION:
+        loss, total = losses, torch.zeros_like(total)
+    else:
+        loss = losses.sum() / total if reduction == _MEAN else losses.sum()
+    return loss.to(log_probabilities.dtype), total.to(log_probabilities.dtype)
+
+
+def log_softmax_backward_of_loss(gradient: Any, output: Any, _dim: int, dtype: Any) -> Any:
+    logits, loss = _logits_behind(output), _arguments_of("nll_loss_backward", gradient)
+    if logits is None or loss is None or loss[1].alias.read() != output.alias.read():
+        return NotImplemented
+    of_loss, _, labels, weight, reduction, ignore_index, _ = loss
+    logsumexp = _cross_entropy(logits, labels, ignore_index)[1]
+    weights = _token_weights(labels, weight, ignore_index, logsumexp.dtype)
+    of_losses = weights * (of_loss / weights.sum() if reduction == _MEAN else of_loss)
+    return _cross_entropy_backward(logits, labels, logsumexp, of_losses, ignore_index).to(dtype)

@@ -1,0 +1,183 @@
+"""Matmuls, factorizations and Fourier transforms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from hlopass.torch.recorder.lowerings._table import Result, cast, lower_each, lowers, precision_for, wide
+
+# ATen numbers its ways to normalize a transform. Each divides by this power of the size.
+_NORMALIZING_POWERS = (0, 0.5, 1)
+
+
+def matmul(left: Any, right: Any, dtype: Any = None, *, summed: tuple[int, int] = (-1, -2)) -> Any:
+    """Multiply matrices, or equal batches of them. `summed` has the dimension of each that is summed over."""
+    batch, dims = tuple(range(left.ndim - 2)), tuple((each % left.ndim,) for each in summed)
+    return lax.dot_general(left, right, (dims, (batch, batch)), precision_for(left), dtype)
+
+
+@lowers("mm bmm _int_mm")
+def _matmul(out: Result, left: Any, right: Any, _dtype: Any = None) -> Any:
+    return matmul(left, right, out.dtype)
+
+
+@lowers("addmm.default baddbmm.default")
+def _add_matmul(out: Result, bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    dtype = out.dtype if alpha == beta == 1 else wide(out.dtype)
+    product = matmul(left, right, dtype) if alpha == 1 else matmul(left, right, dtype) * cast(alpha, dtype)
+    if beta == 0:  # The bias is then not read, and may hold NaNs.
+        return product
+    return product + (cast(bias, dtype) if beta == 1 else cast(bias, dtype) * cast(beta, dtype))
+
+
+@lowers("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped_matmul(
+    out: Result, left: Any, right: Any, ends: Any = None, bias: Any = None, _dtype: Any = None
+) -> Any:
+    """`ends` cuts a matrix's rows into groups if the other operand is a stack, or else what is summed."""
+    if bias is not None:
+        raise NotImplementedError("a bias")
+    if left.ndim == right.ndim == 3:
+        return matmul(left, right, out.dtype)
+    if left.ndim == 3:
+        return _grouped_matmul(out, right.T, left.mT, ends).T
+    sizes = jnp.diff(ends, prepend=cast(0, ends.dtype))
+    if right.ndim == 3:
+        return lax.ragged_dot(left, right, sizes, precision_for(left), out.dtype)
+    numbers = lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], [])
+    return lax.ragged_dot_general(left, right, sizes, numbers, precision_for(left), out.dtype)
+
+
+@lowers("transformers::grouped_mm_fallback_backward")
+def _grouped_matmul_backward(out: Result, rows: Any, matrices: Any, ends: Any, gradient: Any) -> Any:
+    """`transformers` declares these two ops for the dtypes that PyTorch's own does not take."""
+    return _grouped_matmul(out, gradient, matrices.mT, ends), _grouped_matmul(out, rows.T, gradient, ends)
+
+
+def _adjoint(x: Any) -> Any:
+    return x.mT.conj()
+
+
+def _first_failure(factor: Any) -> Any:
+    """Return LAPACK's status: the number of the first zero on a factor's diagonal, counted from 1, or 0."""
+    is_zero = jnp.diagonal(factor, 0, -2, -1) == 0
+    return jnp.where(is_zero.any(-1), is_zero.argmax(-1) + 1, 0) if factor.size else 0
+
+
+@lowers("linalg_cholesky_ex")
+def _cholesky(out: Result, x: Any, *, upper: bool = False, check_errors: bool = False) -> Any:
+    lower = jnp.tril(lax.linalg.cholesky(_adjoint(x) if upper else x, symmetrize_input=False))
+    return _adjoint(lower) if upper else lower, jnp.isnan(lower).any((-2, -1))
+
+
+@lowers("linalg_solve_triangular")
+def _solve_triangular(
+    out: Result, x: Any, sides: Any, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
+    x, sides = (jnp.broadcast_to(each, out.shape[:-2] + each.shape[-2:]) for each in (x, sides))
+    return lax.linalg.triangular_solve(x, sides, left_side=left, lower=not upper, unit_diagonal=unitriangular)
+
+
+@lowers("cholesky_solve")
+def _cholesky_solve(out: Result, sides: Any, factor: Any, upper: bool = False) -> Any:
+    lower = _adjoint(factor) if upper else factor
+    return _solve_triangular(
+        out, _adjoint(lower), _solve_triangular(out, lower, sides, upper=False), upper=True
+    )
+
+
+@lowers("cholesky_inverse")
+def _cholesky_inverse(out: Result, factor: Any, upper: bool = False) -> Any:
+    return _cholesky_solve(out, jnp.eye(out.shape[-1], dtype=out.dtype), factor, upper)
+
+
+@lowers("linalg_lu_factor_ex")
+def _lu_factor(out: Result, x: Any, *, pivot: bool = True, check_errors: bool = False) -> Any:
+    if not pivot:
+        raise NotImplementedError("no pivoting")
+    factors, pivots, _ = lax.linalg.lu(x)
+    return factors, pivots + 1, _first_failure(factors)
+
+
+@lowers("lu_unpack")
+def _lu_unpack(out: Result, factors: Any, pivots: Any, has_data: bool = True, has_pivots: bool = True) -> Any:
+    rows, rank = factors.shape[-2], min(factors.shape[-2:])
+    order = lax.linalg.lu_pivots_to_permutation(pivots - 1, rows)
+    lower = jnp.tril(factors[..., :rank], -1) + jnp.eye(rows, rank, dtype=factors.dtype)
+    permutation = jnp.arange(rows)[:, None] == order[..., None, :]
+    return permutation if has_pivots else 0, *(
+        (lower, jnp.triu(factors[..., :rank, :])) if has_data else (0, 0)
+    )
+
+
+@lowers("linalg_lu_solve")
+def _lu_solve(
+    out: Result, factors: Any, pivots: Any, sides: Any, *, left: bool = True, adjoint: bool = False
+) -> Any:
+    if not left:
+        return _adjoint(_lu_solve(out, factors, pivots, _adjoint(sides), adjoint=not adjoint))
+
+    def solve(factors: Any, pivots: Any, sides: Any) -> Any:
+        return jax.scipy.linalg.lu_solve((factors, pivots - 1), sides, 2 * adjoint)
+
+    return jnp.vectorize(solve, signature="(n,n),(n),(n,k)->(n,k)")(factors, pivots, sides)
+
+
+@lowers("linalg_inv_ex")
+def _invert(out: Result, x: Any, *, check_errors: bool = False) -> Any:
+    factors, pivots, status = _lu_factor(out, x)
+    return _lu_solve(out, factors, pivots, jnp.eye(x.shape[-1], dtype=x.dtype)), status
+
+
+@lowers("linalg_qr")
+def _qr(out: Result, x: Any, mode: str = "reduced") -> Any:
+    q, r = jnp.linalg.qr(x, "complete" if mode == "complete" else "reduced")
+    return 0 if mode == "r" else q, r
+
+
+@lowers("_linalg_eigh")
+def _eigh(out: Result, x: Any, triangle: str = "L", has_vectors: bool = True) -> Any:
+    vectors, values = lax.linalg.eigh(x, lower=triangle.upper() == "L", symmetrize_input=False)
+    return values, vectors if has_vectors else 0
+
+
+@lowers("_linalg_svd")
+def _svd(out: Result, x: Any, is_full: bool = False, has_vectors: bool = True, *, driver: Any = None) -> Any:
+    return tuple(jnp.linalg.svd(x, is_full)) if has_vectors else (0, jnp.linalg.svdvals(x), 0)
+
+
+lower_each(
+    {
+        "linalg_householder_product": lambda out, x, scales: lax.linalg.householder_product(x, scales),
+        "linalg_matrix_exp": lambda out, x: jax.scipy.linalg.expm(cast(x, wide(x.dtype)), max_squarings=64),
+    }
+)
+
+
+def _normalized(x: Any, shape: Sequence[int], dims: Sequence[int], normalization: int) -> Any:
+    return x / math.prod(shape[each] for each in dims) ** _NORMALIZING_POWERS[normalization]
+
+
+@lowers("_fft_c2c")
+def _transform(out: Result, x: Any, dims: Sequence[int], normalization: int, is_forward: bool) -> Any:
+    for dim in dims:
+        x = jnp.fft.fft(x, axis=dim) if is_forward else jnp.fft.ifft(x, axis=dim, norm="forward")
+    return _normalized(x, x.shape, dims, normalization)
+
+
+@lowers("_fft_r2c")
+def _transform_reals(out: Result, x: Any, dims: Sequence[int], normalization: int, is_one_sided: bool) -> Any:
+    last = (jnp.fft.rfft if is_one_sided else jnp.fft.fft)(x, axis=dims[-1])
+    return _normalized(_transform(out, last, dims[:-1], 0, True), x.shape, dims, normalization)
+
+
+@lowers("_fft_c2r")
+def _transform_to_reals(out: Result, x: Any, dims: Sequence[int], normalization: int, size: int) -> Any:
+    reals = jnp.fft.irfft(_transform(out, x, dims[:-1], 0, False), size, dims[-1], norm="forward")
+    return _normalized(reals, out.shape, dims, normalization)

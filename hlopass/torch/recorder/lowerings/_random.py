@@ -1,0 +1,101 @@
+"""Random draws, from XLA's generator of bits. They have PyTorch's distributions, but not its values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from hlopass.torch.recorder.lowerings._table import Result, cast, is_float, lowers, wide, widened
+
+
+def key_from(seed: Any) -> Any:
+    halves = lax.bitcast_convert_type(jnp.asarray(seed), np.uint32)
+    return jax.random.wrap_key_data(jnp.concatenate([halves, halves]), impl="rbg")
+
+
+def _uniform(key: Any, out: Result) -> Any:
+    return jax.random.uniform(key, out.shape, np.float64 if out.dtype == np.float64 else np.float32)
+
+
+@lowers("rand rand_like", draws=True)
+def _rand(out: Result, key: Any, *_: Any, **__: Any) -> Any:
+    """A wider number could round up to 1."""
+    return jax.random.uniform(key, out.shape, out.dtype)
+
+
+@lowers("uniform", draws=True)
+def _uniform_between(out: Result, key: Any, x: Any, low: float = 0, high: float = 1) -> Any:
+    drawn = cast(low + (high - low) * _uniform(key, out), out.dtype)
+    return jnp.where(drawn == cast(high, out.dtype), cast(low, out.dtype), drawn)
+
+
+@lowers("randn randn_like", draws=True)
+def _randn(out: Result, key: Any, *_: Any, **__: Any) -> Any:
+    return jax.random.normal(key, out.shape, wide(out.dtype))
+
+
+@lowers("normal", draws=True)
+def _normal(out: Result, key: Any, mean: Any = 0, deviation: Any = 1, *_: Any, **__: Any) -> Any:
+    return _randn(out, key) * cast(deviation, wide(out.dtype)) + cast(mean, wide(out.dtype))
+
+
+lowers("normal_functional", draws=True)(lambda out, key, x, *moments: _normal(out, key, *moments))
+
+
+@lowers("bernoulli", draws=True)
+def _bernoulli(out: Result, key: Any, x: Any, chance: Any = None) -> Any:
+    drawn = _uniform(key, out)
+    return drawn < cast(x if chance is None else chance, drawn.dtype)
+
+
+def _integers(out: Result, key: Any, low: int, high: int | None) -> Any:
+    if high is None:  # These are all that the dtype holds exactly.
+        exact = 2 ** (jnp.finfo(out.dtype).nmant + 1) if is_float(out.dtype) else 1
+        high = 1 + (np.iinfo(out.dtype).max if out.dtype.kind in "iu" else exact)
+    offsets = jax.random.bits(key, out.shape, np.uint64) % np.uint64(high - low)
+    return offsets.astype(np.int64) + low
+
+
+lowers("randint.default randint.generator", draws=True)(
+    lambda out, key, high, _, **__: _integers(out, key, 0, high)
+)
+lowers("randint.low randint.low_generator", draws=True)(
+    lambda out, key, low, high, _, **__: _integers(out, key, low, high)
+)
+lowers("randint_like.default randint_like.generator random.to", draws=True)(
+    lambda out, key, _, high, **__: _integers(out, key, 0, high)
+)
+lowers("randint_like.low_dtype randint_like.low_generator_dtype random.from", draws=True)(
+    lambda out, key, _, *ends, **__: _integers(out, key, *ends)
+)
+lowers("random.default", draws=True)(lambda out, key, _: _integers(out, key, 0, None))
+
+
+@lowers("randperm", draws=True)
+def _permutation(out: Result, key: Any, count: int, **_: Any) -> Any:
+    return jnp.argsort(jax.random.bits(key, (count,), np.uint64))
+
+
+@lowers("multinomial", draws=True)
+def _multinomial(out: Result, key: Any, chances: Any, count: int, replacement: bool = False) -> Any:
+    logits = jnp.log(widened(chances))
+    if replacement:
+        return jax.random.categorical(key, logits[..., None, :], shape=out.shape)
+    return jnp.argsort(logits + jax.random.gumbel(key, logits.shape, logits.dtype), descending=True)[
+        ..., :count
+    ]
+
+
+lowers("poisson", draws=True)(lambda out, key, rates: jax.random.poisson(_splittable(key), widened(rates)))
+lowers("_standard_gamma", draws=True)(
+    lambda out, key, x: jax.random.gamma(_splittable(key), widened(x), dtype=wide(x.dtype))
+)
+
+
+def _splittable(key: Any) -> Any:
+    """JAX draws these in loops, which need its default kind of key."""
+    return jax.random.wrap_key_data(jax.random.key_data(key)[:2], impl="threefry2x32")

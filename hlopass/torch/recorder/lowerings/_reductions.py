@@ -1,0 +1,107 @@
+"""Ops over whole dimensions. Narrow floats are accumulated in float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from hlopass.torch.recorder.lowerings._table import Result, along, cast, lower_each, lowers, wide, widened
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Any, dims: Dims) -> tuple[int, ...]:
+    """No dimension stands for all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
+    return tuple(each % x.ndim for each in listed) if x.ndim else ()
+
+
+def _accumulated(out: Result, x: Any) -> Any:
+    """PyTorch converts to the result's dtype first, which is why a sum of booleans counts."""
+    return cast(cast(x, out.dtype), wide(out.dtype))
+
+
+def _reducing(function: Callable[..., Any]) -> Callable[..., Any]:
+    def lowering(out: Result, x: Any, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+        return function(x := _accumulated(out, x), _axes(x, dims), dtype=x.dtype)
+
+    return lowering
+
+
+def _testing(function: Callable[..., Any]) -> Callable[..., Any]:
+    def lowering(out: Result, x: Any, dims: Dims = None, keepdim: bool = False) -> Any:
+        return function(cast(x, np.dtype(bool)), () if dims == [] else _axes(x, dims))
+
+    return lowering
+
+
+def _position_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda out, x, dim=None, keepdim=False: function(*(along(x, dim) if dim is not None else [x]))
+
+
+lower_each({"mean": jnp.mean, "prod": jnp.prod, "sum": jnp.sum}, _reducing)
+lower_each({"all _is_all_true": jnp.all, "any _is_any_true": jnp.any}, _testing)
+lower_each({"argmax": jnp.argmax, "argmin": jnp.argmin}, _position_of)
+lower_each(
+    {"amax max.default": jnp.max, "amin min.default": jnp.min},
+    lambda extreme: lambda out, x, dims=None, keepdim=False: extreme(x, _axes(x, dims)),
+)
+lower_each(
+    {
+        "max.dim": lambda out, x, dim, keepdim=False: (jnp.max(*along(x, dim)), jnp.argmax(*along(x, dim))),
+        "min.dim": lambda out, x, dim, keepdim=False: (jnp.min(*along(x, dim)), jnp.argmin(*along(x, dim))),
+    }
+)
+lower_each(
+    {"cumprod": lax.cumprod, "cumsum": lax.cumsum, "logcumsumexp _logcumsumexp": lax.cumlogsumexp},
+    lambda scan: lambda out, x, dim, dtype=None: scan(*along(_accumulated(out, x), dim)),
+)
+
+
+def _running_extreme(scan: Callable[..., Any]) -> Callable[..., Any]:
+    def lowering(out: Result, x: Any, dim: int) -> Any:
+        x, dim = along(x, dim)
+        extremes = scan(x, dim)
+        positions = jnp.where((x == extremes) | (x != x), lax.broadcasted_iota(np.int32, x.shape, dim), 0)
+        return extremes, lax.cummax(positions, dim)
+
+    return lowering
+
+
+lower_each({"cummax": lax.cummax, "cummin": lax.cummin}, _running_extreme)
+
+
+@lowers("var")
+def _variance(
+    out: Result, x: Any, dims: Dims = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    x, axes = widened(x), _axes(x, dims)
+    centred = x - x.mean(axes, keepdims=True)
+    count = math.prod(x.shape[each] for each in axes) - (1 if correction is None else correction)
+    return (centred * centred.conj()).real.sum(axes) / max(count, 0)
+
+
+@lowers("sort")
+def _sort(out: Result, x: Any, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+    x, dim = along(x, dim)
+    pairs = (x, lax.broadcasted_iota(np.int32, x.shape, dim))
+    # Reversing before and after keeps equal elements in their order, and puts NaNs first.
+    turned = (lambda arrays: [jnp.flip(each, dim) for each in arrays]) if descending else list
+    return turned(lax.sort(turned(pairs), dim, is_stable=True))
+
+
+@lowers("topk")
+def _top(out: Result, x: Any, count: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
+    return [lax.slice_in_dim(each, 0, count, axis=dim % each.ndim) for each in _sort(out, x, dim, largest)]
+
+
+@lowers("_softmax")
+def _softmax(out: Result, x: Any, dim: int, half_to_float: bool) -> Any:
+    x, dim = along(widened(x), dim)
+    exponentials = jnp.exp(x - x.max(dim, keepdims=True))
+    return exponentials / exponentials.sum(dim, keepdims=True)

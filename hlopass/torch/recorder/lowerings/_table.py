@@ -1,0 +1,106 @@
+"""The table itself, and PyTorch's rules for dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from hlopass.compat import torch_tracing
+from hlopass.torch.tracing import numpy_dtype
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+_PRECISIONS = {"highest": "highest", "high": "high", "medium": None}
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+class Lowering(NamedTuple):
+    function: Callable[..., Any]
+    draws: bool
+    """Whether the function takes a random key, after the result."""
+
+
+_TABLE: dict[str, Lowering] = {}
+
+
+def lowers(names: str, *, draws: bool = False) -> Callable[[F], F]:
+    """Enter a function for the ops that `names` lists, as `add` for all overloads or `add.Tensor` for one."""
+
+    def enter(function: F) -> F:
+        _TABLE.update(dict.fromkeys(names.split(), Lowering(function, draws)))
+        return function
+
+    return enter
+
+
+def lower_each(rows: Mapping[str, Callable[..., Any]], adapt: Callable[[Any], Any] = lambda row: row) -> None:
+    for names, function in rows.items():
+        lowers(names)(adapt(function))
+
+
+def entry_for(table: Mapping[str, T], op: Any) -> T | None:
+    """Look an op up by its overload, and then by its name. Names outside ATen begin with their namespace."""
+    name = f"{op.namespace}::{op.__name__}".removeprefix("aten::")
+    return table.get(name) or table.get(name.rpartition(".")[0])
+
+
+def lowering_of(op: Any) -> Lowering | None:
+    return entry_for(_TABLE, op)
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_complex(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.complexfloating))
+
+
+def wide(dtype: Any) -> Any:
+    """Return the dtype that PyTorch computes and accumulates in."""
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def cast(value: Any, dtype: Any) -> Any:
+    """Convert an array or a Python number as PyTorch does, where integers wrap around."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if is_complex(array.dtype) and not is_complex(dtype):
+        array = array != 0 if dtype == np.bool_ else array.real
+    with np.errstate(all="ignore"):
+        return jnp.asarray(array.astype(dtype))
+
+
+def widened(array: Any) -> Any:
+    return cast(array, wide(array.dtype))
+
+
+def promoted(left: Any, right: Any) -> tuple[Any, Any]:
+    """Convert two operands to their common dtype, in which a number or a 0-d tensor counts for less."""
+
+    def in_torch(value: Any) -> Any:
+        if not isinstance(value, jax.Array):
+            return value
+        return torch.empty([1] * min(value.ndim, 1), dtype=getattr(torch, value.dtype.name), device="meta")
+
+    dtype = numpy_dtype(torch.result_type(in_torch(left), in_torch(right)))
+    return cast(left, dtype), cast(right, dtype)
+
+
+def precision_for(array: Any) -> str | None:
+    """XLA's default would round float32 operands on a GPU or a TPU, which PyTorch does only on request."""
+    is_single = array.dtype in (np.float32, np.complex64)
+    return _PRECISIONS[torch_tracing.float32_precision()] if is_single else None
+
+
+def along(array: Any, dim: int) -> tuple[Any, int]:
+    """Return an array and a dimension that counts from 0. To PyTorch, a 0-d tensor has a dimension too."""
+    return (array, dim % array.ndim) if array.ndim else (array.reshape(1), 0)

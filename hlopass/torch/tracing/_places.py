@@ -1,0 +1,112 @@
+"""Finds the Python line and the `nn.Module` that make each op, in the forward and the backward pass."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from hlopass.analysis import Phase
+from hlopass.torch.tracing._refusals import is_library, outer_weight
+from hlopass.torch.tracing._tracer import Place, Tracer
+
+_STARTING_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class Places(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, tracer: Tracer, paths: Mapping[int, str]) -> None:
+        super().__init__()
+        self._tracer = tracer
+        self._paths = dict(paths)
+        self._running: list[str] = []
+        self._hooked: set[Any] = set()
+        self._is_in_backward = False
+        self.losses: list[Any] = []
+        """What each backward pass started from, also in detached form."""
+        self.gradients: Sequence[Any] = ()
+        """What the node of autograd's graph that is now running was given."""
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+            # Autograd may have no thread for an XLA device, and scopes belong to one thread anyway.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            try:
+                yield
+            finally:
+                self._hooked, self.gradients, self.losses = set(), (), []  # They keep traced tensors alive.
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _STARTING_BACKWARD:
+            return self._backward(function, args, kwargs or {})
+        place = self._here()
+        with self._tracer.scope(place):
+            returned = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.detach and any(args[0] is each for each in self.losses):
+            self.losses.append(returned)
+        for each in returned if isinstance(returned, tuple | list) else [returned]:
+            if isinstance(each, torch.Tensor):
+                self._follow_backward(each.grad_fn, place._replace(phase=Phase.BACKWARD))
+        return returned
+
+    def _enter(self, module: Any, _args: Any) -> None:
+        if id(module) not in self._paths:
+            root = ".".join([*filter(None, self._running[-1:]), type(module).__name__])
+            self._paths = {id(each): path for path, each in module.named_modules(prefix=root)} | self._paths
+        self._running.append(self._paths[id(module)])
+
+    def _leave(self, *_: Any) -> None:
+        del self._running[-1:]
+
+    def _here(self) -> Place:
+        frame = inspect.currentframe()
+        while frame and frame.f_back and is_library(frame):
+            frame = frame.f_back
+        assert frame
+        return Place(
+            frame.f_code.co_filename,
+            frame.f_lineno,
+            self._running[-1] if self._running else "",
+            self._phase(),
+        )
+
+    def _phase(self) -> Phase:
+        """The update is what follows a backward pass outside every module and outside autograd."""
+        if self._is_in_backward:  # A checkpoint runs the forward pass again.
+            return Phase.BACKWARD
+        return (
+            Phase.UPDATE if self.losses and not (self._running or torch.is_grad_enabled()) else Phase.FORWARD
+        )
+
+    def _backward(self, function: Any, args: Any, kwargs: Any) -> Any:
+        was_in_backward, self._is_in_backward = self._is_in_backward, True
+        self.losses += args[:1] * (not was_in_backward)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._is_in_backward = was_in_backward
+
+    def _follow_backward(self, last: Any, place: Place) -> None:
+        """Have each new node of autograd's graph open the scope again when it runs."""
+        pending, stack = [last], ExitStack()
+
+        def enter(gradients: Any) -> None:
+            self.gradients = gradients
+            stack.enter_context(self._tracer.scope(place))
+
+        while pending:
+            if (node := pending.pop()) is not None and node not in self._hooked:
+                if hasattr(node, "variable") and not self._tracer.is_traced(node.variable):
+                    raise outer_weight()  # An `autograd.Function` was given it, which no mode sees.
+                self._hooked.add(node)
+                node.register_prehook(enter)
+                node.register_hook(lambda *_: stack.close())
+                pending += [earlier for earlier, _ in node.next_functions]

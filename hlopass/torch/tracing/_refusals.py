@@ -1,0 +1,72 @@
+"""Says which op of a function cannot be traced, on which line, and what to do about it."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from hlopass.errors import HlopassError, SourceLocation
+
+PUT_IN_STATE = "pass it in state, as in state=(model, optimizer), or as an argument"
+_LIBRARIES = ("contextlib", "hlopass", "torch", "torch_xla")
+_BRANCH = "choose with torch.where in place of a branch, or pass a Python number"
+_READ = "return the tensor, and read it after the call"
+_SHAPE = "its shape would depend on the data; keep the shape, and mask with torch.where"
+_OPTIMIZER = "the optimizer, or its closure, reads a value; AdamW, SGD and most others do not"
+_READING = "item tolist numpy cpu to __float__ __int__ __index__ __format__ __repr__ __array__"
+_SELECTING = "nonzero argwhere where masked_select unique bincount repeat_interleave __getitem__"
+_REMEDIES = (
+    {"__bool__": _BRANCH} | dict.fromkeys(_READING.split(), _READ) | dict.fromkeys(_SELECTING.split(), _SHAPE)
+)
+
+
+def is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
+def remedy_for(call: str) -> str | None:
+    """Say what to write in place of a call into PyTorch that always needs values."""
+    return _REMEDIES.get(call)
+
+
+def needed_value(op: str, remedy: str | None) -> HlopassError:
+    return HlopassError(f"the function computes a value while it is traced, in {op}", notes=[remedy or _READ])
+
+
+def outer_weight() -> HlopassError:
+    """As a constant, a weight would miss every update."""
+    return HlopassError("the function reads a weight that is not an input", notes=["put its module in state"])
+
+
+def changed_outer_tensor() -> HlopassError:
+    return HlopassError("the function changes a tensor that is not among its inputs", notes=[PUT_IN_STATE])
+
+
+@contextmanager
+def locating_refusals(explain: Callable[[Exception], HlopassError | None]) -> Iterator[None]:
+    """`explain` gives the refusal behind another library's error, if tracing was the cause of that."""
+    try:
+        yield
+    except HlopassError as error:
+        raise _located(error, error) from error.__cause__
+    except Exception as error:
+        if (refusal := explain(error)) is None:
+            raise
+        raise _located(refusal, error) from None
+
+
+def _located(refusal: HlopassError, cause: Exception) -> HlopassError:
+    frames = list(traceback.walk_tb(cause.__traceback__))
+    if refusal.notes == [_READ] and any(
+        each.f_globals.get("__package__") == "torch.optim" for each, _ in frames
+    ):
+        refusal.notes = [_OPTIMIZER]
+    places = [
+        SourceLocation(each.f_code.co_filename, line, 1) for each, line in frames if not is_library(each)
+    ]
+    if places and refusal.location is None:
+        refusal.location = places[-1]
+        refusal.notes += [f"it was reached from {places[0]}"] * (len(places) > 1)
+    return refusal

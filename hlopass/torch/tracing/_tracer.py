@@ -1,0 +1,87 @@
+"""What the recorder and torch_xla each do in their own way."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, NamedTuple
+
+from hlopass.analysis import Phase
+from hlopass.dialects import ir
+from hlopass.errors import HlopassError
+from hlopass.ir import Module
+from hlopass.torch.tracing._tensors import ResultTypes
+
+
+class Place(NamedTuple):
+    """Where in the user's program an op was made."""
+
+    file: str
+    line: int
+    module_path: str
+    phase: Phase = Phase.FORWARD
+
+    def location(self, op_name: str, context: ir.Context) -> ir.Location:
+        name = f"{op_name} ({self.phase})"
+        position = ir.Location.file(self.file, self.line, 1, context=context)
+        path = f"{self.module_path}/{name}" if self.module_path else name
+        return ir.Location.name(path, position, context=context)
+
+
+class Tracer(ABC):
+    """It builds the graph of one call."""
+
+    device: ClassVar[str]
+    """The type of device that traced tensors say they are on."""
+
+    @abstractmethod
+    def session(self, inputs: Sequence[Any], optimizers: Sequence[Any]) -> AbstractContextManager[Any]:
+        """Return the context of the whole trace. These are the user's own tensors and optimizers."""
+
+    @abstractmethod
+    def stand_in(self, tensor: Any) -> Any:
+        """Add an input of this tensor's shape and dtype, and return a traced tensor for it."""
+
+    @abstractmethod
+    def is_traced(self, tensor: Any) -> bool:
+        """Whether a tensor belongs to the graph."""
+
+    @abstractmethod
+    def has_read(self, tensor: Any) -> bool:
+        """Whether a tensor that is no input became a constant of the graph."""
+
+    @abstractmethod
+    def running(self, resolve: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+        """Return the context in which the function runs.
+
+        `resolve` must see each of the user's tensors that the graph reads, and gives any stand-in for it.
+        """
+
+    @abstractmethod
+    def scope(self, place: Place) -> AbstractContextManager[Any]:
+        """Return a context in which each new op gets this place."""
+
+    @abstractmethod
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make one of the function's calls into PyTorch."""
+
+    @abstractmethod
+    def operand(self, value: Any, label: str) -> Any:
+        """Return an operand of a call site as a traced tensor, or refuse it under this label."""
+
+    @abstractmethod
+    def custom_call(self, target: str, operands: Sequence[Any], types: ResultTypes, config: str) -> list[Any]:
+        """Add a `stablehlo.custom_call`, and return its results."""
+
+    @abstractmethod
+    def barrier(self, tensors: Sequence[Any]) -> None:
+        """Pass these tensors through one `stablehlo.optimization_barrier`, in place."""
+
+    @abstractmethod
+    def refusal(self, error: Exception, call: str) -> HlopassError | None:
+        """Explain an error that a call into PyTorch raised only because its tensors were traced."""
+
+    @abstractmethod
+    def module(self, outputs: Sequence[Any], source: str) -> Module:
+        """Return the graph. It takes the stand-ins in their order, and then the seed if it draws numbers."""

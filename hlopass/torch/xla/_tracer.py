@@ -1,0 +1,173 @@
+"""Builds the graph with torch_xla, for a function that uses its tensors or its API."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch_xla
+from torch_xla import runtime
+from torch_xla.core import xla_model
+
+from hlopass.compat import pytorch, xla_tensors, xla_tracing
+from hlopass.dialects import ir
+from hlopass.errors import HlopassError
+from hlopass.formats import parse
+from hlopass.ir import Module, Op
+from hlopass.torch.tracing import (
+    Place,
+    ResultTypes,
+    Tracer,
+    map_tensors,
+    needed_value,
+    outer_weight,
+    remedy_for,
+)
+from hlopass.torch.xla._decompositions import decomposing
+from hlopass.torch.xla._live import protecting_live_tensors
+from hlopass.torch.xla._seeds import restart_sequence
+from hlopass.torch.xla._signature import STAND_IN, take_stand_ins
+from hlopass.torch.xla._tensors import spare_operand, xla_tensor
+
+# torch_xla keeps nothing of an op's origin but the name of its profiler scope, so that numbers the place.
+_SCOPE = "hlopass_place_"
+_NUMBER = re.compile(rf"{_SCOPE}(\d+)")
+_ASSIGNMENTS = {
+    f"__{name}__" for name in ("setitem", "set", "iadd", "isub", "imul", "itruediv", "ior", "iand")
+}
+_DEVICE = "a tensor on the CPU cannot take traced values; create it with the device of an input"
+_FALLBACK = "torch_xla computes it on the CPU; write it with other ops, or in JAX with call_jax"
+
+
+def holds_the_tpu() -> bool:
+    return bool(runtime.device_type() == "TPU" and xla_tensors.has_started())
+
+
+class XlaTracer(Tracer):
+    device = "xla"
+
+    def __init__(self, call_jax: Callable[..., Any]) -> None:
+        """`call_jax` takes the place of torch_xla's own."""
+        xla_tensors.require_exact_dtypes()
+        _keep_off_the_tpu()
+        self._call_jax, self._first_seed = call_jax, 0
+        self._inputs: list[Any] = []
+        self._places: dict[Place, int] = {}
+        self._moved: dict[int, tuple[Any, int, Any]] = {}
+        self._spare, self._fallbacks = spare_operand(), xla_tracing.fallback_counts()
+
+    @contextmanager
+    def session(self, inputs: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[None]:
+        with protecting_live_tensors(inputs, optimizers), xla_tensors.keeping_scopes():
+            yield
+
+    def stand_in(self, tensor: Any) -> Any:
+        [made] = self.custom_call(STAND_IN, [], [(tensor.shape, tensor.dtype)], str(len(self._inputs)))
+        self._inputs.append(tensor)
+        return made
+
+    def is_traced(self, tensor: Any) -> bool:
+        return bool(tensor.is_xla)
+
+    def has_read(self, tensor: Any) -> bool:
+        return id(tensor) in self._moved
+
+    @contextmanager
+    def running(self, resolve: Callable[[Any], Any]) -> Iterator[None]:
+        self._first_seed = restart_sequence()
+        with (
+            xla_tracing.exposing_the_generator(),
+            xla_tracing.kernels_for_a_tpu(self._call_jax),
+            decomposing(),
+        ):
+            yield
+
+    def scope(self, place: Place) -> AbstractContextManager[Any]:
+        return xla_tensors.scope(f"{_SCOPE}{self._places.setdefault(place, len(self._places))}")
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, are_traced = getattr(function, "__name__", ""), set[bool]()
+        map_tensors(lambda each: are_traced.add(each.is_xla), (args, kwargs))
+        if len(are_traced) > 1:
+            kept = args[0] if _changes_its_operand(name) else kwargs.get("out")
+            args, kwargs = map_tensors(
+                lambda each: each if each is kept else self._on_device(each), (args, kwargs)
+            )
+        if name == "addmm" and args[0].is_xla and len(args) == 3 and kwargs.keys() & {"alpha", "beta"}:
+            return _scaled_matmul(*args, **kwargs)
+        if name in ("__getitem__", "__setitem__") and args[0].is_xla:
+            args = (args[0], xla_tensors.within_bounds(args[1], args[0].shape), *args[2:])
+        return xla_tensors.with_usable_indices(function(*args, **kwargs))
+
+    def _on_device(self, tensor: Any) -> Any:
+        if tensor.is_xla:
+            return tensor
+        if tensor.is_meta or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+            raise outer_weight()
+        version = -1 if tensor.is_inference() else pytorch.version_of(tensor)
+        if self._moved.get(id(tensor), (None, None))[1] != version:
+            self._moved[id(tensor)] = (tensor, version, tensor.to(torch_xla.device()))
+        return self._moved[id(tensor)][2]
+
+    def operand(self, value: Any, label: str) -> Any:
+        return xla_tensor(value, label)
+
+    def custom_call(self, target: str, operands: Sequence[Any], types: ResultTypes, config: str) -> list[Any]:
+        return xla_tensors.custom_call(target, operands or [self._spare], types, config)
+
+    def barrier(self, tensors: Sequence[Any]) -> None:
+        xla_model.optimization_barrier_(list(tensors))
+
+    def refusal(self, error: Exception, call: str) -> HlopassError | None:
+        if not isinstance(error, RuntimeError) or STAND_IN not in str(error):
+            return None
+        counts = xla_tracing.fallback_counts()
+        fallen = [
+            name
+            for name in counts
+            if counts[name] != self._fallbacks.get(name) and "_local_scalar" not in name
+        ]
+        if remedy := _DEVICE if call in ("copy_", "__setitem__") else remedy_for(call):
+            return needed_value(call, remedy)
+        if fallen:
+            return needed_value(fallen[-1], _FALLBACK)
+        return needed_value(call or "sync", _DEVICE if _changes_its_operand(call) else None)
+
+    def module(self, outputs: Sequence[Any], source: str) -> Module:
+        outputs = list(map(xla_tensors.as_graph_output, outputs))
+        module, places = parse(xla_tensors.graph_bytecode(outputs), source), list(self._places)
+
+        def location(op: Op) -> ir.Location:
+            if numbers := _NUMBER.findall(str(op.raw.location)):
+                return places[int(numbers[-1])].location(op.name.partition(".")[2], module.context)
+            return ir.Location.unknown(module.context)
+
+        module._relocate(location)
+        for call in module.find("stablehlo.custom_call"):
+            call.attributes["call_target_name"] = xla_tensors.untagged(str(call.target))
+        take_stand_ins(module.main, self._inputs, xla_tensors.graph_inputs(outputs), self._first_seed)
+        return module
+
+
+def _keep_off_the_tpu() -> None:
+    """Tracing needs no accelerator, and a TPU serves one runtime at a time."""
+    if runtime.device_type() == "TPU" and not xla_tensors.has_started():
+        logging.getLogger("hlopass.torch").warning(
+            "warning: torch_xla stays on the CPU in this process, since tracing must not open the TPU; "
+            "to run torch_xla itself there, call torch_xla.device() first"
+        )
+        runtime.set_device_type("CPU")
+
+
+def _changes_its_operand(name: str) -> bool:
+    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _scaled_matmul(bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """torch_xla lowers `addmm` only without its factors."""
+    product = alpha * (left @ right)
+    return product + beta * bias if beta else product
