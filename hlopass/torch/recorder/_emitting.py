@@ -38,6 +38,8 @@ from hlopass.torch.recorder._graph import Constant, Node, Recipe, Value, Verbati
 from hlopass.torch.recorder._refusals import REWRITE
 from hlopass.torch.tracing import Place, numpy_dtype
 
+_CONSTANT = "stablehlo.constant"
+
 
 def build_module(
     inputs: Sequence[Value], seed: Value, outputs: Sequence[Value], platform: str, source: str
@@ -143,6 +145,7 @@ class _Writer:
             "recorded", [self._type(each.type) for each in inputs], ir.Location.unknown(context)
         )
         self._end = ir.InsertionPoint(self._main.terminator.raw)
+        self._constants: dict[ir.Attribute, ir.Operation] = {}
         self._misplaced: dict[Op, ir.Location] = {}
         """These were cloned, and so have their template's location. Each is given with its own."""
         self._values: dict[Value, ir.Value] = dict(zip(inputs, self._main.block.arguments))
@@ -156,7 +159,7 @@ class _Writer:
                 results = self._create(node, name, operands, attributes)
             case Constant(tensor):
                 value = from_array(from_torch(tensor), self._module.context)
-                results = self._create(node, "stablehlo.constant", [], {"value": value})
+                results = self._constant(value, self._location(node.place, "constant")).results
             case None:
                 return
         self._values.update(zip(node.results, results, strict=True))
@@ -167,6 +170,13 @@ class _Writer:
         for op, location in self._misplaced.items():
             _relocate(self._module, walk(op.raw), location)
         return self._main
+
+    def _constant(self, value: ir.Attribute, location: ir.Location) -> ir.Operation:
+        if value not in self._constants:
+            self._constants[value] = ir.Operation.create(
+                _CONSTANT, [value.type], [], {"value": value}, loc=location, ip=self._end
+            )
+        return self._constants[value]
 
     def _create(self, node: Node, name: str, operands: list[ir.Value], attributes: Mapping[str, Any]) -> Any:
         converted = {key: to_attribute(each, self._module.context) for key, each in attributes.items()}
@@ -185,6 +195,8 @@ class _Writer:
                 copy = op.clone(ip=self._end).operation
                 remap_inputs(copy, copies)
                 self._misplaced[Op(copy, self._module)] = location
+            elif name == _CONSTANT:
+                copy = self._constant(attributes["value"], location)
             else:
                 read = [copies[each] for each in inputs]
                 copy = ir.Operation.create(name, types, read, attributes, loc=location, ip=self._end)

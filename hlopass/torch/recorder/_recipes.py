@@ -142,6 +142,8 @@ def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
 def _conformed(array: Any, wanted: Result) -> Any:
     """A lowering may leave rounding, broadcasting and dimensions of size 1 to this."""
     array = cast(array, wanted.dtype)
+    if array.shape == wanted.shape:
+        return array
     is_whole = array.size == math.prod(wanted.shape)
     return array.reshape(wanted.shape) if is_whole else jnp.broadcast_to(array, wanted.shape)
 

@@ -128,8 +128,7 @@ lower_each(
         "isinf": lambda out, x: jnp.isinf(x),
         "isnan": lambda out, x: x != x,
         "signbit": lambda out, x: jnp.signbit(x),
-        "where": lambda out, chosen, *sides: jnp.where(chosen, *(cast(each, out.dtype) for each in sides)),
-        "masked_fill": lambda out, x, chosen, value: jnp.where(chosen, cast(value, out.dtype), x),
+        "masked_fill": lambda out, x, chosen, value: _where(out, chosen, value, x),
         "_to_copy": lambda out, x, **_: x,
         "copy": lambda out, x, source, *_: source,
     }
@@ -146,6 +145,30 @@ def _with_factor(combine: Callable[..., Any]) -> Callable[..., Any]:
 
 
 lower_each({"add": operator.add, "sub": operator.sub}, _with_factor)
+
+
+def _adding(term: Callable[..., Any]) -> Callable[..., Any]:
+    def lowering(out: Result, *operands: Any, value: Any = 1) -> Any:
+        x, first, second, factor = (cast(each, wide(out.dtype)) for each in (*operands, value))
+        return x + term(first if value == 1 else factor * first, second)
+
+    return lowering
+
+
+# An optimizer calls these three for each weight, and their decompositions have twice the ops.
+lower_each({"addcdiv": operator.truediv, "addcmul": operator.mul}, _adding)
+
+
+@lowers("lerp.Scalar")
+def _interpolate(out: Result, start: Any, end: Any, weight: Any) -> Any:
+    start, end = cast(start, wide(out.dtype)), cast(end, wide(out.dtype))
+    return start + weight * (end - start) if abs(weight) < 0.5 else end - (1 - weight) * (end - start)
+
+
+@lowers("where")
+def _where(out: Result, chosen: Any, *sides: Any) -> Any:
+    operands = (cast(chosen, np.dtype(bool)), *(cast(each, out.dtype) for each in sides))
+    return lax.select(*(jnp.broadcast_to(each, out.shape) for each in operands))
 
 
 @lowers("div")
