@@ -19,6 +19,8 @@ from hlopass.support import replacing_attribute
 __all__ = ["TorchDispatchMode"]
 NO_HANDLER = torch._C._disabled_torch_function_impl
 READS_A_VALUE = fake_tensor.DataDependentOutputException
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+"""Whether a tensor is a wrapper of `torch.func`, whose ops reach the recorder on the tensor inside."""
 _KEYS = torch._C.DispatchKey
 
 
@@ -82,8 +84,9 @@ def definition_of(op: Any) -> Callable[..., Any] | None:
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     """Return PyTorch's way to compute an op with others: one of its compiler, or a kernel for any device."""
-    if op in decomposition_table:
-        found: Callable[..., Any] = decomposition_table[op]
+    # The compiler's decompositions end in primitives, each of which names the ATen op that computes it.
+    found: Callable[..., Any] | None = decomposition_table.get(op) or getattr(op, "impl_aten", None)
+    if found:
         return found
     # Under this key, every op but a copied view calls its device's own kernel.
     copies = [_KEYS.CompositeExplicitAutogradNonFunctional] * (torch.Tag.view_copy in op.tags)

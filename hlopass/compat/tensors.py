@@ -19,9 +19,13 @@ def is_ordinary(tensor: Any) -> bool:
     """Whether a tensor is plain memory on the host or a GPU, with no handlers of a subclass."""
     kind, disabled = type(tensor), torch._C._disabled_torch_function_impl
     has_no_handlers = kind is torch.Tensor or (
-        kind.__torch_function__ is disabled and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        kind.__torch_function__ is disabled and not has_own_dispatch(tensor)
     )
     return has_no_handlers and has_memory(tensor)
+
+
+def has_own_dispatch(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def has_memory(tensor: Any) -> bool:

@@ -120,10 +120,12 @@ class TracedTensor(torch.Tensor):  # type: ignore[misc]
         return -(id(self.alias.memory) << 48) + self.geometry.offset * int(self.geometry.dtype.itemsize)
 
     def tolist(self) -> Any:
-        return _real(self, "tolist").tolist()
+        with tensors.as_plain(), torch_tracing.outside_dispatch_modes():
+            return _real(self, "tolist").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = _real(self, "numpy").numpy()
+        with tensors.as_plain(), torch_tracing.outside_dispatch_modes():
+            array = _real(self, "numpy").numpy()
         array.flags.writeable = False  # A change to it would not reach the graph.
         return array
 
@@ -153,6 +155,14 @@ def become(tensor: TracedTensor, other: TracedTensor) -> None:
     tensor.alias, tensor.geometry = other.alias, other.geometry
 
 
+def arguments_of(name: str, tensor: TracedTensor) -> Any:
+    """Return the positional arguments of the op that gave a tensor its value, if the op has this name."""
+    node = tensor.alias.read().node
+    if isinstance(node.operation, Recipe) and node.operation.name == name and node.operation.arguments:
+        return node.operation.arguments(list(map(owning, node.operands)))[0]
+    return None
+
+
 def escaped() -> HlopassError:
     return HlopassError(
         "this tensor was made while a function was traced, and has no value outside that trace",
@@ -171,5 +181,4 @@ def _outside_its_trace(tensor: Any) -> Any:
 def _real(tensor: TracedTensor, call: str) -> Any:
     if not (value := tensor.alias.read()).node.is_constant:
         raise needed_value(call, None)
-    with tensors.as_plain(), torch_tracing.outside_dispatch_modes():
-        return evaluated([value])[0]
+    return evaluated([value])[0]

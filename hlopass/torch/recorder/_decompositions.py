@@ -179,6 +179,12 @@ def _pseudoinverse(x: Any, *, atol: Any = None, rtol: Any = None, hermitian: boo
     return (vh.mH * torch.where(is_kept, 1 / values, 0).unsqueeze(-2)) @ u.mH
 
 
+def _weight_norm_backward(gradient: Any, direction: Any, length: Any, _norms: Any, dim: int) -> Any:
+    return tuple(
+        pull_back(lambda *pair: aten._weight_norm_interface(*pair, dim)[0], [direction, length], gradient)
+    )
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     """A module cannot raise, so a check of values is left out."""
 
@@ -230,6 +236,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
         ["hardshrink_backward", "softshrink_backward"],
         lambda gradient, x, limit: torch.where(x.abs() <= limit, 0, gradient),
     ),
+    "_weight_norm_interface_backward": _weight_norm_backward,
     "_trilinear": _trilinear,
     "linalg_pinv.atol_rtol_tensor": _pseudoinverse,
     "linalg_lu": lambda x, **options: torch.lu_unpack(*torch.linalg.lu_factor(x, **options)),

@@ -27,6 +27,8 @@ _NEEDING_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sha
 
 
 class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True  # So that they are refused by name.
+
     def __init__(self, lift: Callable[[Any], TracedTensor], seeds: Seeds) -> None:
         """`lift` gives the traced tensor for a real one."""
         super().__init__()
@@ -60,6 +62,8 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
 
     def _handler(self, op: Any) -> Handler:
         """Choose how to record an op. What may give or change an alias is recorded in terms of other ops."""
+        if not hasattr(op, "overloadpacket"):
+            raise NotImplementedError
         if op.namespace == "profiler":
             return op  # type: ignore[no-any-return]
         if not entry_for(DECOMPOSITIONS, op) and (definition := dispatching.definition_of(op)):

@@ -18,9 +18,8 @@ from hlopass.torch.recorder._graph import Node, Recipe, Type, Value, lowered, ne
 from hlopass.torch.recorder.lowerings import Lowering, Result, cast, key_from
 from hlopass.torch.tracing import map_tensors, numpy_dtype
 
-# A draw gets a seed in its generator's place.
-_IGNORED = ("generator", "pin_memory", "non_blocking")
-_CPU = torch.device("cpu")
+# Every traced tensor is on the CPU, and a draw gets a seed in its generator's place.
+_OVERRIDDEN = {"device": torch.device("cpu"), "generator": None, "non_blocking": False, "pin_memory": False}
 
 
 class Use(NamedTuple):
@@ -36,9 +35,7 @@ class Use(NamedTuple):
     @staticmethod
     def of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Use:
         tensors: list[TracedTensor] = []
-        kwargs = {
-            name: _CPU if name == "device" else each for name, each in kwargs.items() if name not in _IGNORED
-        }
+        kwargs = {name: _OVERRIDDEN.get(name, each) for name, each in kwargs.items()}
         key = (op, _key(args, tensors), *[(name, _key(each, tensors)) for name, each in kwargs.items()])
         return Use(op, args, kwargs, tensors, key)
 
@@ -127,6 +124,7 @@ def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
         if not any(math.prod(each.shape) for each in wanted):
             return [jnp.zeros(*each) for each in wanted]
         args, kwargs = fill(list(map(jnp.asarray, arrays)))
+        kwargs.pop("generator", None)
         key = [key_from(arrays[-1])] if lowering.draws else []
         found = lowering.function(wanted[0], *key, *args, **kwargs)
         arrays = found if isinstance(found, tuple | list) else [found]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hlopass.compat import dispatching
+from hlopass.compat import dispatching, pytorch, tensors
 from hlopass.errors import HlopassError, abridged
 from hlopass.torch.tracing import needed_value, remedy_for
 
@@ -38,6 +38,11 @@ def cannot_record(op: Any, error: Exception) -> HlopassError:
 
 
 def require_dense(tensor: Any) -> None:
+    if tensors.has_own_dispatch(tensor) and not pytorch.is_fake(tensor):
+        raise HlopassError(
+            f"a {type(tensor).__name__} computes its ops in its own way, and cannot be traced",
+            notes=["pass the plain tensors that it holds"],
+        )
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise HlopassError(
             "only dense tensors can be traced", notes=["call to_dense() or dequantize() first"]

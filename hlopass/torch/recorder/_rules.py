@@ -13,7 +13,7 @@ import torch
 
 from hlopass.compat import dispatching
 from hlopass.torch.recorder import _wholes
-from hlopass.torch.recorder._aliases import become, owning
+from hlopass.torch.recorder._aliases import arguments_of, become, owning
 from hlopass.torch.recorder._mutations import assign
 from hlopass.torch.recorder._views import whole_memory
 from hlopass.torch.tracing import needed_value, remedy_for
@@ -92,6 +92,20 @@ def _index_put(tensor: Any, indices: Sequence[Any], values: Any, accumulate: boo
     return torch.where(chosen, tensor + values if accumulate else values, tensor).to(tensor.dtype)
 
 
+def _rounding(op: Any) -> Callable[..., Any]:
+    """XLA divides by a constant through its reciprocal. That puts 61 / 61 just below 1, which rounding shows."""
+
+    def rule(tensor: Any, **options: Any) -> Any:
+        division = arguments_of("div", tensor) if tensor.is_floating_point() else None
+        keeps_fractions = op is aten._to_copy and (options.get("dtype") or tensor.dtype).is_floating_point
+        if not division or keeps_fractions or tensor.element_size() < 4:
+            return NotImplemented
+        nearest = tensor.round()
+        return op(torch.where(nearest * division[1] == division[0], nearest, tensor), **options)
+
+    return rule
+
+
 def _factors(name: str, matrix: Any) -> tuple[Any, ...]:
     """Return the LU factors that this op's gradient expects, and whether they are of the transpose."""
     is_turned = matrix.is_contiguous() and not matrix.is_complex() and dispatching.factors_the_transpose(name)
@@ -138,6 +152,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "index.Tensor": _index,
     "index_put.default": _index_put,
     "_index_put_impl_": lambda tensor, *args: aten.index_put_(tensor, *args[:3]),
+    **{f"{name}.default": _rounding(getattr(aten, name)) for name in ("ceil", "floor", "trunc", "_to_copy")},
     "_linalg_det.default": _determinant,
     "_linalg_slogdet.default": _signed_log_determinant,
     "_linalg_solve_ex.default": _solve,

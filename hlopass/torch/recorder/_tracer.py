@@ -20,8 +20,9 @@ from hlopass.torch.recorder._draws import Draws
 from hlopass.torch.recorder._emitting import build_module
 from hlopass.torch.recorder._graph import PLACE, Node, Type, Value, Verbatim, new_input
 from hlopass.torch.recorder._refusals import REWRITE, reads_memory, require_dense
-from hlopass.torch.tracing import Place, ResultTypes, Tracer, needed_value, outer_weight
+from hlopass.torch.tracing import Place, ResultTypes, Tracer, needed_value, outer_weight, remedy_for
 
+_READING = ("numpy", "tolist", "__array__", "__repr__", "__format__")
 _ASK_IF_XLA = torch.Tensor.is_xla.__get__
 
 
@@ -66,7 +67,7 @@ class Recorder(Tracer):
         return made
 
     def is_traced(self, tensor: Any) -> bool:
-        return type(tensor) is TracedTensor
+        return type(tensor) is TracedTensor or dispatching.is_transformed(tensor)
 
     def has_read(self, tensor: Any) -> bool:
         return isinstance(tensor, torch.Tensor) and tensor in self._constants
@@ -75,6 +76,7 @@ class Recorder(Tracer):
     def running(self, resolve: Callable[[Any], Any]) -> Iterator[None]:
         self._resolve = resolve
         with (
+            torch.compiler.set_stance("force_eager"),  # Whatever is compiled is recorded as it is written.
             self._draws.watching(),
             dispatching.replaying_views(),
             dispatching.without_onednn(),
@@ -89,6 +91,9 @@ class Recorder(Tracer):
         name = getattr(function, "__name__", "")
         if "torch_xla" in sys.modules and (function == _ASK_IF_XLA or _names_xla(name, args, kwargs)):
             raise NeedsTorchXla
+        if name in _READING and not self.is_traced(args[0]):
+            with torch_tracing.outside_dispatch_modes():
+                return function(*args, **kwargs)
         outer, self._dispatch.call = self._dispatch.call, name
         try:
             return function(*args, **kwargs)
@@ -113,7 +118,9 @@ class Recorder(Tracer):
             become(tensor, owning(value, dense(value.type, tensor.geometry.strides)))
 
     def refusal(self, error: Exception, call: str) -> HlopassError | None:
-        return needed_value(call or "native code", REWRITE) if reads_memory(error) else None
+        return (
+            needed_value(call or "native code", remedy_for(call) or REWRITE) if reads_memory(error) else None
+        )
 
     def module(self, outputs: Sequence[Any], source: str) -> Module:
         return build_module(self._inputs, self._draws.first, self._values(outputs), self._platform, source)

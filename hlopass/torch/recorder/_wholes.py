@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from hlopass.torch.recorder._aliases import owning
-from hlopass.torch.recorder._graph import Recipe
+from hlopass.torch.recorder._aliases import arguments_of
 
 _NO_REDUCTION, _MEAN = 0, 1
 _LIBRARY = torch.library.Library("hlopass", "FRAGMENT")
@@ -83,16 +82,8 @@ def attention_backward(
     return _attend_backward(q, k, v, weights, gradient, _scale(q, scale))
 
 
-def _arguments_of(name: str, tensor: Any) -> Any:
-    """Return the positional arguments of the op that gave a tensor its value, if the op has this name."""
-    node = tensor.alias.read().node
-    if isinstance(node.operation, Recipe) and node.operation.name == name and node.operation.arguments:
-        return node.operation.arguments(list(map(owning, node.operands)))[0]
-    return None
-
-
 def _logits_behind(log_probabilities: Any) -> Any:
-    found = _arguments_of("_log_softmax", log_probabilities)
+    found = arguments_of("_log_softmax", log_probabilities)
     return found[0] if found and found[0].ndim == 2 and found[1] in (1, -1) and found[0].numel() else None
 
 
@@ -117,7 +108,7 @@ def loss_of_log_softmax(
 
 
 def log_softmax_backward_of_loss(gradient: Any, output: Any, _dim: int, dtype: Any) -> Any:
-    logits, loss = _logits_behind(output), _arguments_of("nll_loss_backward", gradient)
+    logits, loss = _logits_behind(output), arguments_of("nll_loss_backward", gradient)
     if logits is None or loss is None or loss[1].alias.read() != output.alias.read():
         return NotImplemented
     of_loss, _, labels, weight, reduction, ignore_index, _ = loss

@@ -18,7 +18,9 @@ _OPTIMIZER = "the optimizer, or its closure, reads a value; AdamW, SGD and most 
 _READING = "item tolist numpy cpu to __float__ __int__ __index__ __format__ __repr__ __array__"
 _SELECTING = "nonzero argwhere where masked_select unique bincount repeat_interleave __getitem__"
 _REMEDIES = (
-    {"__bool__": _BRANCH} | dict.fromkeys(_READING.split(), _READ) | dict.fromkeys(_SELECTING.split(), _SHAPE)
+    {"__bool__": _BRANCH, "tensor": "join tensors with torch.stack"}
+    | dict.fromkeys(_READING.split(), _READ)
+    | dict.fromkeys(_SELECTING.split(), _SHAPE)
 )
 
 

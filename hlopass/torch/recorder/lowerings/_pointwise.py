@@ -178,11 +178,10 @@ def _divide(out: Result, left: Any, right: Any, *, rounding_mode: str | None = N
         return a // b if rounding_mode == "floor" else lax.div(a, b)
     if rounding_mode == "floor":
         return jnp.where((b == 0) | (a == 0), a / b, a // b)
-    if rounding_mode is None and jnp.issubdtype(jnp.result_type(left), jnp.inexact):
+    if rounding_mode is None:
         return a / b
     # XLA multiplies by the reciprocal of a constant, which would put 61 / 61 just below 1.
-    quotient = jnp.where(jnp.rint(a / b) * b == a, jnp.rint(a / b), a / b)
-    return jnp.trunc(quotient) if rounding_mode else quotient
+    return jnp.where(jnp.rint(a / b) * b == a, jnp.rint(a / b), jnp.trunc(a / b))
 
 
 lowers("floor_divide")(functools.partial(_divide, rounding_mode="floor"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,6 +106,13 @@ def _as_strided(
     out: Result, flat: Any, size: Sequence[int], stride: Sequence[int], offset: Any = None
 ) -> Any:
     """The recorder gives this op all of a memory, as a vector."""
+    order = sorted(range(len(size)), key=lambda dim: -stride[dim])
+    stored = [size[dim] for dim in order]
+    is_packed = all(
+        size[dim] == 1 or stride[dim] == math.prod(stored[at + 1 :]) for at, dim in enumerate(order)
+    )
+    if is_packed and math.prod(size) == flat.size:
+        return flat.reshape(stored).transpose(np.argsort(order))
     steps = (lax.broadcasted_iota(np.int64, tuple(size), dim) * step for dim, step in enumerate(stride))
     return flat[sum(steps, offset or 0)]
 
