@@ -38,6 +38,7 @@ register_pipeline(
         *_SPLICE,
         # The passes below look at one function.
         "inline",
+        "unroll-layers",
         # It goes before recomputing, which would give it a second forward pass to find.
         "raise-attention{lower=false}",
         "lower-attention",
@@ -45,6 +46,10 @@ register_pipeline(
         "roll-layers{stack-arguments recompute=false if-it-pays}",
         # These two take time for each op, and the rolled module has far fewer.
         "simplify",
+        # After simplify, which would merge the copies again.
+        "sink-broadcasts",
+        # Its loop holds both passes, and so would hide the layers from the passes above.
+        "chunk-loss{if-it-pays}",
         "shard-activations",
         *_FINISH,
     ],

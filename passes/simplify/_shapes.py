@@ -28,6 +28,7 @@ from hlopass.rewrite import pattern, rule
 from hlopass.sharding import has_sharding
 
 _PIECES_PER_SOURCE = 4
+_BOUNDS = ("start_indices", "limit_indices", "strides")
 _REARRANGING = "reshape transpose broadcast_in_dim"
 _ELEMENTWISE = " ".join(sorted(ops_with(Trait.ELEMENTWISE)))
 
@@ -149,6 +150,21 @@ def _drop_empty_pieces(op: Op) -> Value | None:
 
 
 @pattern("stablehlo.concatenate")
+def _rejoin_slices(op: Op) -> Any:
+    """Consecutive slices of one value are one slice of it."""
+    cuts, dim = [plain(each, "slice") for each in op.operands], op.attributes["dimension"]
+    if None in cuts or len({each.operands[0] for each in cuts if each}) > 1 or not is_simple(op):
+        return None
+    bounds = np.array([[each.attributes[name] for name in _BOUNDS] for each in cuts if each])
+    starts, limits, strides = bounds.swapaxes(0, 1)
+    is_aligned = (np.delete(bounds, dim, 2) == np.delete(bounds[0], dim, 1)).all()
+    if not is_aligned or (strides != 1).any() or (starts[1:, dim] != limits[:-1, dim]).any():
+        return None
+    [source] = {each.operands[0] for each in cuts if each}
+    return stablehlo.slice(source, starts[0].tolist(), limits[-1].tolist(), strides[0].tolist())
+
+
+@pattern("stablehlo.concatenate")
 def _gather_pieces(op: Op) -> Value | None:
     """Pick many elements of a few vectors at once, as clipping does with the norms of rolled layers."""
     if len(op.result.shape) != 1 or op.result.shape[0] != len(op.operands) or not is_simple(op):
@@ -189,6 +205,7 @@ SHAPE_RULES = [
     _drop_idle_op,
     _join_slices,
     _drop_empty_pieces,
+    _rejoin_slices,
     _gather_pieces,
     _drop_idle_padding,
     _unpack_tuple,

@@ -50,7 +50,7 @@ def has_a_card():
 
 
 def race(corpus, scratch):
-    """Without a card, this is a rehearsal at tiny sizes on the CPU, which shows only that the losses agree."""
+    """Without a card, this is a tiny rehearsal on the CPU, which shows only that the losses agree."""
     flags = [] if has_a_card() else ["--tiny"]
     if not flags:
         del os.environ["JAX_PLATFORMS"]

@@ -93,7 +93,7 @@ def _exported(workloads, work, scratch):
 
 
 def _by_way_of_gpus(module, target, memory):
-    """Take the instructions that XLA makes for as many GPUs, and price them at the TPU's rates on its torus."""
+    """Price the instructions that XLA makes for as many GPUs at the TPU's rates, and on its torus."""
     import hlopass
     from hlopass.compiling import Program, job_for
     from hlopass.estimating._estimate import ledger_for
