@@ -100,15 +100,13 @@ def _pass_rows_on(module: Module) -> None:
         part, first = (op.result, op.operands[1:2]) if is_read else (op.operands[1], op.operands[2:3])
         if part.shape != (1, *stack.shape[1:]) or (index := constants.element(first[0])) is None:
             continue
-        row, known = min(max(int(index), 0), stack.shape[0] - 1), rows.get(stack, {})
+        row, known = min(max(int(index), 0), stack.shape[0] - 1), rows.setdefault(stack, {})
         with op.building():
             if is_read:
-                zeros, ones = [0] * len(part.shape[1:]), [1] * len(part.shape)
-                op.replace_with(
-                    known[row]
-                    if row in known
-                    else stablehlo.slice(stack, [row, *zeros], [row + 1, *part.shape[1:]], ones)
-                )
+                if row not in known:
+                    starts, limits = [row, *[0] * len(part.shape[1:])], [row + 1, *part.shape[1:]]
+                    known[row] = module.value(stablehlo.slice(stack, starts, limits, [1] * len(starts)))
+                op.replace_with(known[row])
                 continue
             rows[op.result] = known = {**known, row: part}
             if len(known) == stack.shape[0]:

@@ -166,7 +166,11 @@ def lower_without_callbacks(traced: Any, platform: str) -> Any:
         if "the platform for the specified backend" in str(error):
             return None
         raise
-    return None if lowered._lowering.compile_args.get("host_callbacks") else lowered
+    return None if has_callbacks(lowered) else lowered
+
+
+def has_callbacks(lowered: Any) -> bool:
+    return bool(lowered._lowering.compile_args.get("host_callbacks"))
 
 
 @contextmanager

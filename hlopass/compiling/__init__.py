@@ -29,4 +29,5 @@ from hlopass.compiling._report import Report as Report
 from hlopass.compiling._report import format_bytes as format_bytes
 from hlopass.compiling._report import from_json as from_json
 from hlopass.compiling._report import to_json as to_json
+from hlopass.compiling._settings import advised_options as advised_options
 from hlopass.compiling._worker import in_worker as in_worker

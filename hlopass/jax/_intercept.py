@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hlopass.compat.mlir import native_bytecode
@@ -15,6 +16,7 @@ from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, Module
 from hlopass.jax._blocks import Block
 from hlopass.kernels import Binding, static_key
+from hlopass.passes.roll_layers import RollLayers
 from hlopass.pipeline import Pass, PipelineSpec, Showing, build_pipeline
 from hlopass.running import run
 from hlopass.support import StrPath
@@ -50,7 +52,7 @@ def intercept(
         """The passes are looked up at the first entry, since a decorator may precede their definitions."""
         from hlopass.compat.compile_hook import HOOK
 
-        passes = build_pipeline(pipeline, None)
+        passes = list(map(_without_stacking, build_pipeline(pipeline, None)))
         named = ((name, _binding_key(each)) for name, each in bindings.items())
         if (key := (*map(_pass_key, passes), *named, explain, showing, memory)) not in _TOKENS:
             _TOKENS[key] = HOOK.register(_Rewriter(passes, bindings, explain, showing, memory))
@@ -72,6 +74,16 @@ def _activated(token: int) -> Iterator[None]:
         )
     with HOOK.activate(token):
         yield
+
+
+def _without_stacking(instance: Pass) -> Pass:
+    """`optimize` stacks arguments where it may.
+
+    JAX has already decided what it passes, so here it may not.
+    """
+    if isinstance(instance, RollLayers) and instance.if_it_pays:
+        return replace(instance, stack_arguments=False)
+    return instance
 
 
 def _pass_key(instance: Pass) -> Hashable:
@@ -147,6 +159,6 @@ def _require_same_signature(before: Module, after: Module) -> None:
             [
                 f"it was {abridged(str(before.main.type))}",
                 f"it is {abridged(str(after.main.type))}",
-                *["optimize{roll-layers.stack-arguments=false} keeps the arguments as they are"] * is_stacked,
+                *["hlopass.jax.jit takes passes that stack arguments"] * is_stacked,
             ],
         )

@@ -16,9 +16,13 @@ def original_numbers(buffers: Sequence[Buffer]) -> list[tuple[int, ...]]:
 
     Those that were not stacked kept their order among themselves.
     """
-    layered = {index for buffer in buffers for index in buffer.stacked_from or ()}
+    return numbers_before_stacking([buffer.stacked_from for buffer in buffers])
+
+
+def numbers_before_stacking(stacked_from: Sequence[tuple[int, ...] | None]) -> list[tuple[int, ...]]:
+    layered = {index for each in stacked_from for index in each or ()}
     plain = (index for index in itertools.count() if index not in layered)
-    return [buffer.stacked_from or (next(plain),) for buffer in buffers]
+    return [each or (next(plain),) for each in stacked_from]
 
 
 def unstacked(buffers: Sequence[Buffer]) -> list[Buffer]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlopass.analysis import Trait, ops_with
-from hlopass.ir import Op, Value, has_dtype
+from hlopass.ir import Op, Value, has_dtype, with_shape
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._run import Column, Run
 from hlopass.passes.roll_layers._stacks import Stacks, stack_type, stacked_sharding
@@ -20,6 +20,7 @@ _DIMENSION_LISTS = {
     "stablehlo.reduce": "dimensions",
     "stablehlo.transpose": "permutation",
 }
+_TAKING_SCALARS = ("stablehlo.clamp", "stablehlo.select")
 _BATCHABLE = {*ops_with(Trait.ELEMENTWISE | Trait.REARRANGING), "stablehlo.reduce", "sdy.sharding_constraint"}
 
 
@@ -34,11 +35,7 @@ def is_batchable(graph: LayerGraph, column: Column) -> bool:
         return False
     if op.name == "stablehlo.reduce":  # All layers have to start from the same value.
         return len({tuple(graph.inputs[node][1:]) for node in column}) == 1
-    is_uniform = (
-        op.name not in ("stablehlo.clamp", "stablehlo.select")
-        or len({each.shape for each in op.operands}) == 1
-    )
-    return is_uniform and all(map(stacked_sharding, shardings_of(op)))
+    return all(map(stacked_sharding, shardings_of(op)))
 
 
 def can_batch(run: Run) -> bool:
@@ -62,6 +59,9 @@ def batch(run: Run, stacks: Stacks) -> None:
     for column in sorted(run.columns):
         op, inputs = graph.ops[column[0]], list(run.inputs_of(column))
         operands = list(map(stacked, inputs[:1] if op.name == "stablehlo.reduce" else inputs))
+        if op.name in _TAKING_SCALARS:
+            shape = (run.length, *op.result.shape)
+            operands = [each if each.shape == shape else _spread(each, shape, end) for each in operands]
         [results] = run.results_of(column)
         known[results] = _batched(op, operands, run.length, end)
         stacks.plumbing.add(known[results])
@@ -93,3 +93,9 @@ def _repeated(value: Value, count: int, before: Op) -> Value:
     return before.insert_before(
         "stablehlo.broadcast_in_dim", [value], [stack_type(value.type, count)], dims
     ).result
+
+
+def _spread(scalars: Value, shape: Sequence[int], before: Op) -> Value:
+    """Give each layer's scalar to all of that layer's elements."""
+    type, dims = with_shape(scalars.type, shape), {"broadcast_dimensions": [0]}
+    return before.insert_before("stablehlo.broadcast_in_dim", [scalars], [type], dims).result

@@ -10,11 +10,15 @@ from hlopass.passes.roll_layers._batching import is_batchable
 from hlopass.passes.roll_layers._graph import LayerGraph
 from hlopass.passes.roll_layers._run import Column, Run
 
-_HEAVY = {*ops_with(Trait.COSTLY | Trait.SUMMARIZING), "func.call", "stablehlo.while"}
+_COSTLY = {*ops_with(Trait.COSTLY), "func.call", "stablehlo.while"}
+
+
+def is_costly(graph: LayerGraph, column: Column) -> bool:
+    return graph.ops[column[0]].name in _COSTLY
 
 
 def is_heavy(graph: LayerGraph, column: Column) -> bool:
-    return graph.ops[column[0]].name in _HEAVY
+    return is_costly(graph, column) or graph.ops[column[0]].name in ops_with(Trait.SUMMARIZING)
 
 
 def grow(run: Run, *, is_chain: bool) -> None:

@@ -14,7 +14,8 @@ class RollLayers(Pass):
     program; with `stack-arguments`, it takes and returns them stacked instead, and an `Executable` accepts
     either form. With `recompute`, a backward loop computes each layer's activations again, as
     `rematerialize` has it, in place of reading stacks of them. An optimizer's update becomes ops on the
-    stacks. With `if-it-pays`, the layers stay as they are for a GPU that has memory to spare.
+    stacks. With `if-it-pays`, the layers stay as they are for a GPU that has memory to spare, and where
+    stacking would copy the arguments.
 
     Before:  %1 = dot %0, %w0;  %2 = tanh %1;  %3 = dot %2, %w1;  %4 = tanh %3;  ...
     After:   %w = concatenate %w0, %w1, ...
@@ -33,4 +34,9 @@ class RollLayers(Pass):
             context.remark(module.op, "rolled nothing, because a loop would be slower on this target")
             return False
         is_changed = self.recompute and rematerialize(context, fewest=self.min_layers)
-        return roll_layers(context, self.min_layers, stack_arguments=self.stack_arguments) or is_changed
+        return (
+            roll_layers(
+                context, self.min_layers, stack_arguments=self.stack_arguments, is_thrifty=self.if_it_pays
+            )
+            or is_changed
+        )

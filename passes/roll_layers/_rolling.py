@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from hlopass.analysis import HostValues, PartialSums
 from hlopass.passes.roll_layers._batching import batch, can_batch
-from hlopass.passes.roll_layers._graph import LayerGraph
-from hlopass.passes.roll_layers._growing import grow, is_heavy, reader_columns
+from hlopass.passes.roll_layers._graph import NO_OP, LayerGraph
+from hlopass.passes.roll_layers._growing import grow, is_costly, is_heavy, reader_columns
 from hlopass.passes.roll_layers._kinds import Kinds
 from hlopass.passes.roll_layers._looping import Loop
 from hlopass.passes.roll_layers._matching import match_layers
@@ -19,14 +20,24 @@ from hlopass.pipeline import Context
 from hlopass.rewrite import erase_dead_ops, restore_order
 
 
-def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool:
+class _Terms(NamedTuple):
+    fewest: int
+    needs_costly_ops: bool
+    may_copy_arguments: bool
+
+
+def roll_layers(context: Context, fewest: int, *, stack_arguments: bool, is_thrifty: bool = False) -> bool:
+    """A thrifty roll makes no loop of cheap ops, and no stack that would be a copy of the arguments."""
     module, is_changed = context.module, False
     kinds, on_host = Kinds(module), HostValues.of(module).possible()
     partial_sums = PartialSums.of(module).values
     for function in filter(lambda function: function.has_body, module.functions):
         stacks = Stacks()
+        stacks.adopt(function)
+        may_copy = not is_thrifty or (stack_arguments and function == module.main)
+        terms = _Terms(fewest, is_thrifty, may_copy)
         while _roll_all(
-            LayerGraph(function, kinds, on_host, stacks.plumbing, partial_sums), stacks, fewest, context
+            LayerGraph(function, kinds, on_host, stacks.plumbing, partial_sums), stacks, terms, context
         ):
             restore_order(function.body)
             erase_dead_ops(module)
@@ -39,10 +50,10 @@ def roll_layers(context: Context, fewest: int, *, stack_arguments: bool) -> bool
     return is_changed
 
 
-def _roll_all(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) -> bool:
+def _roll_all(graph: LayerGraph, stacks: Stacks, terms: _Terms, context: Context) -> bool:
     """The new ops go at the function's end, where all their inputs exist."""
     function, is_changed = graph.function, False
-    for run, is_chain in _candidates(graph, stacks, fewest):
+    for run, is_chain in _candidates(graph, stacks, terms.fewest):
         grow(run, is_chain=is_chain)
         if graph.is_outdated_for(run.dependents):
             if is_chain:  # The next reading comes before any lesser match of the same layers.
@@ -50,6 +61,8 @@ def _roll_all(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) 
             continue
         if any(map(run.splits_partial_sums, run.columns)):
             context.remark(function, "left these layers, because they pass on unreduced values")
+        elif not terms.may_copy_arguments and _stacks_arguments(run):
+            context.remark(function, "left these layers, because stacking their arguments would copy them")
         elif (
             not is_chain
             and (len(run.columns) > 2 or any(is_heavy(graph, each) for each in run.columns))
@@ -58,6 +71,8 @@ def _roll_all(graph: LayerGraph, stacks: Stacks, fewest: int, context: Context) 
             context.remark(function, f"applied {len(run.columns)} ops to stacks of {run.length} layers")
             batch(run, stacks)
             is_changed = True
+        elif terms.needs_costly_ops and not any(is_costly(graph, each) for each in run.columns):
+            continue
         elif (loop := Loop(run, stacks)).is_possible and _pays(run, loop, is_chain=is_chain):
             context.remark(
                 function, f"rolled {run.length} layers of {len(run.columns)} ops in @{function.symbol}"
@@ -84,6 +99,11 @@ def _candidates(graph: LayerGraph, stacks: Stacks, fewest: int) -> Iterator[tupl
                 and (run := Run(graph, [column])).first_fault(column) is None
             ):
                 yield run, False
+
+
+def _stacks_arguments(run: Run) -> bool:
+    columns = (values for values in run.inputs() if run.is_from_outside(values) and len(set(values)) > 1)
+    return any(run.graph.producers[values[-1]] == NO_OP for values in columns)
 
 
 def _pays(run: Run, loop: Loop, *, is_chain: bool) -> bool:

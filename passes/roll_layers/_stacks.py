@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlopass.dialects import ir, stablehlo
-from hlopass.ir import Op, Value, with_shape
-from hlopass.sharding import Dim, Sharding, Style, constrain, sharding_of
+from hlopass.ir import Function, Op, Value, is_static, with_shape
+from hlopass.sharding import Dim, Sharding, Style, constrain, has_sharding, sharding_of
 
 
 class Span(NamedTuple):
@@ -52,6 +52,18 @@ class Stacks:
         self.taken_out: set[Value] = set()
         self.plumbing: set[Value] = set()
         """The values that were made here, which must stay as they are."""
+
+    def adopt(self, function: Function) -> None:
+        """Note the arguments that are stacks already, and whose rows the function takes out one by one."""
+        for stack in function.body.arguments:
+            rows = [op for op in stack.users if op.name == "stablehlo.slice" and is_static(stack.type)]
+            for op in rows if len(rows) > 1 else ():
+                reshapes = [each for each in op.result.users if each.name == "stablehlo.reshape"]
+                is_row = stack.shape and op.result.shape == (1, *stack.shape[1:]) and not has_sharding(op)
+                for layer in (each.result for each in reshapes if is_row and not has_sharding(each)):
+                    if layer.shape == stack.shape[1:]:
+                        self.plumbing.update((op.result, layer))
+                        self._note(layer, stack, op.attributes["start_indices"][0])
 
     def take_out(self, stack: Value, index: int, before: Op) -> Value:
         part = _cut(Span(stack, index, index + 1), before)

@@ -28,7 +28,6 @@ from hlopass.rewrite import pattern, rule
 from hlopass.sharding import has_sharding
 
 _PIECES_PER_SOURCE = 4
-_BOUNDS = ("start_indices", "limit_indices", "strides")
 _REARRANGING = "reshape transpose broadcast_in_dim"
 _ELEMENTWISE = " ".join(sorted(ops_with(Trait.ELEMENTWISE)))
 
@@ -152,16 +151,33 @@ def _drop_empty_pieces(op: Op) -> Value | None:
 @pattern("stablehlo.concatenate")
 def _rejoin_slices(op: Op) -> Any:
     """Consecutive slices of one value are one slice of it."""
-    cuts, dim = [plain(each, "slice") for each in op.operands], op.attributes["dimension"]
-    if None in cuts or len({each.operands[0] for each in cuts if each}) > 1 or not is_simple(op):
+    dim, runs = op.attributes["dimension"], list[list[Value]]()
+    for piece in op.operands if is_simple(op) else ():
+        if runs and _continues(runs[-1][-1], piece, dim):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    if len(runs) in (0, len(op.operands)):
         return None
-    bounds = np.array([[each.attributes[name] for name in _BOUNDS] for each in cuts if each])
-    starts, limits, strides = bounds.swapaxes(0, 1)
-    is_aligned = (np.delete(bounds, dim, 2) == np.delete(bounds[0], dim, 1)).all()
-    if not is_aligned or (strides != 1).any() or (starts[1:, dim] != limits[:-1, dim]).any():
-        return None
-    [source] = {each.operands[0] for each in cuts if each}
-    return stablehlo.slice(source, starts[0].tolist(), limits[-1].tolist(), strides[0].tolist())
+
+    def joined(run: list[Value]) -> Any:
+        first, last = plain(run[0], "slice"), plain(run[-1], "slice")
+        if not first or not last or first == last:
+            return run[0]
+        starts, limits = first.attributes["start_indices"], last.attributes["limit_indices"]
+        return stablehlo.slice(first.operands[0], starts, limits, [1] * len(starts))
+
+    return _redone(op, list(map(joined, runs)), op)
+
+
+def _continues(before: Value, after: Value, dim: int) -> bool:
+    first, second = plain(before, "slice"), plain(after, "slice")
+    if not first or not second or first.operands != second.operands or first == second:
+        return False
+    expected = list(first.attributes["start_indices"])
+    expected[dim] = first.attributes["limit_indices"][dim]
+    is_dense = {*first.attributes["strides"], *second.attributes["strides"]} == {1}
+    return is_dense and list(second.attributes["start_indices"]) == expected
 
 
 @pattern("stablehlo.concatenate")

@@ -1,0 +1,103 @@
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hlopass
+from hlopass.jax import _rows
+
+LAYERS = 5
+
+
+def weights(sharding=None):
+    random = np.random.default_rng(0)
+    layers = [
+        {name: random.normal(size=(8, 8)).astype("f4") / 4 for name in ("up", "down")} for _ in range(LAYERS)
+    ]
+    return jax.device_put({"layers": layers, "head": np.ones(8, "f4")}, sharding)
+
+
+def loss(params, x):
+    for layer in params["layers"]:
+        x = x + jnp.tanh(x @ layer["up"]) @ layer["down"]
+    return jnp.square(x @ params["head"]).mean()
+
+
+def step(params, momentum, key, x, *, rate):
+    key, draw = jax.random.split(key)
+    value, gradients = jax.value_and_grad(loss)(params, x + jax.random.normal(draw, x.shape))
+    momentum = jax.tree.map(lambda m, g: 0.9 * m + g, momentum, gradients)
+    return jax.tree.map(lambda p, m: p - rate * m, params, momentum), momentum, key, {"loss": value}
+
+
+def train(jitted, sharding, steps=3):
+    state = weights(sharding), jax.tree.map(jnp.zeros_like, weights(sharding)), jax.random.key(1)
+    x = jax.device_put(np.ones((16, 8), "f4"), sharding)
+    for _ in range(steps):
+        *state, metrics = jitted(*state, x=x, rate=1e-3)
+    return state[:2], metrics
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_loop_agrees_with_jax_and_stacks_only_once(is_sharded, monkeypatch, capsys):
+    mesh = jax.sharding.Mesh(np.array(jax.devices())[[3, 1, 0, 2]], ("data",))
+    sharding = jax.NamedSharding(mesh, jax.P("data")) if is_sharded else None
+    options = {"donate_argnums": (0, 1), "static_argnames": "rate"}
+    expected, stacked, stack = train(jax.jit(step, **options), sharding), [], jnp.stack
+    monkeypatch.setattr(_rows.jnp, "stack", lambda layers: stacked.append(layers) or stack(layers))
+    found = train(hlopass.jax.jit(step, verbose=True, **options), sharding)
+    assert len(stacked) == 4 and all(each.is_deleted() for layers in stacked for each in layers)
+    assert capsys.readouterr().err.count("remark: recomputed") == 1
+    assert not any("array" in each.__dict__ for each in jax.tree.leaves(found[0][0]["layers"]))
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected))):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+        assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
+
+
+def test_a_row_serves_wherever_an_array_does():
+    jitted = hlopass.jax.jit(step, static_argnames="rate")
+    params, x = train(jitted, None, 1)[0][0], np.ones((2, 8), "f4")
+    plain = jax.tree.map(np.asarray, train(jitted, None, 1)[0][0])
+    row, same = params["layers"][2]["up"], plain["layers"][2]["up"]
+    assert isinstance(row, _rows.Row) and isinstance(row, jax.Array)
+    assert float(jax.jit(lambda x: loss(params, x))(x)) == pytest.approx(float(loss(plain, x)), rel=1e-5)
+    assert float(jax.jit(loss)(params, x)) == pytest.approx(float(loss(plain, x)), rel=1e-5)
+    np.testing.assert_allclose(jax.grad(loss)(params, x)["head"], jax.grad(loss)(plain, x)["head"], rtol=1e-4)
+    for use in (
+        lambda a: 1 - a * a,
+        lambda a: a.T[1:, 0],
+        lambda a: a.sum(0),
+        jnp.exp,
+        jax.device_get,
+        jax.device_put,
+        copy.deepcopy,
+    ):
+        np.testing.assert_allclose(use(row), use(same), rtol=1e-5, atol=1e-6)
+
+
+def test_an_edited_layer_and_another_static_are_seen():
+    ours, theirs = hlopass.jax.jit(static_argnames="rate")(step), jax.jit(step, static_argnames="rate")
+    (params, momentum), _ = train(ours, None, 1)
+    params["layers"].reverse()
+    params["layers"][1]["up"] = params["layers"][1]["up"].at[0].set(1)
+    given = params, momentum, jax.random.key(0), jnp.ones((16, 8))
+    for found, wanted in zip(*(jax.tree.leaves(each(*given, rate=0.5)[0]) for each in (ours, theirs))):
+        np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-4)
+
+
+def test_plain_optimize_under_intercept_keeps_the_signature():
+    with hlopass.jax.intercept("optimize"):
+        _, found = train(jax.jit(step, static_argnames="rate", donate_argnums=(0, 1)), None)
+    np.testing.assert_allclose(
+        found["loss"], train(jax.jit(step, static_argnames="rate"), None)[1]["loss"], rtol=1e-4
+    )
+
+
+def test_a_large_constant_is_baked_in_and_a_callback_is_refused():
+    table = jnp.arange(1 << 18, dtype="f4")
+    assert hlopass.jax.jit(lambda x: (table * x)[5])(2.0) == 10
+    with pytest.raises(hlopass.HlopassError, match="calls back into Python"):
+        hlopass.jax.jit(lambda x: jax.debug.print("{}", x) or x)(1.0)
