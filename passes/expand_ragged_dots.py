@@ -39,7 +39,7 @@ def _dimensions(op: Op) -> chlo.RaggedDotDimensionNumbers:
 
 
 def _expanded(op: Op) -> ir.Value:
-    """The masked copies are stacked in a new first dimension, which is summed over if the right has groups."""
+    """The masked copies are stacked in a new first dimension, which is summed if the right has groups."""
     (left, right, sizes), dims = op.operands, _dimensions(op)
     shape, [ragged] = (*sizes.shape, *left.shape), dims.lhs_ragged_dimensions
     copies = stablehlo.broadcast_in_dim(with_shape(left.type, shape), left, [1, 2])

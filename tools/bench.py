@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import calls, compiling, corpus, models, passes, scaling
+from benchmarks import calls, compiling, corpus, models, passes, pytorch, scaling
 
 SECTIONS = {
     "optimize": models.optimize,
@@ -29,6 +29,9 @@ SECTIONS = {
     "dispatch": calls.dispatch,
     "intercept": calls.intercept,
     "call_jax": calls.call_jax,
+    "tracers": pytorch.tracers,
+    "torch-calls": pytorch.calls,
+    "torch-host": pytorch.host_memory,
     "pairs": corpus.pairs,
     "collectives": corpus.collectives,
 }

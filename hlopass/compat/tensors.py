@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.nn.modules import module
 from torch.optim import optimizer
 
+_VERSION = operator.attrgetter("_version")
 as_plain = torch._C.DisableTorchFunction
 """Within it, neither a subclass nor a mode sees the calls into PyTorch."""
 call_plainly = torch._C._disabled_torch_function_impl
 """It does the same for one call, in native code, and so leaves no gap for a signal handler."""
+
+
+def in_mode_of(tensor: Any) -> Any:
+    """Return the context in which a tensor may be changed. It is `inference_mode`, at a tenth of the cost."""
+    return torch._C._InferenceMode(tensor.is_inference())
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -59,14 +66,25 @@ def refuse_reads(tensor: Any, message: str) -> None:
         refuse(storage_id(tensor), message)
 
 
+def versions_of(tensors: Iterable[Any]) -> list[int]:
+    """Return numbers that grow with each change in place. A tensor of inference mode has none."""
+    return [0 if each.is_inference() else each._version for each in tensors]
+
+
+def version_reader(tensors: Iterable[Any]) -> Callable[[], list[int]]:
+    """Return a function that gives those numbers without running Python for each."""
+    counted = [each for each in tensors if not each.is_inference()]
+    return lambda: list(map(_VERSION, counted))
+
+
 def gradient_hooks(tensor: Any) -> tuple[dict[int, Any], dict[int, Any]]:
     """Return the hooks that run before a gradient is accumulated, and those that run after, by their ids."""
     return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
 
 
-def hook_ids(tensors: Iterable[Any], optimizers: Iterable[Any]) -> Hashable:
-    """Return the ids of the hooks on these, and of those that hold for all modules or all optimizers."""
-    tables = [
+def hook_tables(tensors: Iterable[Any], optimizers: Iterable[Any]) -> list[dict[int, Any]]:
+    """Return the tables of hooks on these, and of those that hold for all modules or all optimizers."""
+    return [
         module._global_forward_pre_hooks,
         module._global_forward_hooks,
         module._global_backward_pre_hooks,
@@ -80,4 +98,3 @@ def hook_ids(tensors: Iterable[Any], optimizers: Iterable[Any]) -> Hashable:
         ),
         *(table for each in tensors for table in gradient_hooks(each)),
     ]
-    return tuple([key for table in tables for key in table])

@@ -54,7 +54,7 @@ def from_torch(tensor: Any) -> Array:
     import torch
 
     tensor = getattr(tensor, "global_tensor", tensor).detach().cpu().resolve_conj().resolve_neg()
-    raw: Array = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
+    raw: Array = tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
     return raw.view(dtype_named(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
 
 

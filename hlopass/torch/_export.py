@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -47,7 +49,7 @@ def export(
     arguments and weights by name or number. `mesh` is a dict of axis sizes, and by default torch_xla's global
     mesh. `shardings` maps globs over the names of arguments and weights to their axes.
     """
-    members, arguments = state_of(function, state), named_arguments(function, args, kwargs or {})
+    members, arguments = state_of(function, state), naming_arguments(function)(args, kwargs or {})
     with turn():
         donated = arguments.select(donate, also=[each.name for each in members.entries()])
         call = Call(function, arguments, members, state is not None, donated, freezes_weights=freeze_weights)
@@ -60,10 +62,14 @@ def state_of(function: Callable[..., Any], state: Any, *, has_gradients: bool = 
     )
 
 
-def named_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NamedArguments:
-    return NamedArguments(
-        function.forward if isinstance(function, torch.nn.Module) else function, args, kwargs
-    )
+def naming_arguments(function: Any) -> Callable[[Sequence[Any], Mapping[str, Any]], NamedArguments]:
+    """Return what names the arguments of a call. It reads the signature only once, since that is slow."""
+
+    def alike() -> None: ...
+
+    own = function.forward if isinstance(function, torch.nn.Module) else function
+    vars(alike)["__signature__"] = inspect.signature(own)
+    return functools.partial(NamedArguments, alike)
 
 
 def export_call(call: Call, mesh: Any, globs: Mapping[str, Spec], platform: str) -> Traced:

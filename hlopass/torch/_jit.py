@@ -7,7 +7,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hlopass.compat import tensors, torch_tracing
 from hlopass.compiling import compiler_versions
@@ -16,16 +18,21 @@ from hlopass.executables import compile
 from hlopass.kernels import static_key
 from hlopass.pipeline import PipelineSpec, Showing
 from hlopass.running import run
-from hlopass.runtime import Executable
+from hlopass.runtime import Executable, from_torch
 from hlopass.support import StrPath
 from hlopass.targets import Target
-from hlopass.torch._export import export_call, named_arguments, state_of, torch_xla_holds_the_tpu
+from hlopass.torch._agreement import LOG
+from hlopass.torch._binding import Binding, description, no_values
+from hlopass.torch._export import export_call, naming_arguments, state_of, torch_xla_holds_the_tpu
 from hlopass.torch._globs import Spec
-from hlopass.torch._step import LOG, CompiledStep
+from hlopass.torch._step import CompiledStep
 from hlopass.torch.state import (
     LEARNING_RATE,
     Entry,
     Guards,
+    Hyperparameter,
+    Memo,
+    born_on_the_devices,
     bring_home,
     hyperparameters,
     initial_states,
@@ -51,9 +58,9 @@ def jit(
 ) -> Jitted:
     """Return `function`, compiled through `export`, `run` and `compile`, whose arguments these are.
 
-    It takes and returns what `function` does, with tensors on the CPU. The state stays on the devices between
-    calls. `verbose` prints the passes' remarks, and the folder `dump_to` gets each module before and after
-    them.
+    It takes and returns what `function` does, and does not wait for the devices. The state stays there
+    between calls, and a result until it is read. `verbose` prints the passes' remarks, and the folder
+    `dump_to` gets each module before and after them.
     """
     return Jitted(function, state, mesh, shardings or {}, pipeline, target, cache, Showing(verbose, dump_to))
 
@@ -62,6 +69,16 @@ class _Variant(NamedTuple):
     guards: Guards
     step: CompiledStep
     changes_what_it_reads: bool = False
+
+
+class _Ready(NamedTuple):
+    """A variant that is bound to the state. It serves for as long as its two checks pass."""
+
+    guards: Guards
+    binding: Binding
+    is_unchanged: Callable[[], bool]
+    numbers: dict[int, str]
+    """The names of the hyperparameters that are inputs, by the numbers of those."""
 
 
 class Jitted:
@@ -86,53 +103,82 @@ class Jitted:
         """For each key, these are the steps that were traced with different attributes, latest first."""
         self._first_values: dict[str, float] = {}
         self._varying: set[str] = set()
+        self._name_arguments = naming_arguments(function)
+        self._ready = Memo[_Ready]()
+        self._unread = WeakIdKeyDictionary()
+        """The results that are still in use, for `sync` to find."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call(args, kwargs)
         with turn():
-            entries = self._state.entries()
-            variant = self._variant_for(call, entries)
-            if any(not optimizer.state.get(weight) for optimizer, weight in variant.step.outcome.new_state):
-                entries = self._start_optimizers(call, variant)
-            step = variant.step
-            given = [leaf.value for tree in call.trees.values() for leaf in tree.tensors]
-            kept = {each.name: each.tensor for each in entries}
-            numbers = {each.name: each for each in hyperparameters(self._state)}
-            others = [
-                kept[name] if name in kept else torch.tensor(float(numbers[name].value), dtype=torch.float32)
-                for name in step.names[len(given) :]
-            ]
-            objects = [each for tree in call.trees.values() for _, each in tree.objects]
-            seed = int(torch.randint(2**62, ())) if step.takes_a_seed else 0
-
-            def commit() -> Any:
-                variant.guards.repeat_writes()
-                return step([*given, *others], objects, seed)
-
-            return uninterrupted(commit)
+            numbers = self._hyperparameters()
+            key = self._key(call, numbers)
+            if (ready := self._ready.get(key)) and (
+                done := uninterrupted(lambda: self._run(ready, call, numbers))
+            ):
+                return done[0]
+            if ready or len(self._ready) >= _MOST_VARIANTS:
+                self._ready.clear()  # The others may keep tensors alive that have left the state.
+            ready = self._ready[key] = self._prepare(call, key)
+            return uninterrupted(lambda: self._run(ready, call, numbers, is_new=True))[0]
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:
         """Return the executable for such arguments, without running it. Meta tensors will do."""
+        call = self._call(args, kwargs)
         with turn():
-            return self._variant_for(self._call(args, kwargs), self._state.entries()).step.executable
+            key = self._key(call, self._hyperparameters())
+            return self._variant_for(call, (key, self._state_key(self._state.entries()))).step.executable
 
     def sync(self) -> None:
-        """Bring the state back to the host now. In a job of several processes, all must call it."""
+        """Bring the state and the unread results back. In a job of several processes, all must call it."""
         with turn():
-            bring_home([each.tensor for each in self._state.entries()])
+            bring_home([*(each.tensor for each in self._state.entries()), *self._unread])
+
+    def _run(
+        self, ready: _Ready, call: Call, numbers: Mapping[str, Hyperparameter], *, is_new: bool = False
+    ) -> list[Any]:
+        """Return a list of what the function returns, which is empty if `ready` is out of date."""
+        if not (is_new or ready.is_unchanged()) or (stale := ready.binding.stale_positions()) is None:
+            return []
+        ready.guards.repeat_writes()
+        given = {number: np.float32(float(numbers[name].value)) for number, name in ready.numbers.items()}
+        returned = ready.binding(stale, dict(enumerate(call.given)) | given, call.objects)
+        self._unread.update((leaf.value, None) for leaf in call.tree_of(returned, "result").tensors)
+        return [returned]
+
+    def _prepare(self, call: Call, key: Hashable) -> _Ready:
+        entries = self._state.entries()
+        variant = self._variant_for(call, (key, self._state_key(entries)))
+        if any(not optimizer.state.get(weight) for optimizer, weight in variant.step.outcome.new_state):
+            uninterrupted(lambda: self._start_optimizers(variant.step))
+            entries = self._state.entries()
+            self._variants[key, self._state_key(entries)].appendleft(variant)
+        kept, count = {each.name: each.tensor for each in entries}, len(call.given)
+        names = dict(enumerate(variant.step.names[count:], count))
+        state = {number: kept[name] for number, name in names.items() if name in kept}
+        hooks = tensors.hook_tables(state.values(), self._state.optimizers)
+        return _Ready(
+            variant.guards,
+            uninterrupted(lambda: Binding(variant.step, state)),
+            variant.guards.quick_check([*self._state.containers(), *hooks]),
+            {number: name for number, name in names.items() if name not in kept},
+        )
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        arguments = named_arguments(self._function, args, kwargs)
-        return Call(self._function, arguments, self._state, True, varying=self._varying)
+        return Call(
+            self._function, self._name_arguments(args, kwargs), self._state, True, varying=self._varying
+        )
 
-    def _variant_for(self, call: Call, entries: Sequence[Entry]) -> _Variant:
-        for each in hyperparameters(self._state):
-            if (
-                isinstance(each.value, float)
-                and self._first_values.setdefault(each.name, each.value) != each.value
-            ):
-                self._varying.add(each.name)
-        variants = self._variants[self._key(call, entries)]
+    def _hyperparameters(self) -> dict[str, Hyperparameter]:
+        """Return them by name, and note those that have begun to vary."""
+        numbers = {each.name: each for each in hyperparameters(self._state)}
+        for name, each in numbers.items():
+            if isinstance(value := each.value, float) and self._first_values.setdefault(name, value) != value:
+                self._varying.add(name)
+        return numbers
+
+    def _variant_for(self, call: Call, key: Hashable) -> _Variant:
+        variants = self._variants[key]
         if found := next((each for each in variants if not each.guards.change()), None):
             return found
         if len(variants) == _VARIANTS_BEFORE_WARNING:
@@ -160,47 +206,44 @@ class Jitted:
         module = self._showing.around(rewrite, exported.module)
         return CompiledStep(exported, compile(module, self._target.name, cache=self._cache))
 
-    def _start_optimizers(self, call: Call, variant: _Variant) -> list[Entry]:
+    def _start_optimizers(self, step: CompiledStep) -> None:
         """Give the optimizers the state that they start from, which may depend on today's learning rate."""
+        initial = {optimizer: initial_states(optimizer) for optimizer in self._state.optimizers}
+        for optimizer, weight in step.outcome.new_state:
+            for key, tensor in initial[optimizer].get(id(weight), {}).items():
+                if weight.is_meta:
+                    raise no_values()
+                # One element stands for all, so only the devices ever fill the whole.
+                array = np.broadcast_to(from_torch(tensor[(slice(1),) * tensor.ndim]), tensor.shape)
+                home = weight.device if tensor.ndim else "cpu"
+                [optimizer.state[weight][key]] = born_on_the_devices(array, tensor.dtype, home, f"'{key}'")
 
-        def start() -> None:
-            initial = {optimizer: initial_states(optimizer) for optimizer in self._state.optimizers}
-            for optimizer, weight in variant.step.outcome.new_state:
-                for key, tensor in initial[optimizer].get(id(weight), {}).items():
-                    optimizer.state[weight][key] = tensor.clone(memory_format=torch.contiguous_format)
-
-        uninterrupted(start)
-        entries = self._state.entries()
-        self._variants[self._key(call, entries)].appendleft(variant)
-        return entries
-
-    def _key(self, call: Call, entries: Sequence[Entry]) -> Hashable:
-        """Return all that a trace depends on, but for what its guards cover."""
-        inputs = [
-            *(leaf.value for tree in call.trees.values() for leaf in tree.tensors),
-            *(each.tensor for each in entries),
-        ]
-
-        def describe_tensors() -> Hashable:
-            """A signal handler must not run while the watches are off, so this is left to the keeper."""
-            with tensors.as_plain():
-                hooks = tensors.hook_ids((each.tensor for each in entries), self._state.optimizers)
-                return hooks, *[(each.shape, each.dtype, each.requires_grad) for each in inputs]
-
+    def _key(self, call: Call, numbers: Mapping[str, Hyperparameter]) -> Hashable:
+        """Return all that a trace depends on, but for the state and for what its guards cover."""
         return (
-            uninterrupted(describe_tensors),
             *((name, tree.structure.key()) for name, tree in call.trees.items()),
-            *(each.name for each in entries),
-            *(tuple(map(id, group["params"])) for _, group in self._state.groups()),
+            *((each.shape, each.dtype, each.requires_grad) for each in call.given),
             *(
-                (each.name, each.value > 0, each.value < 0)
-                if each.name in self._varying
-                else static_key(each.value)
-                for each in hyperparameters(self._state)
+                (name, each.value > 0, each.value < 0) if name in self._varying else static_key(each.value)
+                for name, each in numbers.items()
                 if each.key != LEARNING_RATE
             ),
             torch.is_grad_enabled(),
-            torch_tracing.autocast_dtype(),
             torch.get_default_dtype(),
+            torch_tracing.autocast_dtype(),
             torch_tracing.float32_precision(),
+        )
+
+    def _state_key(self, entries: Sequence[Entry]) -> Hashable:
+        def describe_tensors() -> Hashable:
+            """A signal handler must not run while the watches are off, so this is left to the keeper."""
+            with tensors.as_plain():
+                return tuple([description(each.tensor) for each in entries])
+
+        return (
+            uninterrupted(describe_tensors),
+            *map(tuple, tensors.hook_tables((), self._state.optimizers)),
+            *(each.name for each in entries),
+            *(tuple(map(id, group["params"])) for _, group in self._state.groups()),
+            *(tree.structure.key() for tree in self._state.trees()),
         )

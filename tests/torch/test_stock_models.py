@@ -76,6 +76,19 @@ def test_decoding_goes_on_from_a_cache(kind):
     assert cache.get_seq_length() == 8
 
 
+@pytest.mark.parametrize("pipeline", ["bridge", "optimize"])
+def test_generate_calls_a_jitted_forward_whose_cache_is_state(pipeline):
+    torch.manual_seed(0)
+    model = T.LlamaForCausalLM(T.LlamaConfig(**DECODER | {"num_hidden_layers": 4}, eos_token_id=None)).eval()
+    options = {"attention_mask": MASK.flip(1), "max_new_tokens": 4, "do_sample": False}
+    expected, cache = model.generate(IDS, **options), T.StaticCache(model.config, 12)
+    model.forward = jit(model.forward, state=(model, cache), pipeline=pipeline, cache=False)
+    for _ in range(2):
+        assert_close(model.generate(IDS, past_key_values=cache, **options), expected)
+        assert all(type(each) is not torch.Tensor for each in (cache.layers[1].keys, model.lm_head.weight))
+        cache.reset()
+
+
 @pytest.mark.parametrize(("name", "pipeline"), [("mixtral", "bridge"), ("qwen3", "optimize")])
 def test_a_checkpointed_model_trains_as_it_does_eagerly(name, pipeline):
     def training(model):

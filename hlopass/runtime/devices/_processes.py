@@ -88,10 +88,12 @@ def to_host(arrays: Sequence[Any]) -> list[Array]:
 
 def is_readable_here(array: Any) -> bool:
     """Whether this process can read all of an array without the others."""
-    return bool(array.is_fully_addressable or array.is_fully_replicated)
+    return isinstance(array, np.ndarray) or bool(array.is_fully_addressable or array.is_fully_replicated)
 
 
 def _whole(array: Any) -> Array:
+    if isinstance(array, np.ndarray):
+        return array
     if getattr(getattr(xla.sharding_of(array), "spec", None), "unreduced", None):
         return _summed(array)
     return np.asarray(array if is_readable_here(array) else xla.replicated(array))

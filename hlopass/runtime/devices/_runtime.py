@@ -67,6 +67,11 @@ class Runtime:
             error.location = self._place
             raise
 
+    @property
+    def slots(self) -> Sequence[Slot]:
+        """These place the arguments one by one."""
+        return self._arguments
+
     def failure(self, error: Exception, arrays: Sequence[Any]) -> HlopassError:
         for slot, array in zip(self._arguments, arrays):
             slot.require_live(array)

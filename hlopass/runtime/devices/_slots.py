@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,9 +17,12 @@ from hlopass.compiling import Artifact, Buffer
 from hlopass.errors import HlopassError
 from hlopass.ir import MemoryKind, dtype_named
 from hlopass.runtime._arrays import host_array
+from hlopass.runtime.devices._cards import can_reach, from_card
 from hlopass.sharding import Mesh, Sharding, to_gspmd, to_jax
 
 _NOTHING = object()
+# Up to so many elements, sending an array takes less time than compiling a program that fills one.
+_LARGEST_SENT_FILLING = 1 << 18
 
 
 class Slot:
@@ -82,7 +87,31 @@ class Slot:
                 return data
             if self.padded_shape == self._shape and next(iter(data.devices())).client is self._client:
                 return jax.device_put(data, self._sharding)
+        if self.padded_shape == self._shape and can_reach(data, self._sharding):
+            self._check(data.shape, dtype_named(str(data.dtype).removeprefix("torch.")))
+            return from_card(data, self._sharding)
         return self._from_host(host_array(data, self.dtype, self._label))
+
+    def load(self, value: Any) -> Any:
+        """Place a value in memory that is XLA's own. Once this returns, nothing refers to the value."""
+        with x64_enabled(True):
+            placed = self._on_devices(value)
+            if self._client.platform == "cpu" and not isinstance(value, jax.Array):
+                # A CPU device may share the host's memory.
+                placed = jax.device_put(placed, self._sharding, may_alias=False)
+        return self.place(jax.block_until_ready(placed))
+
+    def load_layers(self, layers: Sequence[Any]) -> Any:
+        """Build a stack on the devices, so that no more than one of its layers is on the way at a time."""
+        layer = copy.copy(self)
+        layer._shape, layer.padded_shape = self._shape[1:], self.padded_shape[1:]
+        if isinstance(self._sharding, jax.sharding.NamedSharding):
+            layer._sharding = self._sharding.update(spec=jax.sharding.PartitionSpec(*self._sharding.spec[1:]))
+        with x64_enabled(True):
+            stack = self._on_devices(np.broadcast_to(np.zeros((), self.dtype), self._shape))
+            for index, value in enumerate(layers):
+                stack = _inserting(self._sharding)(stack, layer._on_devices(value), index).block_until_ready()
+        return self.place(stack)
 
     def for_executable(self, array: Any) -> Any:
         placed = self.place(array)
@@ -105,13 +134,13 @@ class Slot:
         with x64_enabled(True):
             return jax.lax.slice(result, [0] * result.ndim, self._shape)
 
-    def _check(self, array: Any) -> None:
-        if (array.shape, array.dtype) != (self._shape, self.dtype):
-            expected, given = f"{self.dtype}{list(self._shape)}", f"{array.dtype}{list(array.shape)}"
+    def _check(self, shape: Sequence[int], dtype: Any) -> None:
+        if (tuple(shape), dtype) != (self._shape, self.dtype):
+            expected, given = f"{self.dtype}{list(self._shape)}", f"{dtype}{list(shape)}"
             raise HlopassError(f"{self._label} must be {expected}, not {given}")
 
     def _from_host(self, array: np.ndarray[Any, Any]) -> Any:
-        self._check(array)
+        self._check(array.shape, array.dtype)
         if self._is_unreduced:
             raise HlopassError(
                 f"{self._label} holds partial sums, so it must be a JAX array that is sharded so"
@@ -120,10 +149,29 @@ class Slot:
             array = np.pad(
                 array, [(0, padded - size) for padded, size in zip(self.padded_shape, self._shape)]
             )
+        elif array.size > _LARGEST_SENT_FILLING and _repeats_one_element(array):
+            return _filling(self._shape, self._sharding)(array.flat[0])
         # The callback is asked only for this process's shards.
         return jax.make_array_from_callback(
             self.padded_shape, self._sharding, lambda index: array[*index, ...]
         )
+
+
+def _repeats_one_element(array: np.ndarray[Any, Any]) -> bool:
+    return not any(stride for stride, size in zip(array.strides, array.shape) if size > 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _filling(shape: tuple[int, ...], sharding: Any) -> Any:
+    return jax.jit(lambda element: jax.lax.broadcast(element, shape), out_shardings=sharding)
+
+
+@functools.lru_cache(maxsize=256)
+def _inserting(sharding: Any) -> Any:
+    def insert(stack: Any, layer: Any, index: Any) -> Any:
+        return jax.lax.dynamic_update_index_in_dim(stack, layer, index, 0)
+
+    return jax.jit(insert, out_shardings=sharding, donate_argnums=0)
 
 
 def _named_sharding(sharding: Sharding, kind: str, devices: Sequence[Any]) -> Any:

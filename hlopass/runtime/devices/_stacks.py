@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jax.numpy import unstack
 
+from hlopass.compat.tracing import x64_enabled
 from hlopass.compat.xla import key_data
 from hlopass.compiling import Buffer
 from hlopass.errors import HlopassError
@@ -45,6 +46,12 @@ class Stacking:
     def unstack_results(self, arrays: Sequence[Any]) -> list[Any]:
         # Iterating over a stack would put every layer on one device.
         return in_original_order(self._results, arrays, unstack)
+
+
+def layers_of(stack: Any) -> list[Any]:
+    """Take a stack apart on the devices."""
+    with x64_enabled(True):
+        return list(unstack(stack))
 
 
 def _stack(buffer: Buffer, arrays: Sequence[Any]) -> Any:

@@ -93,7 +93,7 @@ def _index_put(tensor: Any, indices: Sequence[Any], values: Any, accumulate: boo
 
 
 def _rounding(op: Any) -> Callable[..., Any]:
-    """XLA divides by a constant through its reciprocal. That puts 61 / 61 just below 1, which rounding shows."""
+    """XLA divides by a constant through its reciprocal, so 61 / 61 is below 1. Rounding would show that."""
 
     def rule(tensor: Any, **options: Any) -> Any:
         division = arguments_of("div", tensor) if tensor.is_floating_point() else None

@@ -6,9 +6,11 @@ Nothing here depends on how a function is traced.
 from hlopass.torch.state._guards import Guards as Guards
 from hlopass.torch.state._holdings import Group as Group
 from hlopass.torch.state._holdings import Holding as Holding
+from hlopass.torch.state._holdings import born_on_the_devices as born_on_the_devices
 from hlopass.torch.state._holdings import bring_home as bring_home
 from hlopass.torch.state._holdings import holding_of as holding_of
 from hlopass.torch.state._holdings import overwrite as overwrite
+from hlopass.torch.state._holdings import regroup as regroup
 from hlopass.torch.state._holdings import take_to_devices as take_to_devices
 from hlopass.torch.state._hyperparameters import LEARNING_RATE as LEARNING_RATE
 from hlopass.torch.state._hyperparameters import Hyperparameter as Hyperparameter
@@ -16,6 +18,8 @@ from hlopass.torch.state._hyperparameters import hyperparameters as hyperparamet
 from hlopass.torch.state._initial_state import initial_states as initial_states
 from hlopass.torch.state._overlaps import overlapping_pairs as overlapping_pairs
 from hlopass.torch.state._overlaps import repeats_elements as repeats_elements
+from hlopass.torch.state._snapshots import Memo as Memo
+from hlopass.torch.state._snapshots import are_same as are_same
 from hlopass.torch.state._state import Entry as Entry
 from hlopass.torch.state._state import State as State
 from hlopass.torch.state._state import weights_of as weights_of

@@ -12,7 +12,7 @@ import logging
 import threading
 import types
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from torch.utils.weak import TensorWeakRef
 from hlopass.compat import pytorch, tensors
 from hlopass.kernels import function_key, static_key
 from hlopass.runtime import from_torch
+from hlopass.torch.state._snapshots import Snapshot
 from hlopass.torch.state._turns import turn
 
 _ATOMS = frozenset({bool, int, str, bytes, type(None), torch.dtype, torch.device})
@@ -33,17 +34,29 @@ _DEEPEST = 6
 _LARGEST_COMPARED = 4096
 
 
-def _summary(value: Any, known: dict[int, Hashable], depth: int = 0) -> Hashable:
-    """Return a key that changes with the value, and keeps no tensor, module or function alive.
+class _Met(dict[int, Hashable]):
+    """The summaries of the objects that were met, such as a configuration that all layers share, by id."""
 
-    `known` has the objects that were met before, such as a configuration that all layers share.
-    """
+    def __init__(self) -> None:
+        self.containers: list[Any] = []
+        """While these hold the same objects, every summary stays the same, but for those of `others`."""
+        self.keyed: list[dict[Any, Any]] = []
+        """These are the containers whose keys count too."""
+        self.others: list[Any] = []
+        """These can change within: an array or an object with slots."""
+
+
+def _summary(value: Any, known: _Met, depth: int = 0) -> Hashable:
+    """Return a key that changes with the value, and keeps no tensor, module or function alive."""
     kind: Any = type(value)
     if kind in _ATOMS:
         return kind, value
     if isinstance(value, float | complex | np.generic | np.ndarray):
+        known.others += [value] * isinstance(value, np.ndarray)
         return static_key(value)
     if depth < _DEEPEST and isinstance(value, tuple | list | dict | set | frozenset):
+        known.containers += [value] * (not isinstance(value, tuple))
+        known.keyed += [value] * isinstance(value, dict)
         items = value.items() if isinstance(value, dict) else value
         return kind, *[_summary(each, known, depth + 1) for each in items]
     if isinstance(value, torch.Tensor):
@@ -54,6 +67,8 @@ def _summary(value: Any, known: dict[int, Hashable], depth: int = 0) -> Hashable
         known[id(value)] = None  # It may refer to itself.
         slots = (name for each in kind.__mro__ for name in getattr(each, "__slots__", ()) if name[0] != "_")
         contents = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+        known.containers.append(own := getattr(value, "__dict__", {}))
+        known.others += [value] * (len(contents) > len(own))
         known[id(value)] = (kind, _summary(contents, known, 1)) if contents else function_key(value)
     return known[id(value)]
 
@@ -75,7 +90,7 @@ class _ModuleGuard(NamedTuple):
     """The other names that were read. The instance lacked those."""
     written: dict[str, Any]
 
-    def note(self, name: str, attributes: Mapping[str, Any], known: dict[int, Hashable]) -> None:
+    def note(self, name: str, attributes: Mapping[str, Any], known: _Met) -> None:
         if name in self.present or name in self.methods or name in self.written:
             return
         value = attributes.get(name, getattr(type(self.module()), name, _ABSENT))
@@ -92,7 +107,7 @@ class Guards:
 
     def change(self) -> str | None:
         """Name something that is no longer as the trace found it, if anything is."""
-        known: dict[int, Hashable] = {}
+        known = _Met()
         for reference, present, methods, _ in self._modules:
             if (module := reference()) is None:
                 return "a module"
@@ -103,14 +118,35 @@ class Guards:
                     return f"{type(module).__name__}.{name}"
             if not attributes.keys().isdisjoint(methods):
                 return f"{type(module).__name__}.{min(attributes.keys() & methods)}"
-        for constant, contents in self._constants:
-            if (tensor := constant()) is None or _contents(tensor) != contents:
-                return "a tensor that is no input"
-        return None
+        return None if self._constants_hold() else "a tensor that is no input"
+
+    def _constants_hold(self) -> bool:
+        return all(each() is not None and _contents(each()) == contents for each, contents in self._constants)
+
+    def quick_check(self, also: Iterable[Any]) -> Callable[[], bool]:
+        """Return a test that nothing has changed from now on, here or in the containers in `also`.
+
+        It may fail where `change` would find nothing, and it keeps what it compares alive.
+        """
+        met, inherited = _Met(), dict[tuple[type, str], Any]()
+        for reference, present, _, _ in self._modules:
+            met.containers.append(attributes := vars(module := reference()))
+            for name in present:
+                if name not in attributes:
+                    inherited[type(module), name] = getattr(type(module), name, _ABSENT)
+                _summary(attributes.get(name, inherited.get((type(module), name))), met)
+        snapshot, others = Snapshot([*met.containers, *also], met.keyed), list(met.others)
+        summary = _summary(others, _Met())
+        return lambda: (
+            snapshot.is_current()
+            and all(getattr(*key, _ABSENT) is value for key, value in inherited.items())
+            and _summary(others, _Met()) == summary
+            and self._constants_hold()
+        )
 
     def renewed(self) -> Guards:
         """Return guards on the same things, as those are now."""
-        guards, known = Guards(), dict[int, Hashable]()
+        guards, known = Guards(), _Met()
         for reference, present, methods, _ in self._modules:
             guards._modules.append(guard := _ModuleGuard(reference, {}, set(), {}))
             for name in (*present, *methods):
@@ -120,11 +156,16 @@ class Guards:
 
     def repeat_writes(self) -> None:
         """Set again the plain attributes that the function set, as `model.train()` does."""
-        for guard in self._modules:
-            if guard.written:
-                vars(guard.module()).update(
-                    {name: each for name, each in guard.written.items() if type(each) in _PLAIN}
-                )
+        for reference, values in self._writes:
+            vars(reference()).update(values)
+
+    @functools.cached_property
+    def _writes(self) -> list[tuple[weakref.ref[Any], dict[str, Any]]]:
+        return [
+            (guard.module, {name: each for name, each in guard.written.items() if type(each) in _PLAIN})
+            for guard in self._modules
+            if guard.written
+        ]
 
     def forget_temporaries(self) -> None:
         """What the function made by itself is gone once it has returned."""
@@ -141,7 +182,7 @@ class Guards:
 
         The modules of the `state` hold stand-ins meanwhile, so any other thread that uses one has to wait.
         """
-        thread, known, own = threading.get_ident(), dict[int, Hashable](), {id(each): each for each in state}
+        thread, known, own = threading.get_ident(), _Met(), {id(each): each for each in state}
         plainly, as_ever = object.__getattribute__, torch.nn.Module.__setattr__
         seen: dict[int, tuple[_ModuleGuard, dict[str, Any]]] = {}
 

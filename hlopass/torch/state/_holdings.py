@@ -9,21 +9,21 @@ next call takes it to the devices again.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from networkx.utils import UnionFind
 
-from hlopass.compat import pytorch, tensors
+from hlopass.compat import pytorch, tensors, xla
 from hlopass.compat.forks import inherited_jax
 from hlopass.errors import HlopassError
-from hlopass.runtime import from_torch, to_torch
-from hlopass.runtime.devices import is_readable_here, others_arrive, to_host
+from hlopass.runtime.devices import as_tensor_for, is_on_a_card, is_readable_here, layers_of, others_arrive
+from hlopass.torch.state._snapshots import are_same
 from hlopass.torch.state._turns import uninterrupted
-from hlopass.torch.state._watching import can_watch, hide, release, watch, watch_of
+from hlopass.torch.state._watching import Watch, can_watch, hide, release, watch, watch_of
 
 _PATIENCE_SECONDS = 30
 _ALL_PROCESSES_ASK: ContextVar[bool] = ContextVar("all_processes_ask", default=False)
@@ -35,36 +35,63 @@ class Group(NamedTuple):
     tensors: Sequence[Any]
     is_stacked: bool
 
-    def on_host(self) -> Any:
-        if any(each.is_meta for each in self.tensors):
-            raise HlopassError(
-                "a tensor on the meta device has no values to run on", notes=["export needs none"]
-            )
-        # It is a copy, because a CPU device would otherwise share the tensor's memory.
-        return np.stack([from_torch(each) for each in self.tensors])[... if self.is_stacked else (0, ...)]
-
 
 class Holding:
-    def __init__(self, group: Group) -> None:
-        self.array = group.on_host()
-        self._is_stacked, self._ids = group.is_stacked, list(map(id, group.tensors))
-        self._memories = [each.detach() for each in group.tensors]
-        self._versions = self._current_versions()
+    def __init__(self, watches: Sequence[Watch], array: Any, *, is_stacked: bool) -> None:
+        self.array, self.is_stacked = array, is_stacked
+        self.user: object = None
+        """Whatever last placed the array for its own executable. It is None once the values are home."""
+        self.is_alone = False
+        """Whether each tensor is the only one on its storage, so that it may move to another holding."""
+        self.memories = [each.memory for each in watches]
+        self._watches = list(map(weakref.ref, watches))
+        self._versions = tensors.versions_of(self.memories)
         self._update: str | None = None
         """If the array has values that the memories lack, all processes know them by this name."""
+        for each in watches:
+            each.holding = self
 
-    def holds(self, group: Group) -> bool:
-        return (
-            self.array is not None
-            and (group.is_stacked, list(map(id, group.tensors))) == (self._is_stacked, self._ids)
-            # Native code may change a tensor that still has its memory.
-            and (self._update is not None or self._current_versions() == self._versions)
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the array has values that the host lacks."""
+        return self._update is not None
+
+    @property
+    def is_valid(self) -> bool:
+        # Native code may change a tensor that still has its memory.
+        return self.array is not None and (
+            self.is_ahead or tensors.versions_of(self.memories) == self._versions
         )
 
+    def holds(self, group: Group) -> bool:
+        is_same = are_same(list(map(watch_of, group.tensors)), [each() for each in self._watches])
+        return is_same and group.is_stacked == self.is_stacked and self.is_valid
+
     def update(self, group: Group, array: Any, name: str) -> None:
-        was_current, self.array, self._update = self._update is None, array, name
-        for tensor in _with_bases(group.tensors) if was_current else ():
+        was_ahead, self.array, self._update = self.is_ahead, array, name
+        for tensor in () if was_ahead else _with_bases(group.tensors):
             hide(tensor)
+
+    def free_the_cards(self, group: Group, name: str) -> None:
+        """Give up PyTorch's own memory of tensors that live on a card, which would hold them twice."""
+        storages = [each.untyped_storage() for each in self.memories if is_on_a_card(each)]
+        sizes = [each.nbytes() for each in storages if each.resizable()]
+        if self.is_alone and sizes == [each.nbytes for each in self.memories]:
+            self.update(group, self.array, name)
+            for storage in storages:
+                storage.resize_(0)
+
+    def split(self) -> None:
+        """Give each tensor of a stack a holding of its own, without leaving the devices."""
+        watches, update, layers = [each() for each in self._watches], self._update, layers_of(self.array)
+        self.drop()
+        for each, layer in zip(watches, layers):
+            if each:
+                _alone(Holding([each], layer, is_stacked=False), [each])._update = update
+
+    def drop(self) -> None:
+        self.array = self.user = self._update = None
+        self.memories = []
 
     def require_readable(self) -> None:
         if self._update is None:
@@ -82,32 +109,80 @@ class Holding:
             )
 
     def write_back(self) -> None:
-        array, update, self.array, self._update = self.array, self._update, None, None
-        memories, self._memories = self._memories, []
-        if update is not None:
-            try:
-                values = to_torch(*to_host([array]))
-            except (HlopassError, RuntimeError) as error:
-                raise HlopassError(
-                    f"the newest value of {update} was lost in a step that failed on the devices",
-                    notes=[str(error), "the tensor now has its last value on the host; load a checkpoint"],
-                ) from None
-            for memory, value in zip(memories, values if self._is_stacked else [values]):
-                overwrite(memory, value)
+        array, update, memories = self.array, self._update, self.memories
+        self.drop()
+        if update is None:
+            return
+        for memory in memories:
+            if not (storage := memory.untyped_storage()).nbytes():
+                storage.resize_(memory.nbytes)
+        try:
+            values = as_tensor_for(memories[0], array)
+        except (HlopassError, RuntimeError) as error:
+            raise HlopassError(
+                f"the newest value of {update} was lost in a step that failed on the devices",
+                notes=[str(error), "the tensor now has an earlier value, or none; load a checkpoint"],
+            ) from None
+        for memory, value in zip(memories, values if self.is_stacked else [values]):
+            overwrite(memory, value)
 
-    def _current_versions(self) -> list[int]:
-        return [0 if each.is_inference() else pytorch.version_of(each) for each in self._memories]
+
+def _alone(holding: Holding, watches: Sequence[Watch]) -> Holding:
+    holding.is_alone = True
+    for each in watches:
+        each.fetch = functools.partial(_fetch, {0: holding})
+    return holding
 
 
 def overwrite(tensor: Any, value: Any) -> None:
-    with torch.inference_mode(tensor.is_inference()):
+    with tensors.in_mode_of(tensor):
         tensor.detach().copy_(value)
 
 
 def holding_of(group: Group) -> Holding | None:
-    holding = found.holding if (found := watch_of(group.tensors[0])) else None
-    is_whole = all((found := watch_of(each)) and found.holding is holding for each in group.tensors[1:])
-    return holding if holding and is_whole and holding.holds(group) else None
+    holding: Holding | None = found.holding if (found := watch_of(group.tensors[0])) else None
+    return holding if holding and holding.holds(group) else None
+
+
+def born_on_the_devices(
+    array: Any, dtype: Any, home: Any, name: str, *, is_stacked: bool = False
+) -> list[Any]:
+    """Return new tensors whose values are in an array. Once read, they use the device `home`'s memory."""
+    count, shape = (len(array), array.shape[1:]) if is_stacked else (1, array.shape)
+    group = Group([torch.empty(shape, dtype=dtype, device=home) for _ in range(count)], is_stacked)
+    with tensors.as_plain():
+        watches = [watch(each, lambda: None) for each in group.tensors]
+    holding = _alone(Holding(watches, array, is_stacked=is_stacked), watches)
+    holding.update(group, array, name)
+    holding.free_the_cards(group, name)
+    return list(group.tensors)
+
+
+def regroup(group: Group, name: str, load: Callable[[Sequence[Any]], Any]) -> Holding | None:
+    """Give one holding to tensors that are on the devices but stacked otherwise. `load` joins arrays."""
+    watches = list(filter(None, map(watch_of, group.tensors)))
+    if len(set(watches)) < len(group.tensors) or not all(map(_can_move, watches)):
+        return None
+    for each in watches:
+        if each.holding.is_stacked:
+            each.holding.split()
+    parts = [each.holding for each in watches]
+    joined = _alone(
+        Holding(watches, load([each.array for each in parts]), is_stacked=group.is_stacked), watches
+    )
+    if any(each.is_ahead for each in parts):
+        joined.update(group, joined.array, name)
+    for each in parts:
+        each.drop()
+    return joined
+
+
+def _can_move(found: Watch) -> bool:
+    holding = found.holding
+    is_movable = holding and holding.is_alone and holding.is_valid
+    return bool(
+        is_movable and holding.array.shape[holding.is_stacked :] == found.memory.shape
+    )  # Or it is padded.
 
 
 def bring_home(values: Iterable[Any]) -> None:
@@ -123,21 +198,31 @@ def bring_home(values: Iterable[Any]) -> None:
     uninterrupted(work)
 
 
-def take_to_devices(groups: Mapping[int, Group]) -> dict[int, Holding]:
+def take_to_devices(
+    groups: Mapping[int, Group], load: Callable[[int, Sequence[Any]], Any], name_of: Callable[[int], str]
+) -> dict[int, Holding]:
     """Give a holding to each of these groups that can have one. Their tensors must be at home.
 
     A tensor with an alias that is not among them stays at home, since that alias could not be watched.
+    `load` makes the array of one group, from its key and its values.
     """
+    xla.drop_sent_arrays()  # They would count as aliases.
     groups = {key: each for key, each in groups.items() if all(map(can_watch, _with_bases(each.tensors)))}
     families, holdings = UnionFind(groups), dict[int, Holding]()
     for key, group in groups.items():
         families.union(key, *(("storage", tensors.storage_id(each)) for each in group.tensors))
     for family in families.to_sets():
-        holdings |= _take_family({key: groups[key] for key in family if key in groups})
+        for key, holding in _take_family({key: groups[key] for key in family if key in groups}, load).items():
+            holdings[key] = holding
+            holding.free_the_cards(groups[key], name_of(key))
+    if groups:
+        torch.cuda.empty_cache()  # PyTorch would keep what was freed from XLA.
     return holdings
 
 
-def _take_family(groups: Mapping[int, Group]) -> dict[int, Holding]:
+def _take_family(
+    groups: Mapping[int, Group], load: Callable[[int, Sequence[Any]], Any]
+) -> dict[int, Holding]:
     """These groups share storages, so they go to the devices together, and come home together."""
     members = _with_bases([each for group in groups.values() for each in group.tensors])
     holdings: dict[int, Holding] = {}
@@ -147,13 +232,17 @@ def _take_family(groups: Mapping[int, Group]) -> dict[int, Holding]:
         # Each watch has an alias of its own.
         watches = {id(tensor): watch(tensor, fetch) for tensor in members}
         by_storage = {tensors.storage_id(each): each for each in members}
-        if sum(map(tensors.tensors_on_storage_of, by_storage.values())) == 2 * len(members):
-            holdings |= {key: Holding(group) for key, group in groups.items()}
-    for key, holding in holdings.items():
-        for tensor in groups[key].tensors:
-            watches[id(tensor)].holding = holding
-    if not holdings:
-        release(*members)
+        has_aliases = sum(map(tensors.tensors_on_storage_of, by_storage.values())) != 2 * len(members)
+    try:
+        for key, group in () if has_aliases else groups.items():
+            own = [watches[id(each)] for each in group.tensors]
+            holdings[key] = Holding(
+                own, load(key, [each.memory for each in own]), is_stacked=group.is_stacked
+            )
+            holdings[key].is_alone = len(groups) == 1 and len(by_storage) == len(members) == len(own)
+    finally:
+        if len(holdings) < len(groups):
+            release(*members)
     return holdings
 
 

@@ -1,7 +1,7 @@
 """Finds and names the state of a step: the tensors that it keeps from one call to the next.
 
-They are the weights and buffers of its modules, the state of its optimizers, and any tensors given by
-themselves.
+They are the weights and buffers of its modules, the state of its optimizers, the tensors in its plain
+objects, such as a cache of keys and values, and any tensors given by themselves.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from hlopass.analysis import Role
 from hlopass.compat import pytorch
 from hlopass.compat.pytorch import pytree
 from hlopass.errors import HlopassError
+from hlopass.torch.state._trees import Tree
 
 
 @dataclass
@@ -49,6 +50,7 @@ class State:
         self.has_gradients = has_gradients
         """Whether the weights' gradients last from one call to the next too."""
         self.optimizers: list[Any] = []
+        self.objects: dict[str, Any] = {}
         self._tensors: dict[str, Any] = {}
         modules: dict[str, Any] = {}
         for path, member in pytree.tree_leaves_with_path(members):
@@ -59,9 +61,11 @@ class State:
                 self.optimizers.append(member)
             elif isinstance(member, torch.Tensor):
                 self._tensors[f"state.{name}".rstrip(".")] = member
+            elif Tree(member, name).objects:
+                self.objects[f"state.{name}".rstrip(".")] = member
             elif not isinstance(member, LRScheduler | None):
                 raise HlopassError(
-                    f"state takes modules, optimizers and tensors, and not a {type(member).__name__}"
+                    f"state takes modules, optimizers, tensors and objects, not a {type(member).__name__}"
                 )
         if root is not None or len(modules) == 1:
             modules = {"": root, **modules} if root is not None else {"": next(iter(modules.values()))}
@@ -77,6 +81,21 @@ class State:
         for number, optimizer in enumerate(self.optimizers):
             for index, group in enumerate(optimizer.param_groups):
                 yield f"optimizer{number or ''}.param_groups[{index}]", group
+
+    def trees(self) -> list[Tree]:
+        """Return what the plain objects hold now."""
+        return [Tree(each, name) for name, each in self.objects.items()]
+
+    def containers(self) -> Iterator[Any]:
+        """Yield each dictionary and list that `entries` looks into."""
+        for _, module in self.modules():
+            yield from (vars(module)[name] for name in (pytorch.CHILDREN, *pytorch.TENSOR_TABLES))
+            yield vars(module)
+        for tree in self.trees():
+            yield from tree.containers
+        for optimizer in self.optimizers:
+            yield from (vars(optimizer), optimizer.state, *optimizer.state.values(), optimizer.param_groups)
+            yield from (group["params"] for group in optimizer.param_groups)
 
     def entries(self) -> list[Entry]:
         """Look afresh, since loading a checkpoint replaces an optimizer's tensors."""
@@ -95,6 +114,8 @@ class State:
                         note(f"{path}.{key}" if path else key, tensor).holders.append((holder, key))
         for name, tensor in self._tensors.items():
             note(name, tensor)
+        for leaf in (leaf for tree in self.trees() for leaf in tree.tensors):
+            note(leaf.name, leaf.value)
         for name, group in self.groups():
             for index, weight in enumerate(group["params"]):
                 if id(weight) not in found:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +44,11 @@ class Structure(NamedTuple):
 
 
 class Tree:
-    def __init__(self, value: Any, name: str) -> None:
+    def __init__(self, value: Any, name: str, whole: Collection[int] = ()) -> None:
+        """The objects whose ids are in `whole` are not looked into, and count by their identity."""
+        self._whole = whole
+        self.containers: list[Any] = []
+        """The lists and dictionaries that were looked into, those of the objects' attributes among them."""
         self.leaves: list[Leaf] = []
         self.objects: list[tuple[str, Any]] = []
         """The plain objects that are not inside another, each with its name."""
@@ -52,10 +56,14 @@ class Tree:
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf.value, torch.Tensor)]
 
     def _visit(self, value: Any, name: str, ancestors: tuple[int, ...], *, is_in_object: bool) -> Structure:
+        if id(value) in self._whole:
+            return Structure(id(value), lambda _: value)
         node = None if isinstance(value, torch.Tensor) or id(value) in ancestors else _node(value)
         if node is None:
             self.leaves.append(Leaf(name, value, is_in_object))
             return Structure() if isinstance(value, torch.Tensor) else Structure(value, lambda _: value)
+        container = getattr(value, "__dict__", None) if node.is_object else value
+        self.containers += [container] * isinstance(container, list | dict)
         if node.is_object and not is_in_object:
             self.objects.append((name, value))
         children = tuple(

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from hlopass.compat import tensors
+from hlopass.torch.state._snapshots import Memo
 from hlopass.torch.state._turns import turn, uninterrupted
 
 _WATCH, _OWN_CLASS = "_hlopass_watch", "_hlopass_own_class"
@@ -27,10 +28,11 @@ _METADATA = frozenset(
     register_post_accumulate_grad_hook requires_grad requires_grad_ shape size
     """.split()  # noqa: SIM905
 )
+_SETTING = ("__set__", "register_hook", "register_post_accumulate_grad_hook", "requires_grad_")
 _UNREADABLE = "this tensor's value is on the devices, and this read bypasses hlopass; call sync() first"
 
 
-@dataclass
+@dataclass(eq=False)
 class Watch:
     """What a watched tensor carries. Nothing here refers to the tensor, so both are freed at once."""
 
@@ -42,6 +44,8 @@ class Watch:
 
 def _before_use(_class: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if reads_only_metadata(function):
+        if function.__name__ in _SETTING:
+            Memo.clear_all()
         return tensors.call_plainly(function, types, args, kwargs or {})
     with turn():
         release(*_tensors_in((args, kwargs)))
@@ -98,8 +102,10 @@ def watch(tensor: Any, fetch: Callable[[], None]) -> Watch:
 
 def hide(tensor: Any) -> None:
     """Take the outdated memory from a watched tensor, so that native code cannot read it unnoticed."""
-    with tensors.as_plain(), torch.inference_mode(tensor.is_inference()):
-        blank = torch.full((), math.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype)
+    with tensors.as_plain(), tensors.in_mode_of(tensor):
+        blank = torch.full(
+            (), math.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype, device=tensor.device
+        )
         tensor.data = blank.expand(tensor.shape)
         tensors.refuse_reads(blank, _UNREADABLE)
 
@@ -114,7 +120,7 @@ def _release(watched: list[Any]) -> None:
     for tensor in watched:
         if found := watch_of(tensor):
             found.fetch()
-            with tensors.as_plain(), torch.inference_mode(tensor.is_inference()):
+            with tensors.as_plain(), tensors.in_mode_of(tensor):
                 tensor.data = found.memory
             del vars(tensor)[_WATCH]
         tensor.__class__ = getattr(type(tensor), _OWN_CLASS, type(tensor))

@@ -39,7 +39,7 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
 
     def resolve(self, tensor: Any) -> Any:
         """Return what the graph reads in a tensor's place. One that is no input is guarded from now on."""
-        tensor = self._substituted(tensor)
+        tensor = self.substituted(tensor)
         if not self._tracer.is_traced(tensor) and tensor not in self._guarded:
             self._guarded[tensor] = None
             release(tensor)
@@ -47,7 +47,7 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
                 self._guards.note_constants([tensor])
         return tensor
 
-    def _substituted(self, tensor: Any) -> Any:
+    def substituted(self, tensor: Any) -> Any:
         return self.stand_ins.get(id(tensor), tensor)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,7 +59,7 @@ class Operands(TorchFunctionMode):  # type: ignore[misc]
             and not args[1]
         ):
             return function(torch.tensor(self.signs[id(args[0])]), args[1])
-        change = self._substituted if reads_only_metadata(function) else self.resolve
+        change = self.substituted if reads_only_metadata(function) else self.resolve
         args, kwargs = map_tensors(change, (args, kwargs or {}))
         if function == _READ_GRADIENT:
             self.gradients_read.add(id(args[0]))

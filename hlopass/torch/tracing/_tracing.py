@@ -43,7 +43,19 @@ class Call:
     """Tracing fills these."""
 
     def __post_init__(self) -> None:
-        self.trees = {name: Tree(value, name) for name, value in self.arguments.values.items()}
+        self.trees = {name: self.tree_of(value, name) for name, value in self.arguments.values.items()}
+
+    def tree_of(self, value: Any, name: str) -> Tree:
+        """An object of the state is the same one wherever it appears, and its tensors are the state's."""
+        return Tree(value, name, list(map(id, self.state.objects.values())))
+
+    @property
+    def objects(self) -> list[Any]:
+        """The plain objects in the arguments, and then those of the state."""
+        return [
+            *(each for tree in self.trees.values() for _, each in tree.objects),
+            *self.state.objects.values(),
+        ]
 
     @property
     def given(self) -> list[Any]:
@@ -56,7 +68,7 @@ class Outcome(NamedTuple):
 
     returned: Structure
     changed_objects: list[tuple[int, Structure]]
-    """The objects among the arguments whose attributes the function replaced, by their number."""
+    """The objects whose attributes the function replaced, by their number in `Call.objects`."""
     gradients: Structure
     """A dictionary of the gradients that the function replaced, by the number of their weight's input."""
     sources: list[int]
@@ -97,9 +109,8 @@ def _trace(call: Call, tracer: Tracer) -> Traced:
         )
         for name, tree in call.trees.items()
     }
-    objects = [
-        (each, Tree(each, name)) for pair in values.items() for name, each in Tree(pair[1], pair[0]).objects
-    ]
+    given = [pair for name, value in values.items() for pair in call.tree_of(value, name).objects]
+    objects = [(each, Tree(each, name)) for name, each in (*given, *call.state.objects.items())]
     with (
         call.guards.recording([module for _, module in call.state.modules()]),
         locating_refusals(lambda error: tracer.refusal(error, operands.failed_call)),
@@ -111,13 +122,12 @@ def _trace(call: Call, tracer: Tracer) -> Traced:
             OptimizerWatch(call.state.optimizers, tracer.is_traced) as optimizers,
             _tracing_ordinary_code(tracer, places, operands),
         ):
-            returned = Tree(call.arguments.call(call.function, values), "result")
+            returned = call.tree_of(call.arguments.call(call.function, values), "result")
         losses = places.losses
         state.require_nothing_lost()
         gradients = Tree(state.replaced_gradients(), "gradients")
-        finals = stand_ins.last_values()
+        finals, changed = stand_ins.last_values(), _changed(objects, operands)
         optimizers.require_state_among([*(leaf.value for leaf in returned.tensors), *finals])
-    changed = _changed(objects)
     results, sources = _results(returned, [*changed.values(), gradients], finals, operands)
     if not (outputs := [*results.values(), *finals]):
         raise HlopassError("the function neither takes nor returns a tensor")
@@ -169,9 +179,9 @@ def _role_of(argument: Any, call: Call) -> Role | None:
     return (Role.DATA if argument.ndim else Role.OTHER) if call.state.roots else None
 
 
-def _changed(objects: Sequence[tuple[Any, Tree]]) -> dict[int, Tree]:
+def _changed(objects: Sequence[tuple[Any, Tree]], operands: Operands) -> dict[int, Tree]:
     def contents(tree: Tree) -> list[tuple[str, int]]:
-        return [(leaf.name, id(leaf.value)) for leaf in tree.leaves]
+        return [(leaf.name, id(operands.substituted(leaf.value))) for leaf in tree.leaves]
 
     pairs = ((before, Tree(each, before.objects[0][0])) for each, before in objects)
     return {
@@ -197,8 +207,9 @@ def _results(
     numbers = {id(each): index - len(finals) for index, each in enumerate(finals)}
     sources = []
     for leaf in leaves:
-        if not leaf.is_in_object or id(leaf.value) not in numbers:
-            numbers[id(leaf.value)] = len(results)
-            results[leaf.name] = operands.stand_ins.get(id(leaf.value), leaf.value)
-        sources.append(numbers[id(leaf.value)])
+        tensor = operands.substituted(leaf.value)
+        if not leaf.is_in_object or id(tensor) not in numbers:
+            numbers[id(tensor)] = len(results)
+            results[leaf.name] = tensor
+        sources.append(numbers[id(tensor)])
     return results, [each % (len(results) + len(finals)) for each in sources]

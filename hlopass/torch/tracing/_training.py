@@ -64,6 +64,8 @@ class TracedState(ExitStack):
         self, donated: Collection[str], varying: Collection[str], *, is_kept: bool, is_frozen: bool
     ) -> None:
         self.callback(self._restore_attributes)
+        for container in (each for tree in self._state.trees() for each in tree.containers):
+            self.callback(_refill, container, container.copy())
         for optimizer in self._state.optimizers:
             self._copy_contents(optimizer)
         for entry in self._state.entries():
@@ -195,3 +197,8 @@ class TracedState(ExitStack):
                 ):
                     del vars(module)[name]
                     vars(module).update({name: before[name]} if name in before else {})
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(contents)

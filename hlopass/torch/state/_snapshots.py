@@ -1,0 +1,52 @@
+"""Tells in little time that nothing has changed, so that a call need not look at each tensor of its state."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import operator
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+T = TypeVar("T")
+
+
+def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class Snapshot:
+    """The objects that some dictionaries, lists and sets hold. Comparing them runs no Python for each."""
+
+    def __init__(self, containers: Iterable[Any], keyed: Iterable[dict[Any, Any]]) -> None:
+        """Keys are compared only for the `keyed` ones. The others tell a change by their values or sizes."""
+        distinct = {id(each): each for each in containers}.values()
+        # A container that is empty only has to stay so, and most of a module's are.
+        self._empty = [each for each in distinct if not each]
+        self._filled, self._keyed = list(filter(None, distinct)), list(filter(None, keyed))
+        self._sizes, self._contents = self._look()
+
+    def _look(self) -> tuple[list[int], list[Any]]:
+        contents = gc.get_referents(*self._filled)
+        contents += itertools.chain.from_iterable(self._keyed)
+        return list(map(len, self._filled)), contents
+
+    def is_current(self) -> bool:
+        sizes, contents = self._look()
+        return sizes == self._sizes and are_same(contents, self._contents) and not any(self._empty)
+
+
+class Memo(dict[Hashable, T]):
+    """What a function remembers of its state. All are emptied when a watched tensor's metadata is set."""
+
+    _all: ClassVar[weakref.WeakValueDictionary[int, Memo[Any]]] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self._all[id(self)] = self
+
+    @classmethod
+    def clear_all(cls) -> None:
+        for each in cls._all.valuerefs():
+            if memo := each():
+                memo.clear()
