@@ -52,7 +52,7 @@ def _expanded(op: Op) -> ir.Value:
     numbers = stablehlo.DotDimensionNumbers.get(
         [], [], summed, [*dims.rhs_group_dimensions, *dims.rhs_contracting_dimensions]
     )
-    given = op.attributes.raw("precision_config") if "precision_config" in op.attributes else []
+    given = op.attributes.raw("precision_config") or []
     precision = [stablehlo.PrecisionAttr.get(chlo.PrecisionAttr(each).value) for each in given]
     return stablehlo.dot_general(
         op.result.type, masked, right, numbers, precision_config=ir.ArrayAttr.get(precision)
@@ -66,7 +66,7 @@ def _is_in_group(op: Op, sizes: Value, count: int) -> ir.Value:
 
     def compared(direction: str, diagonal: int) -> ir.Value:
         """A triangle of ones times the sizes gives where each group starts, or where it ends."""
-        ones = op.insert_constant(np.tri(*sizes.shape, k=diagonal, dtype=sizes.dtype))
+        ones = op.insert_constant(np.tri(sizes.shape[0], k=diagonal, dtype=sizes.dtype))
         bounds = stablehlo.dot_general(
             sizes.type, ones, sizes, stablehlo.DotDimensionNumbers.get([], [], [1], [0])
         )

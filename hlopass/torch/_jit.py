@@ -113,11 +113,10 @@ class Jitted:
         with turn():
             numbers = self._hyperparameters()
             key = self._key(call, numbers)
-            if (ready := self._ready.get(key)) and (
-                done := uninterrupted(lambda: self._run(ready, call, numbers))
-            ):
+            known = self._ready.get(key)
+            if known and (done := uninterrupted(lambda: self._run(known, call, numbers))):
                 return done[0]
-            if ready or len(self._ready) >= _MOST_VARIANTS:
+            if known or len(self._ready) >= _MOST_VARIANTS:
                 self._ready.clear()  # The others may keep tensors alive that have left the state.
             ready = self._ready[key] = self._prepare(call, key)
             return uninterrupted(lambda: self._run(ready, call, numbers, is_new=True))[0]

@@ -128,10 +128,17 @@ def _histogram(values: Any, bins: int = 100, min: float = 0, max: float = 0) -> 
 
 
 def _bags(
-    weight: Any, indices: Any, offsets: Any, _scales: bool = False, mode: int = 0, *options: Any
+    weight: Any,
+    indices: Any,
+    offsets: Any,
+    _scales: bool = False,
+    mode: int = 0,
+    _is_sparse: bool = False,
+    factors: Any = None,
+    has_last: bool = False,
+    padding: int = -1,
 ) -> Any:
     """Return each bag's value, each index's bag, each bag's size, and the row that each maximum is from."""
-    _sparse, factors, has_last, padding = (*options, *(False, None, False, -1)[len(options) :])
     count, width = len(offsets) - has_last, weight.shape[1]
     bags = torch.searchsorted(offsets, torch.arange(len(indices), dtype=offsets.dtype), right=True) - 1
     bags = torch.where(indices == padding, count, bags)  # One more bag takes what belongs to none.

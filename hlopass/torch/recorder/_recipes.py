@@ -49,7 +49,7 @@ _HOLE = object()
 
 
 def _key(value: Any, tensors: list[TracedTensor]) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is TracedTensor:
         tensors.append(value)
         return value.geometry  # type: ignore[no-any-return]
@@ -127,10 +127,10 @@ def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
         kwargs.pop("generator", None)
         key = [key_from(arrays[-1])] if lowering.draws else []
         found = lowering.function(wanted[0], *key, *args, **kwargs)
-        arrays = found if isinstance(found, tuple | list) else [found]
+        made = found if isinstance(found, tuple | list) else [found]
         return [
             _conformed(*pair)
-            for pair in zip([each for each in arrays if each is not None], wanted, strict=True)
+            for pair in zip([each for each in made if each is not None], wanted, strict=True)
         ]
 
     operands = [*(each.geometry.type for each in use.tensors), *[SEED] * lowering.draws]

@@ -164,5 +164,5 @@ class _Scope:
 
 
 def _names_xla(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    devices = (*args[1:2] * (name == "to"), kwargs.get("device"))
+    devices = (*(args[1:2] if name == "to" else ()), kwargs.get("device"))
     return any(isinstance(each, str | torch.device) and str(each).startswith("xla") for each in devices)

@@ -56,7 +56,7 @@ def _summary(value: Any, known: _Met, depth: int = 0) -> Hashable:
         return static_key(value)
     if depth < _DEEPEST and isinstance(value, tuple | list | dict | set | frozenset):
         known.containers += [value] * (not isinstance(value, tuple))
-        known.keyed += [value] * isinstance(value, dict)
+        known.keyed += [value] if isinstance(value, dict) else []
         items = value.items() if isinstance(value, dict) else value
         return kind, *[_summary(each, known, depth + 1) for each in items]
     if isinstance(value, torch.Tensor):

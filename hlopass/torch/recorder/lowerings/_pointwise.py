@@ -128,7 +128,6 @@ lower_each(
         "isinf": lambda out, x: jnp.isinf(x),
         "isnan": lambda out, x: x != x,
         "signbit": lambda out, x: jnp.signbit(x),
-        "masked_fill": lambda out, x, chosen, value: _where(out, chosen, value, x),
         "_to_copy": lambda out, x, **_: x,
         "copy": lambda out, x, source, *_: source,
     }
@@ -169,6 +168,9 @@ def _interpolate(out: Result, start: Any, end: Any, weight: Any) -> Any:
 def _where(out: Result, chosen: Any, *sides: Any) -> Any:
     operands = (cast(chosen, np.dtype(bool)), *(cast(each, out.dtype) for each in sides))
     return lax.select(*(jnp.broadcast_to(each, out.shape) for each in operands))
+
+
+lowers("masked_fill")(lambda out, x, chosen, value: _where(out, chosen, value, x))
 
 
 @lowers("div")
