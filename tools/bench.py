@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import calls, compiling, corpus, gpus, models, passes, scaling, time_model
+from benchmarks import calls, compiling, corpus, gpus, models, passes, pytorch, scaling, time_model
 
 SECTIONS = {
     "optimize": models.optimize,
@@ -34,6 +34,9 @@ SECTIONS = {
     "dispatch": calls.dispatch,
     "intercept": calls.intercept,
     "call_jax": calls.call_jax,
+    "tracers": pytorch.tracers,
+    "torch-calls": pytorch.calls,
+    "torch-host": pytorch.host_memory,
     "pairs": corpus.pairs,
     "collectives": corpus.collectives,
 }

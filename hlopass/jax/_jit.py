@@ -65,7 +65,7 @@ class Jitted:
                 lowered = arguments.call(self._jitted.trace, abstract).lower()
             if has_callbacks(lowered):
                 raise HlopassError(
-                    "the function calls back into Python, as jax.debug.print does, which a module cannot carry",
+                    "the function calls back into Python, which a module cannot carry",
                     notes=["hlopass.jax.intercept keeps callbacks"],
                 )
             target = Target.parse(_target_of(leaves))

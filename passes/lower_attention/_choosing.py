@@ -57,7 +57,7 @@ def _against_cudnn(site: Op, context: Context) -> str | None:
     lacks = {
         str(q.dtype): q.dtype.name not in ("bfloat16", "float16"),
         "logit cap": structure.cap is not None,
-        "padding but on the right": structure.empty_rows is not EmptyRows.IMPOSSIBLE,
+        "padding or packing": structure.empty_rows is not EmptyRows.IMPOSSIBLE,
         "band but a square causal one": not is_causal and (structure.behind, structure.ahead) != (None, None),
         "values of another width than the keys": v.shape[-1] != features,
         f"heads of {features} features": features % 8

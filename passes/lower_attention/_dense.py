@@ -24,7 +24,7 @@ def attend(structure: Structure, q: Any, k: Any, v: Any, *real: Any) -> tuple[An
 
 def pull_back(structure: Structure, *arrays: Any) -> tuple[Any, ...]:
     q, k, v, real_queries, real_keys, output, normalizer, gradient = (
-        each if each.dtype == bool else each.astype(jnp.float32) for each in arrays
+        each.astype(jnp.float32) if jnp.issubdtype(each.dtype, jnp.floating) else each for each in arrays
     )
     logits = _logits(structure, q, k)
     weights = lax.select(
@@ -49,7 +49,11 @@ def _logits(structure: Structure, q: Any, k: Any) -> Any:
 
 def _seen(structure: Structure, q: Any, real_queries: Any, real_keys: Any) -> Any:
     shape = (*q.shape[:2], len(real_keys))
-    seen = lax.broadcast_in_dim(real_queries, shape, (1,)) & lax.broadcast_in_dim(real_keys, shape, (2,))
+    queries, keys = (
+        lax.broadcast_in_dim(real_queries, shape, (1,)),
+        lax.broadcast_in_dim(real_keys, shape, (2,)),
+    )
+    seen = queries & keys if keys.dtype == bool else queries == keys
     distances = lax.broadcasted_iota(jnp.int32, shape, 1) - lax.broadcasted_iota(jnp.int32, shape, 2)
     seen = seen if structure.behind is None else seen & (distances <= structure.behind)
     return seen if structure.ahead is None else seen & (-distances <= structure.ahead)

@@ -8,15 +8,21 @@ import jax.numpy as jnp
 
 from hlopass.passes.lower_attention._structure import EmptyRows, Structure
 
+_NO_QUERY, _NO_KEY = -1, -2
+
 
 def segment_ids(
     structure: Structure, queries: Any, keys: Any, lengths: tuple[int, int]
 ) -> tuple[Any, Any] | None:
     """Return ids that are padded to the kernel's `lengths`, or None if every query may see every key.
 
-    A real query and a real key share the segment 1. No other two share one.
+    The composite's flags become ids by which a real query and a real key share the segment 1.
     """
     if structure.empty_rows is EmptyRows.IMPOSSIBLE and lengths[1] == len(keys):
         return None
-    queries, keys = (jnp.pad(each, (0, length - len(each))) for each, length in zip((queries, keys), lengths))
-    return jnp.where(queries, 1, 2), jnp.where(keys, 1, 0)
+    if queries.dtype == bool:
+        queries, keys = jnp.where(queries, 1, _NO_QUERY), jnp.where(keys, 1, _NO_KEY)
+    return (
+        jnp.pad(queries, (0, lengths[0] - len(queries)), constant_values=_NO_QUERY),
+        jnp.pad(keys, (0, lengths[1] - len(keys)), constant_values=_NO_KEY),
+    )

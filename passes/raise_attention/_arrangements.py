@@ -31,6 +31,8 @@ class Form:
 
     operands: tuple[Layout, ...]
     tests: tuple[tuple[Layout, bool], ...]
+    ids: tuple[Layout, ...]
+    """Those of the segment ids of the queries and of the keys, if there are any."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlopass.passes.raise_attention._arrangements import Form, Order, Pulled, Wanted
-from hlopass.passes.raise_attention._layouts import FEATURES, Layout, covers, cut
+from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Layout, covers, cut
 from hlopass.passes.raise_attention._matching import KEY_GRADIENT, OUTPUT, QUERY_GRADIENT, VALUE_GRADIENT
 
 
@@ -51,7 +51,10 @@ def _arranged(order: Order, array: Any, layout: Layout, wanted: Layout) -> Any:
 
 
 def operands(order: Order, form: Form, inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """Return q, k and v, and then a flag for each query and each key that says whether it is no padding."""
+    """Return q, k and v, and then a flag for each query and each key that says whether it is no padding.
+
+    For packed sequences, a segment id stands in the place of each flag.
+    """
     wanted = (_factors_of(order, name) for name in (OUTPUT, KEY_GRADIENT, VALUE_GRADIENT))
     q, k, v = (_arranged(order, *each) for each in zip(inputs, form.operands, wanted))
     is_narrow = q.dtype == k.dtype == v.dtype == jnp.bfloat16 and not order.is_precise
@@ -67,5 +70,20 @@ def operands(order: Order, form: Form, inputs: Sequence[Any]) -> tuple[Any, ...]
         (q.astype(jnp.float32) * order.scale).astype(dtype),
         k.astype(dtype),
         v.astype(dtype),
-        *is_real.values(),
+        *(_segment_ids(order, form, inputs[-2:], is_real) if form.ids else is_real.values()),
     )
+
+
+def _segment_ids(order: Order, form: Form, given: Sequence[Any], is_real: Mapping[Factor, Any]) -> list[Any]:
+    """Number each id by the first key that has it, which fits in 32 bits and leaves room for padding's ids."""
+    own = tuple(each for each in order.batch if any(covers(layout, each) for layout in form.ids))
+    queries, keys = (_arranged(order, *each, (*own, axis)) for *each, axis in zip(given, form.ids, is_real))
+
+    def first_key(ids: Any) -> Any:
+        places = jax.lax.broadcasted_iota(jnp.int32, (*ids.shape, keys.shape[-1]), ids.ndim)
+        return jnp.where(ids[..., None] == keys[..., None, :], places, keys.shape[-1]).min(-1)
+
+    return [
+        jnp.where(flags, _arranged(order, first_key(ids), (*own, axis), (*order.batch, axis)), padding)
+        for ids, (axis, flags), padding in zip((queries, keys), is_real.items(), (-1, -2))
+    ]

@@ -34,6 +34,7 @@ _LINEAR: dict[str, Callable[..., Any]] = {
     "negate": np.negative,
     "convert": np.positive,
 }
+_KEEPING_FLAGS = ("stablehlo.and", "stablehlo.convert", "stablehlo.multiply", "stablehlo.or")
 _OPPOSITES = {"LT": "GE", "GE": "LT", "GT": "LE", "LE": "GT", "EQ": "NE", "NE": "EQ"}
 
 
@@ -56,6 +57,13 @@ class Test(NamedTuple):
         return cls(value, layout, holds)
 
 
+class Segments(NamedTuple):
+    """The claim that a query's id equals a key's, as it does within one of several packed sequences."""
+
+    queries: tuple[Value, Layout]
+    keys: tuple[Value, Layout]
+
+
 class Mask(NamedTuple):
     """A query sees a key if `lowest <= query - key <= highest`, and each test passes."""
 
@@ -63,10 +71,12 @@ class Mask(NamedTuple):
     highest: float = math.inf
     tests: tuple[Test, ...] = ()
     """Each is the same for all queries, or the same for all keys."""
+    segments: tuple[Segments, ...] = ()
 
     def __and__(self, other: Mask) -> Mask:
         tests = tuple(dict.fromkeys(self.tests + other.tests))
-        return Mask(max(self.lowest, other.lowest), min(self.highest, other.highest), tests)
+        segments = tuple(dict.fromkeys(self.segments + other.segments))
+        return Mask(max(self.lowest, other.lowest), min(self.highest, other.highest), tests, segments)
 
 
 NOTHING_SEEN = Mask(math.inf, -math.inf)
@@ -105,13 +115,12 @@ class MaskReader:
                         (self.mask(Test.of(condition, layout, holds)), scale * float(element)),
                         *self.bias(kept, layout, scale),
                     ]
-        if (
-            op
-            and op.name == "stablehlo.convert"
-            and op.operands[0].dtype == np.bool_
-            and scale <= self.least_penalty
-        ):
-            return [(self.mask(Test.of(value, layout, holds=False)), scale)]
+        if op and op.name == "stablehlo.multiply":
+            for flags, factor in (op.operands, op.operands[::-1]):
+                if (element := self._constants.element(factor)) is not None and self._is_flag(flags):
+                    return self._penalty(Test.of(flags, layout, holds=False), scale * float(element))
+        if self._is_flag(value) and scale <= self.least_penalty:
+            return self._penalty(Test.of(value, layout, holds=False), scale)
         if (array := self._array(value, layout)) is not None:
             seen, level = array == 0, array.min() if scale > 0 else array.max()
             if seen.all():
@@ -119,6 +128,12 @@ class MaskReader:
             if scale * float(level) <= self.least_penalty and (seen | (array == level)).all():
                 return [(self._band(seen), scale * float(level))]
         raise Obstacle("it adds a bias to its scores, or a mask whose values are not known or not low enough")
+
+    def _penalty(self, test: Test, penalty: float) -> list[tuple[Mask, float]]:
+        """A flag that is 0 times minus infinity would be NaN, so the penalty has to be finite."""
+        if not -math.inf < penalty <= self.least_penalty:
+            raise Obstacle("it adds a mask whose values are not low enough")
+        return [(self.mask(test), penalty)]
 
     def mask(self, test: Test) -> Mask:
         if test not in self._masks:
@@ -156,6 +171,10 @@ class MaskReader:
             return self.mask(Test.of(op.operands[0], layout, holds)) & self.mask(
                 Test.of(op.operands[1], layout, holds)
             )
+        if op and name == "convert" and self._is_flag(value):
+            return self.mask(Test.of(op.operands[0], layout, holds))
+        if op and name == "subtract" and self._is_flag(value):
+            return self.mask(Test.of(op.operands[1], layout, not holds))
         if op and name == "compare" and (found := self._compared(op, layout, holds)):
             return found
         if (array := self._array(value, layout)) is not None:
@@ -167,9 +186,9 @@ class MaskReader:
         op = value.producer
         if value.dtype == np.bool_ or self._constants.element(value) in (0, 1):
             return True
-        is_passed_on = op and (
-            is_rearranging(op) or op.name in ("stablehlo.convert", "stablehlo.and", "stablehlo.or")
-        )
+        if op and op.name == "stablehlo.subtract":
+            return self._constants.element(op.operands[0]) == 1 and self._is_flag(op.operands[1])
+        is_passed_on = op and (is_rearranging(op) or op.name in _KEEPING_FLAGS)
         return bool(op and is_passed_on and all(map(self._is_flag, op.operands)))
 
     def _compared(self, op: Op, layout: Layout, holds: bool) -> Mask | None:
@@ -188,7 +207,17 @@ class MaskReader:
             sides = [self._bounded(each - limit, wanted) for each in (inner, -inner)]
             return sides[0] & sides[1] if sides[0] and sides[1] else None
         left, right = (self._affine(each, layout) for each in op.operands)
-        return None if left is None or right is None else self._bounded(left - right, wanted)
+        if left is not None and right is not None:
+            return self._bounded(left - right, wanted)
+        return self._segments(op, layout) if wanted == "EQ" else None
+
+    def _segments(self, compare: Op, layout: Layout) -> Mask | None:
+        """Return the mask of a comparison between an integer for each query and one for each key."""
+        sides = [_before_rearranging(each, layout) for each in compare.operands]
+        axes = [[covers(own, axis) for axis in (self._queries, self._keys)] for _, own in sides]
+        if compare.operands[0].dtype.kind not in "iu" or sorted(axes) != [[False, True], [True, False]]:
+            return None
+        return Mask(segments=(Segments(*(sides if axes[0][0] else sides[::-1])),))
 
     def _bounded(self, difference: NDArray[Any], wanted: str) -> Mask | None:
         """Return the mask of the places where an affine value compares with zero in the `wanted` way."""

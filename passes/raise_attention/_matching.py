@@ -211,7 +211,9 @@ class Matcher:
         mask = self._found.mask
         if mask.lowest > min(0, mask.highest) or mask.highest < self._queries.size - self._keys.size:
             raise Obstacle("its mask leaves some query no key at all")
-        if not mask.tests:
+        if len(mask.segments) > 1:
+            raise Obstacle("its mask compares more than one kind of segment")
+        if not mask.tests and not mask.segments:
             return EmptyRows.IMPOSSIBLE
         penalties = [penalty for each, penalty in self._penalties if each != Mask()]
         is_selected = len(self._selects) == len(self._penalties)

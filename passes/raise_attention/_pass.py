@@ -23,9 +23,9 @@ class RaiseAttention(Pass):
     """Recognise softmax attention and its backward pass, and replace them with a kernel.
 
     The scores and the mask are then never built. The mask must provably be causal, a sliding window, padding,
-    or several of those. Any other attention stays as it is, and `--verbose` says why. Calls are inlined
-    first. Results change only by rounding. It writes a composite and runs `lower-attention`, which picks the
-    kernel. With `lower=false`, the composite stays.
+    packed sequences, or several of those. Any other attention stays as it is, and `--verbose` says why. Calls
+    are inlined first. Results change only by rounding. It writes a composite and runs `lower-attention`,
+    which picks the kernel. With `lower=false`, the composite stays.
 
     Before:  %s = dot %q, %k;  %p = softmax (%s * scale + mask);  %o = dot %p, %v
     After:   %o, %lse = stablehlo.composite "hlopass.attention" %q, %k, %v, %real_queries, %real_keys
@@ -102,6 +102,7 @@ def _describe(attention: Attention) -> str:
         f"a window of {mask.highest - mask.lowest + 1:g}": behind and ahead,
         f"looking {mask.highest:g} back": behind and not ahead,
         f"looking {-mask.lowest:g} ahead": ahead and not behind and mask.lowest != 0,
+        "packed": bool(mask.segments),
         "padded": bool(mask.tests),
         f"capped at {attention.cap}": attention.cap is not None,
         "with its backward pass": "do" in attention.operands,

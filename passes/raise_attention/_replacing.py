@@ -24,7 +24,8 @@ from hlopass.rewrite import in_order
 def order_for(attention: Attention) -> Order:
     """Cut every layout into the same factors, and check that each value has the ones that it should."""
     operands, results = attention.operands, [view for _, view in attention.results]
-    views: list[View | Test] = [*operands.values(), *results, *attention.mask.tests]
+    masking = [*attention.mask.tests, *_ids(attention)]
+    views: list[View | Test] = [*operands.values(), *results, *masking]
     pieces = [each for view in views for each in view.layout]
     pieces += [
         each
@@ -62,7 +63,7 @@ def order_for(attention: Attention) -> Order:
             raise Obstacle("its keys and its values are not grouped alike")
     if "do" in operands and len({_width(operands["do"]), _width(operands["v"])}) > 1:
         raise Obstacle("its weights are also applied transposed, to values of another width")
-    for test in attention.mask.tests:
+    for test in masking:
         if not batch_of(test, *(axis for axis in (queries, keys) if covers(test.layout, axis))) <= shared:
             raise Obstacle("its mask differs between the heads of a group")
     batch, groups = (tuple(sorted(each, reverse=True)) for each in (shared, everything - shared))
@@ -76,6 +77,11 @@ def structure_of(attention: Attention) -> Structure:
     return Structure(
         behind, ahead, attention.cap, attention.empty_rows, "highest" if attention.is_precise else None
     )
+
+
+def _ids(attention: Attention) -> list[View]:
+    """Return the segment ids of the queries and of the keys, if the sequences are packed."""
+    return [View(*side) for each in attention.mask.segments for side in each]
 
 
 def _width(view: View) -> int:
@@ -93,8 +99,17 @@ def replace_attention(attention: Attention, order: Order, composites: Composites
     structure = structure_of(attention)
     names, tests = ("q", "k", "v"), attention.mask.tests
     forward = [attention.operands[name] for name in names]
-    inputs = [*(view.value for view in forward), *(test.value for test in tests)]
-    form = Form(tuple(view.layout for view in forward), tuple((each.layout, each.holds) for each in tests))
+    ids = _ids(attention)
+    inputs = [
+        *(view.value for view in forward),
+        *(test.value for test in tests),
+        *(each.value for each in ids),
+    ]
+    form = Form(
+        tuple(view.layout for view in forward),
+        tuple((each.layout, each.holds) for each in tests),
+        tuple(each.layout for each in ids),
+    )
     outputs = [view for name, view in attention.results if name == OUTPUT]
     gradients = [(name, view) for name, view in attention.results if name != OUTPUT]
     with (place := _place_after(inputs, outputs or [view for _, view in gradients])).building():

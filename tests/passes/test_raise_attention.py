@@ -65,7 +65,26 @@ def with_gradients(attend):
     return step
 
 
+def segments_of(is_real, dtype="i4"):
+    """A sequence ends wherever the padding starts or stops, and the ids are far apart and out of order."""
+    return (jnp.cumsum(jnp.diff(is_real, prepend=True), -1) * 0x50000001 % 0x7FFFFFFF).astype(dtype)
+
+
+def packed(mask, is_padded=False):
+    def attend(q, k, v, is_real):
+        ids = segments_of(is_real)
+        is_shared = (ids[:, :, None] == ids[:, None])[:, None]
+        return eager(lambda scores, seen: mask(scores, seen & is_shared), is_padded=is_padded)(
+            q, k, v, is_real
+        )
+
+    return attend
+
+
 VARIANTS = {
+    "packed": (packed(lambda scores, seen: jnp.where(seen, scores, -jnp.inf)), {}),
+    "packed and padded": (packed(added, is_padded=True), {"length": 150}),
+    "one minus the mask": (eager(lambda scores, seen: scores + (1 - seen.astype("f4")) * LOWEST), {}),
     "selected, with a window": (eager(window=50), {}),
     "added": (eager(added), {}),
     "added and capped, of an awkward length": (eager(added, cap=2.0), {"length": 150}),
