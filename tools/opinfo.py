@@ -24,8 +24,6 @@ import hlopass
 RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
 UNDEFINED = re.compile(r"(new_)?empty(_like|_permuted|_strided)?$")
-# Each vector of these factorizations is defined only up to its sign.
-UP_TO_SIGN = ("linalg.eigh", "linalg.svd", "svd")
 
 
 class Verdict(NamedTuple):
@@ -54,6 +52,9 @@ class Case:
         self.operator, self.has_gradients, self.summary = operator, has_gradients, sample.summary()
         self.leaves, self.tree = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         self.tensors = list(filter(torch.is_tensor, self.leaves))
+        self.has_ties = (
+            operator.name in ("kthvalue", "topk") and len(sample.input.unique()) < sample.input.numel()
+        )
         before = torch.get_rng_state()
         self.expected = self.eagerly(self.tensors)
         self.is_random = not torch.equal(before, torch.get_rng_state())
@@ -71,13 +72,27 @@ class Case:
         results = [
             each if torch.is_tensor(each) else torch.tensor(each) for each in results if each is not None
         ]
-        results = [each.abs() for each in results] if self.operator.name in UP_TO_SIGN else results
+        results = self.defined_part(results)
         if not self.has_gradients:
             return results
         parts = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in results]
         total = sum((each * cotangent(each)).sum() for each in parts if each.requires_grad)
         wanted = [each for each in tensors if each.requires_grad]
         return torch.autograd.grad(total, wanted, allow_unused=True, materialize_grads=True)
+
+    def defined_part(self, results):
+        """Leave out the signs of a factorization's vectors, those beyond its rank, and the order of ties."""
+        name = self.operator.name
+        if name in ("svd", "linalg.svd"):
+            u, values, v = results
+            results = [
+                u[..., : values.shape[-1]],
+                values,
+                (v if name == "svd" else v.mT)[..., : values.shape[-1]],
+            ]
+        if name in ("svd", "linalg.svd", "linalg.eigh"):
+            return [each.abs() for each in results]
+        return results[:1] if self.has_ties else results
 
     def difference(self, results):
         """Say how the results differ from eager PyTorch's, if they do."""

@@ -80,7 +80,14 @@ def _lower_recipes(recipes: Mapping[Recipe, Node], platform: str, source: str) -
             side_by_side, types, context=mlir.new_context(), source=source, platform=platform, x64=True
         )
     with module.scope():
-        Inline().apply(module, Context(module))
+        # The pass inlines only into public functions, and the decompositions of composites have calls too.
+        private = [
+            module.function(op.attributes["decomposition"]) for op in module.find("stablehlo.composite")
+        ]
+        for visibility in ("public", "private"):
+            for function in filter(None, private):
+                function.attributes["sym_visibility"] = visibility
+            Inline().apply(module, Context(module))
     for name in ("jax.uses_shape_polymorphism", "mhlo.num_replicas"):
         module.attributes[name] = None
     return module
@@ -210,9 +217,10 @@ def _location(place: Place | None, name: str, context: ir.Context) -> ir.Locatio
 
 def _locate_decompositions(module: Module) -> None:
     """The ops that define a composite take its location, in place of the lines of its lowering."""
-    for composite in module.find("stablehlo.composite"):
-        if function := module.function(composite.attributes["decomposition"]):
-            _relocate(module, walk(function.raw)[1:], composite.raw.location)
+    sites = {op.attributes["decomposition"]: op for op in reversed(module.find("stablehlo.composite"))}
+    for function in module.functions:
+        if site := sites.get(function.symbol):
+            _relocate(module, walk(function.raw)[1:], site.raw.location)
 
 
 def _relocate(module: Module, ops: Sequence[ir.Operation], location: ir.Location) -> None:

@@ -13,6 +13,8 @@ import torch
 from hlopass.torch.recorder._aliases import arguments_of
 
 _NO_REDUCTION, _MEAN = 0, 1
+# With fewer queries or keys, as in decoding, plain ops are faster.
+_FEWEST_FOR_A_KERNEL = 128
 _LIBRARY = torch.library.Library("hlopass", "FRAGMENT")
 
 
@@ -46,6 +48,19 @@ def _attend_backward(q: Any, k: Any, v: Any, *_: Any) -> Any:
     return tuple(map(torch.empty_like, (q, k, v)))
 
 
+@_declared("(Tensor q, Tensor k, Tensor v, bool is_causal, float scale) -> (Tensor, Tensor)")
+def _attend_unmasked(q: Any, *_: Any) -> Any:
+    return torch.empty_like(q), _wide(q, q.shape[:-1])
+
+
+@_declared(
+    "(Tensor q, Tensor k, Tensor v, Tensor output, Tensor logsumexp, Tensor gradient, bool is_causal,"
+    " float scale) -> (Tensor, Tensor, Tensor)"
+)
+def _attend_unmasked_backward(q: Any, k: Any, v: Any, *_: Any) -> Any:
+    return tuple(map(torch.empty_like, (q, k, v)))
+
+
 @_declared("(Tensor logits, Tensor labels, int ignore_index) -> (Tensor, Tensor)")
 def _cross_entropy(logits: Any, labels: Any, _: int) -> Any:
     return _wide(logits, labels.shape), _wide(logits, labels.shape)
@@ -60,6 +75,10 @@ def _scale(q: Any, scale: float | None) -> Any:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
+def _suits_a_kernel(q: Any, k: Any, mask: Any) -> bool:
+    return mask is None and q.dtype != torch.float64 and min(q.shape[-2], k.shape[-2]) >= _FEWEST_FOR_A_KERNEL
+
+
 def attention(
     q: Any,
     k: Any,
@@ -71,13 +90,17 @@ def attention(
     scale: Any = None,
 ) -> Any:
     """PyTorch calls this op only without dropout."""
+    if _suits_a_kernel(q, k, attn_mask):
+        return _attend_unmasked(q, k, v, is_causal, _scale(q, scale))
     return _attend(q, k, v, attn_mask, is_causal, _scale(q, scale))[:2]
 
 
 def attention_backward(
     gradient: Any, q: Any, k: Any, v: Any, *rest: Any, attn_mask: Any = None, scale: Any = None
 ) -> Any:
-    _output, _logsumexp, _dropout, is_causal = rest
+    output, logsumexp, _dropout, is_causal = rest
+    if _suits_a_kernel(q, k, attn_mask):
+        return _attend_unmasked_backward(q, k, v, output, logsumexp, gradient, is_causal, _scale(q, scale))
     weights = _attend(q, k, v, attn_mask, is_causal, _scale(q, scale))[2]
     return _attend_backward(q, k, v, weights, gradient, _scale(q, scale))
 

@@ -1,0 +1,121 @@
+"""Scaled dot-product attention and its gradients.
+
+Without a mask, it is the composite of `docs/raise-attention.md`. What a mask hides has yet to be proved, so
+with one it is plain ops, in a form that `raise-attention` reads.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from hlopass.passes.lower_attention import BACKWARD, FORWARD, Structure
+from hlopass.torch.recorder.lowerings._linear_algebra import matmul
+from hlopass.torch.recorder.lowerings._table import Result, cast, lowers, precision_for, wide
+
+
+def _for_each_query_head(x: Any, q: Any) -> Any:
+    batch, heads, *rest = x.shape
+    repeated = lax.broadcast_in_dim(x, (batch, heads, q.shape[1] // heads, *rest), (0, 1, 3, 4))
+    return x if heads == q.shape[1] else repeated.reshape(batch, -1, *rest)
+
+
+def _for_each_key_head(gradient: Any, k: Any) -> Any:
+    return gradient if gradient.shape == k.shape else gradient.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2)
+
+
+def _causal(logits: Any) -> Any:
+    queries, keys = (lax.broadcasted_iota(np.int32, logits.shape[-2:], dim) for dim in (0, 1))
+    return jnp.where(queries >= keys, logits, -np.inf)
+
+
+@lowers("hlopass::attend")
+def _attend(out: Result, q: Any, k: Any, v: Any, bias: Any, is_causal: bool, scale: float) -> Any:
+    """Return the output, each row's log-sum-exp, and the weights. A row that sees no key gives zeros."""
+    k, v = _for_each_query_head(k, q), _for_each_query_head(v, q)
+    logits = matmul(q, k, wide(q.dtype), summed=(-1, -1)) * scale
+    if bias is not None:
+        logits += cast(bias, logits.dtype)
+    if is_causal:
+        logits = _causal(logits)
+    highest = logits.max(-1, keepdims=True)
+    exponentials = jnp.exp(logits - highest)
+    total = exponentials.sum(-1, keepdims=True)
+    weights = exponentials / total
+    if bias is not None:
+        weights = jnp.where((logits == -np.inf).all(-1, keepdims=True), 0, weights)
+    return matmul(cast(weights, v.dtype), v), highest + jnp.log(total), weights
+
+
+@lowers("hlopass::attend_backward")
+def _attend_backward(out: Result, q: Any, k: Any, v: Any, weights: Any, gradient: Any, scale: float) -> Any:
+    of_weights = matmul(gradient, _for_each_query_head(v, q), weights.dtype, summed=(-1, -1))
+    of_logits = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True))
+    of_scores = cast(of_logits * scale, q.dtype)
+    return (
+        matmul(of_scores, _for_each_query_head(k, q)),
+        _for_each_key_head(matmul(of_scores, q, summed=(-2, -2)), k),
+        _for_each_key_head(matmul(cast(weights, v.dtype), gradient, summed=(-2, -2)), v),
+    )
+
+
+def _product(subscripts: str, left: Any, right: Any, dtype: Any = None) -> Any:
+    """The letters are for the batch, the heads of the keys, their groups, queries, keys and features."""
+    return jnp.einsum(subscripts, left, right, precision=precision_for(left), preferred_element_type=dtype)
+
+
+def _logits(q: Any, k: Any, ahead: int | None) -> Any:
+    scores = _product("bhgqf,bhkf->bhgqk", q, k, np.float32)
+    return scores if ahead is None else _causal(scores)
+
+
+@functools.partial(lax.composite, name=FORWARD)
+def _composite(q: Any, k: Any, v: Any, *_real: Any, ahead: int | None = None, **_: Any) -> Any:
+    logits = _logits(q, k, ahead)
+    highest = logits.max(-1)
+    logsumexp = highest + jnp.log(jnp.exp(logits - highest[..., None]).sum(-1))
+    return _product("bhgqk,bhkf->bhgqf", cast(jnp.exp(logits - logsumexp[..., None]), v.dtype), v), logsumexp
+
+
+@functools.partial(lax.composite, name=BACKWARD)
+def _backward_composite(q: Any, k: Any, v: Any, *rest: Any, ahead: int | None = None, **_: Any) -> Any:
+    logsumexp, gradient = rest[-2:]
+    weights = jnp.exp(_logits(q, k, ahead) - logsumexp[..., None])
+    of_weights = _product("bhgqf,bhkf->bhgqk", gradient, v, np.float32)
+    of_scores = cast(weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)), q.dtype)
+    return (
+        _product("bhgqk,bhkf->bhgqf", of_scores, k),
+        _product("bhgqk,bhgqf->bhkf", of_scores, q),
+        _product("bhgqk,bhgqf->bhkf", cast(weights, v.dtype), gradient),
+    )
+
+
+def _grouped(x: Any, k: Any) -> Any:
+    return x.reshape(*k.shape[:2], -1, *x.shape[2:])
+
+
+def _scaled(x: Any, scale: float) -> Any:
+    return cast(cast(x, np.dtype(np.float32)) * scale, x.dtype)
+
+
+def _call(composite: Any, q: Any, k: Any, v: Any, *saved: Any, is_causal: bool, scale: float) -> Any:
+    real = (jnp.ones((*k.shape[:2], each.shape[2]), bool) for each in (q, k))
+    structure = Structure(ahead=0 if is_causal else None, precision=precision_for(q) and "highest")
+    operands = (_grouped(_scaled(q, scale), k), k, v, *real, *(_grouped(each, k) for each in saved))
+    return composite(*operands, **structure.attributes())
+
+
+@lowers("hlopass::attend_unmasked")
+def _attend_unmasked(out: Result, q: Any, k: Any, v: Any, is_causal: bool, scale: float) -> Any:
+    return _call(_composite, q, k, v, is_causal=is_causal, scale=scale)
+
+
+@lowers("hlopass::attend_unmasked_backward")
+def _attend_unmasked_backward(out: Result, *given: Any) -> Any:
+    *arrays, is_causal, scale = given
+    of_queries, *others = _call(_backward_composite, *arrays, is_causal=is_causal, scale=scale)
+    return _scaled(of_queries, scale), *others
