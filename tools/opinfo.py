@@ -33,10 +33,8 @@ class Verdict(NamedTuple):
 
 def operators(dtype, *, gradients=False):
     """Return the operators that PyTorch runs on a CPU in this dtype, by their names."""
-    frozen = torch.backends.flags_frozen()
     from torch.testing._internal.common_methods_invocations import op_db
 
-    vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = not frozen  # The import freezes them.
     return {
         each.full_name: each
         for each in op_db

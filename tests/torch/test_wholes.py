@@ -39,7 +39,11 @@ IS_REAL = torch.arange(128) >= torch.tensor([[0], [30]])
     [
         (lambda is_real: {"scale": 0.3}, torch.float32, True),
         (lambda is_real: {"is_causal": True}, torch.bfloat16, True),
-        (lambda is_real: {"attn_mask": is_real[:, None, None] & torch.ones(128, 128).bool().tril()}, torch.float32, False),
+        (
+            lambda is_real: {"attn_mask": is_real[:, None, None] & torch.ones(128, 128).bool().tril()},
+            torch.float32,
+            False,
+        ),
     ],
     ids=["plain", "causal", "padded"],
 )
@@ -60,14 +64,18 @@ def test_attention_is_the_composite_or_is_raised_to_it(options, dtype, is_kept):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"reduction": "none", "ignore_index": 2}, {"reduction": "sum", "weight": torch.arange(5.0)}]
+    "options",
+    [{}, {"reduction": "none", "ignore_index": 2}, {"reduction": "sum", "weight": torch.arange(5.0)}],
 )
 def test_cross_entropy_is_a_composite_with_its_gradient(options):
     loss = with_gradients(lambda logits, labels: functional.cross_entropy(logits, labels, **options))
     inputs = (drawn(4, 5), torch.tensor([2, options.get("ignore_index", -100), 0, 4]))
     module = export(loss, inputs)
     assert composites(module) == ["hlopass.cross_entropy", "hlopass.cross_entropy_backward"]
-    assert [Step.of(module).phase(op).value for op in module.main.find("stablehlo.composite")] == [Phase.FORWARD, Phase.BACKWARD]
+    assert [Step.of(module).phase(op).value for op in module.main.find("stablehlo.composite")] == [
+        Phase.FORWARD,
+        Phase.BACKWARD,
+    ]
     assert not module.main.find("stablehlo.exponential")
     assert_close(jit(loss, cache=False)(*inputs), loss(*inputs))
 
@@ -85,7 +93,9 @@ def test_a_grouped_matmul_and_its_gradients_are_ragged_dots():
     ends, inputs = torch.tensor([8, 8, 24], dtype=torch.int32), (drawn(24, 8), drawn(3, 8, 16))
     inputs = [each.detach().bfloat16().requires_grad_() for each in inputs]
     grouped = with_gradients(lambda rows, matrices, ends: torch._grouped_mm(rows, matrices, ends))
-    expected = with_gradients(lambda rows, matrices: torch.cat([rows[:8] @ matrices[0], rows[8:] @ matrices[2]]))(*inputs)
+    expected = with_gradients(
+        lambda rows, matrices: torch.cat([rows[:8] @ matrices[0], rows[8:] @ matrices[2]])
+    )(*inputs)
     assert_close(jit(grouped, cache=False)(*inputs, ends), expected, atol=0.1, rtol=0.02)
     module = export(grouped, (*inputs, ends))
     assert len(module.find("chlo.ragged_dot")) == 3

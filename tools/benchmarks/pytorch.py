@@ -130,6 +130,20 @@ def calls(corpus, scratch):
     for layers in (2, 250):
         python, native = _measured("call_milliseconds", layers)
         yield 4 * layers, f"{python:.2f}", f"{native:.2f}", f"{python / native:.2f}"
+    yield f"A long step's call returns after {_measured('share_waited'):.1%} of its time", "", "", ""
+
+
+def share_waited():
+    """Return how much of a long step's time has passed when its call returns."""
+    jit, x = _training(8, 1024)
+    step, x, shares = jit(), x.repeat(512, 1), []
+    for _ in range(10):
+        started = time.perf_counter()
+        loss = step(x)
+        returned = time.perf_counter()
+        float(loss)
+        shares.append((returned - started) / (time.perf_counter() - started))
+    return statistics.median(shares)
 
 
 def host_bytes(pipeline):

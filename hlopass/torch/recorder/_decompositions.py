@@ -244,6 +244,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
         lambda gradient, x, limit: torch.where(x.abs() <= limit, 0, gradient),
     ),
     "_weight_norm_interface_backward": _weight_norm_backward,
+    "_sample_dirichlet": lambda x, *_: functional.normalize(aten._standard_gamma(x), 1, -1, 0),
     "_trilinear": _trilinear,
     "linalg_pinv.atol_rtol_tensor": _pseudoinverse,
     "linalg_lu": lambda x, **options: torch.lu_unpack(*torch.linalg.lu_factor(x, **options)),

@@ -15,7 +15,14 @@ from hlopass.torch.recorder._decompositions import DECOMPOSITIONS
 from hlopass.torch.recorder._draws import Seeds
 from hlopass.torch.recorder._graph import Node, evaluated, new_constant
 from hlopass.torch.recorder._mutations import as_assignment
-from hlopass.torch.recorder._recipes import Plan, Use, plan_decomposition, plan_lowering, short_name
+from hlopass.torch.recorder._recipes import (
+    Plan,
+    Use,
+    generator_in,
+    plan_decomposition,
+    plan_lowering,
+    short_name,
+)
 from hlopass.torch.recorder._refusals import cannot_record, needs_values, require_dense
 from hlopass.torch.recorder._rules import RULES
 from hlopass.torch.recorder._views import Views
@@ -109,7 +116,7 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
                 return _computed_now(use, evaluated(operands))
         plan = self._plans[use.key]
         if plan.takes_a_seed:
-            operands.append(self._seeds.take(kwargs.get("generator")))
+            operands.append(self._seeds.take(generator_in(args, kwargs)))
         node = Node(plan.recipe, operands, plan.recipe.results)
         if op.namespace == "hlopass":  # A backward pass asks for its forward one again, and gets the same.
             node = self._wholes.setdefault((plan.recipe, *operands), node)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,13 @@ from hlopass.torch.recorder._graph import Node, Recipe, Type, Value, lowered, ne
 from hlopass.torch.recorder.lowerings import Lowering, Result, cast, key_from
 from hlopass.torch.tracing import map_tensors, numpy_dtype
 
+_GENERATOR = torch.Generator  # While a function is traced, that name stands for a subclass.
 # Every traced tensor is on the CPU, and a draw gets a seed in its generator's place.
 _OVERRIDDEN = {"device": torch.device("cpu"), "generator": None, "non_blocking": False, "pin_memory": False}
+
+
+def generator_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return next((each for each in (*args, *kwargs.values()) if isinstance(each, _GENERATOR)), None)
 
 
 class Use(NamedTuple):
@@ -36,8 +41,9 @@ class Use(NamedTuple):
     def of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Use:
         tensors: list[TracedTensor] = []
         kwargs = {name: _OVERRIDDEN.get(name, each) for name, each in kwargs.items()}
+        args = [None if isinstance(each, _GENERATOR) else each for each in args]
         key = (op, _key(args, tensors), *[(name, _key(each, tensors)) for name, each in kwargs.items()])
-        return Use(op, args, kwargs, tensors, key)
+        return Use(op, args, kwargs, tensors, (key, torch.get_default_dtype()))
 
     def filler(self) -> Callable[[Sequence[Any]], tuple[Any, Any]]:
         """Return a function that gives the arguments with other operands. It keeps no tensor alive."""

@@ -90,9 +90,11 @@ def _multinomial(out: Result, key: Any, chances: Any, count: int, replacement: b
     ]
 
 
-lowers("poisson", draws=True)(lambda out, key, rates: jax.random.poisson(_splittable(key), widened(rates)))
+lowers("poisson", draws=True)(
+    lambda out, key, rates, *_: jax.random.poisson(_splittable(key), widened(rates))
+)
 lowers("_standard_gamma", draws=True)(
-    lambda out, key, x: jax.random.gamma(_splittable(key), widened(x), dtype=wide(x.dtype))
+    lambda out, key, x, *_: jax.random.gamma(_splittable(key), widened(x), dtype=wide(x.dtype))
 )
 
 
