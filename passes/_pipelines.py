@@ -46,6 +46,7 @@ register_pipeline(
         "roll-layers{stack-arguments recompute=false if-it-pays}",
         # These two take time for each op, and the rolled module has far fewer.
         "simplify",
+        "lower-ragged-dots",
         # After simplify, which would merge the copies again.
         "sink-broadcasts",
         # Its loop holds both passes, and so would hide the layers from the passes above.

@@ -31,6 +31,7 @@ PREPARING_PASSES = (
     "normalize-memory-kinds",
     "flatten-results",
     "pad-signature",
+    "expand-ragged-dots",
     "constrain-op-shardings",
     "drop-transfers",
     "prepare-entry",

@@ -171,7 +171,7 @@ class Program:
     @cached_property
     def _prepared(self) -> tuple[Module, tuple[int, ...]]:
         module, order = in_mesh_order(self.survey)
-        steps = ["normalize-memory-kinds", "flatten-results", "pad-signature"]
+        steps = ["normalize-memory-kinds", "flatten-results", "pad-signature", "expand-ragged-dots"]
         steps += ["constrain-op-shardings"] * (self.device_count > 1)
         steps += ["drop-transfers"] * (self._target.name == "cpu" and not _CPU_KNOWS_TRANSFERS)
         return self._after(module, [*steps, "prepare-entry"]), order

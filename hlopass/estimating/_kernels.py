@@ -54,9 +54,13 @@ def kernel_flops(op: Op) -> int:
 def _triton_flops(op: Op) -> int:
     config: Any = op.attributes.raw("mhlo.backend_config") or op.attributes.raw("backend_config")
     try:
+        if "serialized_metadata" in config and (
+            stated := json.loads(config["serialized_metadata"].value).get("flops")
+        ):
+            return int(stated)
         body = ir.Module.parse(config["ir"].value_bytes, mlir.new_triton_context())
         grid = [config[f"grid_{axis}"].value for axis in "xyz"]
-    except (ImportError, KeyError, TypeError, ir.MLIRError):
+    except (ImportError, KeyError, TypeError, ValueError, ir.MLIRError):
         return 0
     block, places = next(iter(ops_in(body.body))).regions[0].blocks[0], np.indices(grid, sparse=True)
     reading = (each for each in walk(body.operation) if each.name == "tt.get_program_id")

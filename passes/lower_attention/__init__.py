@@ -5,6 +5,7 @@ A *kernel* here has an `attend` and a `pull_back`. `docs/raise-attention.md` doc
 
 from hlopass.passes.lower_attention._composite import Composites
 from hlopass.passes.lower_attention._pass import LowerAttention
+from hlopass.passes.lower_attention._settings import triton_settings
 from hlopass.passes.lower_attention._structure import BACKWARD, FORWARD, EmptyRows, Structure
 
-__all__ = ["BACKWARD", "FORWARD", "Composites", "EmptyRows", "LowerAttention", "Structure"]
+__all__ = ["BACKWARD", "FORWARD", "Composites", "EmptyRows", "LowerAttention", "Structure", "triton_settings"]

@@ -17,6 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from hlopass.passes.lower_attention._segments import segment_ids
+from hlopass.passes.lower_attention._settings import triton_settings
 from hlopass.passes.lower_attention._structure import Structure
 
 _LOWEST = -0.7 * float(jnp.finfo(jnp.float32).max)
@@ -83,14 +84,8 @@ class Triton:
             in_specs=[list(map(block, own)), list(map(whole, others)), list(map(whole, tiling.segments))],
             out_specs=list(map(block, like)),
             name=f"attention{body.__name__}",
-            **({"interpret": True} if self.interprets else {"compiler_params": _compiler_params()}),
+            **triton_settings(interprets=self.interprets),
         )(list(own), list(others), list(tiling.segments))
-
-
-def _compiler_params() -> Any:
-    from jax.experimental.pallas import triton
-
-    return triton.CompilerParams(num_warps=4, num_stages=2)
 
 
 def _like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:

@@ -75,7 +75,7 @@ def operands(order: Order, form: Form, inputs: Sequence[Any]) -> tuple[Any, ...]
 
 
 def _segment_ids(order: Order, form: Form, given: Sequence[Any], is_real: Mapping[Factor, Any]) -> list[Any]:
-    """Number each id by the first key that has it, which fits in 32 bits and leaves room for padding's ids."""
+    """Number each id by the first key that has it, which fits in 32 bits and leaves room for padding."""
     own = tuple(each for each in order.batch if any(covers(layout, each) for layout in form.ids))
     queries, keys = (_arranged(order, *each, (*own, axis)) for *each, axis in zip(given, form.ids, is_real))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from hlopass.passes.raise_attention._layouts import (
     is_rounding,
     operand_layout,
 )
+from hlopass.passes.raise_attention._positions import as_listed, positions_behind
 
 _LARGEST_WRITTEN_MASK = 1 << 24
 _LARGEST_COMPUTED_MASK = 1 << 20
@@ -35,6 +36,7 @@ _LINEAR: dict[str, Callable[..., Any]] = {
     "convert": np.positive,
 }
 _KEEPING_FLAGS = ("stablehlo.and", "stablehlo.convert", "stablehlo.multiply", "stablehlo.or")
+_SIGNS = {"stablehlo.add": 1, "stablehlo.subtract": -1}
 _OPPOSITES = {"LT": "GE", "GE": "LT", "GT": "LE", "LE": "GT", "EQ": "NE", "NE": "EQ"}
 
 
@@ -72,11 +74,22 @@ class Mask(NamedTuple):
     tests: tuple[Test, ...] = ()
     """Each is the same for all queries, or the same for all keys."""
     segments: tuple[Segments, ...] = ()
+    positions: tuple[Segments, ...] = ()
+    """Run-time positions that were taken for the tokens' places.
+
+    That holds only if they restart with the segments.
+    """
 
     def __and__(self, other: Mask) -> Mask:
         tests = tuple(dict.fromkeys(self.tests + other.tests))
         segments = tuple(dict.fromkeys(self.segments + other.segments))
-        return Mask(max(self.lowest, other.lowest), min(self.highest, other.highest), tests, segments)
+        return Mask(
+            max(self.lowest, other.lowest),
+            min(self.highest, other.highest),
+            tests,
+            segments,
+            tuple(dict.fromkeys(self.positions + other.positions)),
+        )
 
 
 NOTHING_SEEN = Mask(math.inf, -math.inf)
@@ -209,15 +222,64 @@ class MaskReader:
         left, right = (self._affine(each, layout) for each in op.operands)
         if left is not None and right is not None:
             return self._bounded(left - right, wanted)
-        return self._segments(op, layout) if wanted == "EQ" else None
+        if wanted == "EQ" and (
+            ids := self._sides([_before_rearranging(each, layout) for each in op.operands])
+        ):
+            return Mask(segments=(ids,))
+        return self._between_positions(op, layout, wanted)
 
-    def _segments(self, compare: Op, layout: Layout) -> Mask | None:
-        """Return the mask of a comparison between an integer for each query and one for each key."""
-        sides = [_before_rearranging(each, layout) for each in compare.operands]
-        axes = [[covers(own, axis) for axis in (self._queries, self._keys)] for _, own in sides]
-        if compare.operands[0].dtype.kind not in "iu" or sorted(axes) != [[False, True], [True, False]]:
+    def _sides(self, pair: Sequence[tuple[Value, Layout]]) -> Segments | None:
+        """Tell apart an integer for each query and one for each key."""
+        axes = [[covers(own, axis) for axis in (self._queries, self._keys)] for _, own in pair]
+        if pair[0][0].dtype.kind not in "iu" or sorted(axes) != [[False, True], [True, False]]:
             return None
-        return Mask(segments=(Segments(*(sides if axes[0][0] else sides[::-1])),))
+        return Segments(*(pair if axes[0][0] else pair[::-1]))
+
+    def _between_positions(self, compare: Op, layout: Layout, wanted: str) -> Mask | None:
+        """Return the band that a comparison of run-time positions gives, each perhaps moved by a constant."""
+        pair, offsets = [], []
+        for each in compare.operands:
+            (value, own), offset = _before_rearranging(each, layout), 0
+            op = value.producer
+            if op and op.name in _SIGNS and (amount := self._constants.element(op.operands[1])) is not None:
+                (value, own), offset = _before_rearranging(op.operands[0], own), _SIGNS[op.name] * int(amount)
+            pair.append((value, own))
+            offsets.append(offset)
+        if (sides := self._sides(pair)) is None or pair[0][0].dtype.kind != "i":
+            return None
+        sign = 1 if sides.queries == pair[0] else -1
+        band = self._bounded(_exact(sign, -sign, offsets[0] - offsets[1]), wanted)
+        return band and band._replace(positions=(sides,))
+
+    def require_restarting_positions(self, mask: Mask) -> None:
+        for positions in mask.positions:
+            if not any(
+                all(map(self._restarts_with, positions, ids, (self._queries, self._keys)))
+                and self._is_one_list(ids)
+                for ids in mask.segments
+            ):
+                raise Obstacle("its mask compares positions that are known only at run time")
+
+    def _is_one_list(self, ids: Segments) -> bool:
+        (queries, by_query), (keys, by_key) = ids
+        is_aligned = [self._keys if each == self._queries else each for each in self._cut(by_query)] == [
+            *self._cut(by_key)
+        ]
+        return is_aligned and as_listed(queries, self._constants) == as_listed(keys, self._constants)
+
+    def _restarts_with(
+        self, positions: tuple[Value, Layout], ids: tuple[Value, Layout], axis: Factor
+    ) -> bool:
+        counted = as_listed(ids[0], self._constants)
+        is_along_the_axis = (
+            positions[1] == ids[1] and self._cut(ids[1])[-1] == axis and counted.shape[-1] == axis.size
+        )
+        return is_along_the_axis and positions_behind(counted, self._constants) == as_listed(
+            positions[0], self._constants
+        )
+
+    def _cut(self, layout: Layout) -> Layout:
+        return cut(layout, [edge for axis in (self._queries, self._keys) for edge in (axis.stride, axis.end)])
 
     def _bounded(self, difference: NDArray[Any], wanted: str) -> Mask | None:
         """Return the mask of the places where an affine value compares with zero in the `wanted` way."""
@@ -274,7 +336,7 @@ class MaskReader:
     def _array(self, value: Value, layout: Layout) -> NDArray[Any] | None:
         """Return a constant by batch, query and key. An axis that it does not vary along has the size 1."""
         axes = (self._queries, self._keys)
-        factors = cut(layout, [edge for axis in axes for edge in (axis.stride, axis.end)])
+        factors = self._cut(layout)
         array = self._constants[value]
         # A mask is computed only if it is small, or if the module already holds a constant as large.
         if array is None and math.prod(value.shape) <= (largest := _affordable_size(value)):

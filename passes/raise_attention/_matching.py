@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from hlopass.ir import Op, Use
@@ -88,7 +88,9 @@ class Matcher:
             raise Obstacle("its scores do not pass through one softmax")
         logits = _unshifted(exponential := exponentials.pop())
         self._read_logits(logits, 1.0)
-        weights = Polynomial.of(exponential) * Polynomial.of(exponential).summed_over_keys().reciprocal()
+        gate = self._gate_of_the_weights(exits)
+        gated_exponential = Polynomial.of(exponential) * Polynomial.of(gate or 1.0)
+        weights = gated_exponential * gated_exponential.summed_over_keys().reciprocal()
         has_keys = Atom("has keys", (logits,), is_per_row=True)
         is_safe = any(has_keys in each.atoms for _, each in exits)
         weights *= Polynomial.of(has_keys if is_safe else 1.0)
@@ -96,9 +98,18 @@ class Matcher:
         if "v" not in self._found.operands or len(gated) > 1:
             raise Obstacle("its weights are not applied to values")
         self._found.mask = functools.reduce(Mask.__and__, (mask for mask, _ in self._penalties), Mask())
-        self._found.empty_rows = self._empty_rows(is_safe=is_safe, is_gated=False not in gated)
+        self._reader.require_restarting_positions(self._found.mask)
+        self._found.empty_rows = self._empty_rows(
+            is_safe=is_safe or gate is not None, is_gated=False not in gated
+        )
         self._found.is_precise = self._is_precise
         return self._found
+
+    def _gate_of_the_weights(self, exits: Sequence[tuple[Use, Polynomial]]) -> Atom | None:
+        """`softmax(where=...)` zeroes the weights under the mask that made their logits minus infinity."""
+        shared = set.intersection(*(each.atoms for _, each in exits))
+        gates = (atom for atom in shared if atom.kind == "indicator" and [atom.parts[0]] == self._selects)
+        return next(gates, None) if [penalty for _, penalty in self._penalties] == [-math.inf] else None
 
     def _edges(self, layout: Layout) -> set[int]:
         return {edge for each in (*layout, self._queries, self._keys) for edge in (each.stride, each.end)}

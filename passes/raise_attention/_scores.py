@@ -137,13 +137,20 @@ class Scores:
         # A gradient may be scaled before it meets the scores, and a mask may be a sum of two.
         if (
             op
-            and (value in self._derived or name in ("add", "divide", "multiply"))
+            and (value in self._derived or name in ("add", "divide", "multiply") or self._gates_a_product(op))
             and (found := self._computed(name, op, layout)) is not None
         ):
             return found
         if value in self._derived:
             raise Obstacle(f"a '{name}' in it is no part of a softmax")
         return Polynomial.of(Atom("outside", (value, layout), not covers(layout, self.keys)))
+
+    def _gates_a_product(self, op: Op) -> bool:
+        is_zeroed = op.name == "stablehlo.select" and self.constants.element(op.operands[2]) == 0
+        kept = op.operands[1] if is_zeroed else None
+        while kept is not None and kept.producer and is_rearranging(kept.producer):
+            kept = kept.producer.operands[0]
+        return kept is not None and kept.produced_by(_DOT) is not None
 
     def _computed(self, name: str, op: Op, layout: Layout) -> Polynomial | None:
         if name == "select":

@@ -81,7 +81,15 @@ def packed(mask, is_padded=False):
     return attend
 
 
+def with_where(q, k, v, is_real):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k)
+    return jnp.einsum(
+        "bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=jnp.tri(128, dtype=bool) & is_real[:, None, None]), v
+    )
+
+
 VARIANTS = {
+    "softmax(where=)": (with_where, {"heads": 2}),
     "packed": (packed(lambda scores, seen: jnp.where(seen, scores, -jnp.inf)), {}),
     "packed and padded": (packed(added, is_padded=True), {"length": 150}),
     "one minus the mask": (eager(lambda scores, seen: scores + (1 - seen.astype("f4")) * LOWEST), {}),
