@@ -2,7 +2,7 @@
 
     python examples/finetuning/distilgpt2.py [MODEL]
 
-MODEL is a name on the Hugging Face hub, or a folder. It needs the `models` extra.
+MODEL is a name on the Hugging Face hub, or a folder. It needs PyTorch and `transformers`.
 """
 
 import sys
