@@ -14,11 +14,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import calls, compiling, corpus, gpus, models, passes, pytorch, scaling, time_model
+from benchmarks import calls, compiling, corpus, gpus, models, passes, pytorch, scaling, stock, time_model
 
 SECTIONS = {
     "optimize": models.optimize,
     "optimize-gpu": gpus.optimize,
+    "stock-steps": stock.never_worse,
     "race": gpus.race,
     "published-steps": time_model.published,
     "own-steps": time_model.own_runs,

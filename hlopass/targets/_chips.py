@@ -72,6 +72,8 @@ class Chip(NamedTuple):
     """An array's last two dimensions are padded to multiples of these."""
     gpu: Gpu | None = None
     efficiency: Efficiency = Efficiency()
+    attention_block: int = 512
+    """How many queries and keys a TPU's attention kernel takes at a time."""
 
     def rate(self, dtype: str, precision: str = "default") -> float:
         """Return the FLOPs a second for operands of a dtype. One that it lacks is multiplied as bfloat16."""
@@ -129,7 +131,7 @@ _ROWS = (
     _tpu("v5p", "TPU v5", 95.73, _tera(bfloat16=459, int8=918), 2800e9, Links(90e9, 6.25e9),
          Torus(3, 8960, 4, 2)),
     _tpu("v6e", "TPU v6 lite", 31.24, _tera(bfloat16=920, int8=1840), 1600e9, Links(90e9, 12.5e9),
-         Torus(2, 256, 16, 1)),
+         Torus(2, 256, 16, 1))._replace(attention_block=2048),
     _tpu("tpu7x", "TPU7x", 96, _tera(bfloat16=2300, float8=4610), 7400e9, Links(90e9, 12.5e9),
          Torus(3, 9216, 4, 2, 2)),
     _gpu("a100", "NVIDIA A100-SXM4-80GB", 85_100_068_864,

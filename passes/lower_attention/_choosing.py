@@ -34,7 +34,7 @@ def objections(site: Op, context: Context, wanted: KernelName | None) -> dict[Ke
     }
 
 
-def kernel_named(name: KernelName, context: Context) -> Kernel:
+def kernel_named(name: KernelName, context: Context, block: int | None) -> Kernel:
     from hlopass.passes.lower_attention._heads import EachHead
 
     if name == "cudnn":
@@ -47,7 +47,9 @@ def kernel_named(name: KernelName, context: Context) -> Kernel:
         return EachHead(Triton(interprets=context.platform == "cpu"))
     from hlopass.passes.lower_attention._splash import Splash
 
-    return EachHead(Splash(interprets=context.platform == "cpu"))
+    return EachHead(
+        Splash(context.platform == "cpu", block or (context.chip.attention_block if context.chip else 0))
+    )
 
 
 def _against_cudnn(site: Op, context: Context) -> str | None:

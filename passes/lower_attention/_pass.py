@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from hlopass.analysis import ManualScopes, OpIndex, batch_shardings
 from hlopass.ir import Module, Op
@@ -18,15 +19,16 @@ class LowerAttention(Pass):
     """Replace each `hlopass.attention` composite, and its backward one, with the target's kernel.
 
     On a TPU that is Pallas splash attention, which is interpreted for the target `cpu`. On a GPU it is
-    cuDNN's where that can do it, and otherwise one in Pallas on Triton. `kernel` names the one to use. If
-    none can be, the composite stays, with a warning. A kernel of your own, as in `--bind
-    hlopass.attention=kernels.py:attend`, goes first.
+    cuDNN's where that can do it, and otherwise one in Pallas on Triton. `kernel` names the one to use, and
+    `block` overrides the chip's block size for splash attention. If none can be, the composite stays, with a
+    warning. A kernel of your own, as in `--bind hlopass.attention=kernels.py:attend`, goes first.
 
     Before:  %o, %lse = stablehlo.composite "hlopass.attention" %q, %k, %v, %real_queries, %real_keys
     After:   %o, %lse = sdy.manual_computation(%q, %k, %v, ...) { custom_call @tpu_custom_call ... }
     """
 
     kernel: KernelName | None = None
+    block: Literal[512, 1024, 2048] | None = None
 
     def apply(self, module: Module, context: Context) -> bool:
         bound = {name: context.kernels[name] for name in (FORWARD, BACKWARD) if name in context.kernels}
@@ -57,7 +59,12 @@ class LowerAttention(Pass):
             axes = None if mesh is None or scopes.manual_axes(site) else _mesh_axes(shared, mesh, batch_axes)
             with site.building():
                 results = emit(
-                    spread, kernel_named(name, context), site.target, Structure.of(site), axes, *site.operands
+                    spread,
+                    kernel_named(name, context, self.block),
+                    site.target,
+                    Structure.of(site),
+                    axes,
+                    *site.operands,
                 )
             unread += filter(None, (each.producer for each in replace_op(site, results)))
         for reason, site in left.items():

@@ -17,6 +17,9 @@ from hlopass.passes.lower_attention._structure import Structure
 
 _LANES = 128
 _BLOCKS = (512, 256, 128)
+# A larger block is for bfloat16 heads of one lane's width. Its scores are still computed this many keys at a
+# time.
+_MOST_KEYS_AT_ONCE = 512
 _MOST_PADDING = 1.125
 
 
@@ -50,6 +53,7 @@ class _LocalMask(_ByDiagonal, splash.LocalMask):  # type: ignore[misc]
 @dataclass(frozen=True)
 class Splash:
     interprets: bool
+    largest_block: int
 
     def attend(self, structure: Structure, q: Any, k: Any, v: Any, *real: Any) -> tuple[Any, Any]:
         kernel, segments = self._kernel(structure, q, k, is_forward=True), _segments(structure, *real)
@@ -75,9 +79,18 @@ class Splash:
             mask = _LocalMask(shape, (structure.behind, structure.ahead), 0)
         else:
             mask = splash.FullMask(shape) if structure.ahead is None else _CausalMask(shape, structure.ahead)
-        backward = ["q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"]
-        names = ["q", "kv", "kv_compute", *([] if is_forward else backward)]
-        sizes = {f"block_{name}": _block(queries if name[0] == "q" else keys) for name in names}
+        is_slim = q.dtype == jnp.bfloat16 and q.shape[-1] <= _LANES
+        is_large = (
+            is_slim
+            and self.largest_block > _BLOCKS[0]
+            and not any(each % self.largest_block for each in shape)
+        )
+        # With large blocks, one backward kernel gives all three gradients, and so computes the scores once.
+        backward = ["q_dkv", "kv_dkv", "kv_dkv_compute", *([] if is_large else ["q_dq", "kv_dq"])]
+        sizes: dict[str, Any] = {"use_fused_bwd_kernel": is_large and not is_forward}
+        for name in ["q", "kv", "kv_compute", *([] if is_forward else backward)]:
+            size = self.largest_block if is_large else _block(queries if name[0] == "q" else keys)
+            sizes[f"block_{name}"] = min(size, _MOST_KEYS_AT_ONCE) if name.endswith("compute") else size
         return splash.make_splash_mqa_single_device(
             splash.MultiHeadMask([mask] * heads),
             block_sizes=splash.BlockSizes(**sizes),

@@ -12,9 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import PartitionSpec
 
 from hlopass.passes.lower_ragged_dots._form import Axes, Form
+
+# In one round, a device takes this many times the rows that it would get if the routing were even.
+_ROOM = 2
 
 
 def spread(form: Form, axes: Axes | None, left: Any, right: Any, sizes: Any) -> Any:
@@ -38,15 +42,32 @@ def _on_each_device(form: Form, axes: Axes, left: Any, right: Any, ends: Any) ->
     share, is_product = len(left), right.ndim == 3
     block = share * (lax.axis_size(axes.experts) if axes.experts else 1)
     ends = jnp.clip(ends - block * (lax.axis_index(axes.others) if axes.others else 0), 0, block)
-    if axes.experts:
-        route = _Route(form.platform, axes.experts, share, ends)
-        result = _multiply(
+    result = (_in_rounds if axes.experts else _in_place)(form, axes.experts, left, right, ends)
+    return result if is_product or not axes.others else lax.psum(result, axes.others)
+
+
+def _in_place(form: Form, _: tuple[str, ...], left: Any, right: Any, ends: Any) -> Any:
+    return _multiply(form, len(left), left, right, ends)
+
+
+def _in_rounds(form: Form, axes: tuple[str, ...], left: Any, right: Any, ends: Any) -> Any:
+    """One round serves unless the routing is very uneven. There are as many as it takes to drop no row."""
+    share, is_product, by_owner = len(left), right.ndim == 3, ends.reshape(lax.axis_size(axes), -1)
+    room, starts = _ROOM * share, jnp.pad(by_owner[:-1, -1], (1, 0))
+
+    def one_round(number: Any, result: Any) -> Any:
+        first = starts + number * room
+        route = _Route(form.platform, axes, share, first, jnp.clip(by_owner - first[:, None], 0, room))
+        part = _multiply(
             form, share, route.there(left), right if is_product else route.there(right), route.own_ends
         )
-        result = route.back(result) if is_product else result
-    else:
-        result = _multiply(form, share, left, right, ends)
-    return result if is_product or not axes.others else lax.psum(result, axes.others)
+        return route.back(part, result) if is_product else result + part
+
+    shape = (share, right.shape[2]) if is_product else (by_owner.shape[1], left.shape[1], right.shape[1])
+    rounds = lax.div((by_owner[:, -1] - starts).max() + room - 1, room)
+    return set_xla_metadata(
+        lax.fori_loop(0, rounds, one_round, jnp.zeros(shape, form.dtype)), expected_trips=1
+    )
 
 
 def _multiply(form: Form, expected_rows: int, left: Any, right: Any, ends: Any) -> Any:
@@ -64,34 +85,32 @@ def _multiply(form: Form, expected_rows: int, left: Any, right: Any, ends: Any) 
 
 
 class _Route:
-    """Within a team, each device holds an even share of the rows, and its experts want a run of any length.
+    """In one round, each *owner* of experts gets a run of rows from the devices that are their *holders*."""
 
-    So that none is ever dropped, a device has room to receive them all.
-    """
-
-    def __init__(self, platform: str, axes: tuple[str, ...], share: int, ends: Any) -> None:
-        self._platform, self._axes, self._share, self._team = platform, axes, share, lax.axis_size(axes)
-        self._own, by_owner = lax.axis_index(axes), ends.reshape(self._team, -1)
-        held, wanted = share * jnp.arange(self._team)[:, None], jnp.pad(by_owner[:-1, -1], (1, 0))
+    def __init__(self, platform: str, axes: tuple[str, ...], share: int, starts: Any, ends: Any) -> None:
+        """`starts` says where each owner's run starts, and `ends` where its groups end within that run."""
+        self._platform, self._axes, self._share, self._own = platform, axes, share, lax.axis_index(axes)
+        held = share * jnp.arange(len(starts), dtype=jnp.int32)[:, None]
         # These tables have a row for each holder, and a column for each owner.
-        first = jnp.maximum(held, wanted)
-        self._counts = jnp.maximum(0, jnp.minimum(held + share, by_owner[:, -1]) - first)
+        first = jnp.maximum(held, starts)
+        self._counts = jnp.maximum(0, jnp.minimum(held + share, starts + ends[:, -1]) - first)
         self._at_holder, self._at_owner = (
-            jnp.where(self._counts > 0, first - each, 0) for each in (held, wanted)
+            jnp.where(self._counts > 0, first - each, 0) for each in (held, starts)
         )
-        self.own_ends = by_owner[self._own] - wanted[self._own]
+        self.own_ends = ends[self._own]
 
     def there(self, rows: Any) -> Any:
-        return self._exchange(rows, self._team * self._share, self._at_holder, self._at_owner, self._counts)
+        room = jnp.zeros((_ROOM * self._share, rows.shape[1]), rows.dtype)
+        return self._exchange(rows, room, self._at_holder, self._at_owner, self._counts)
 
-    def back(self, rows: Any) -> Any:
-        return self._exchange(rows, self._share, self._at_owner.T, self._at_holder.T, self._counts.T)
+    def back(self, rows: Any, output: Any) -> Any:
+        return self._exchange(rows, output, self._at_owner.T, self._at_holder.T, self._counts.T)
 
-    def _exchange(self, rows: Any, room: int, sources: Any, places: Any, counts: Any) -> Any:
+    def _exchange(self, rows: Any, output: Any, sources: Any, places: Any, counts: Any) -> Any:
         """The tables have a row for each sender, and a column for each receiver."""
         exchange = _by_gathering if self._platform == "cpu" else lax.ragged_all_to_all
         tables = (sources[self._own], counts[self._own], places[self._own], counts[:, self._own])
-        return exchange(rows, jnp.zeros((room, rows.shape[1]), rows.dtype), *tables, axis_name=self._axes)
+        return exchange(rows, output, *tables, axis_name=self._axes)
 
 
 def _by_gathering(

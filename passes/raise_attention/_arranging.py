@@ -19,7 +19,7 @@ def output_gradient(order: Order, pulled: Pulled, gradient: Any, like: Any) -> A
     return _arranged(order, gradient, pulled.layout, _factors_of(order, OUTPUT)).astype(like.dtype)
 
 
-def shaped(order: Order, name: str, wanted: Wanted, array: Any) -> Any:
+def shaped(order: Order, name: str, wanted: Wanted, array: Any, factor: Any = None) -> Any:
     """Return a result of the composite as the program's own matmul gave it."""
     wanted_order, factors = _factors_of(order, name), cut(wanted.layout, order.edges)
     array = array.transpose(
@@ -29,7 +29,13 @@ def shaped(order: Order, name: str, wanted: Wanted, array: Any) -> Any:
     scale = wanted.scale / order.scale if name == KEY_GRADIENT else wanted.scale
     if not math.isclose(scale, 1):
         array = array.astype(jnp.float32) * scale
+    if name == QUERY_GRADIENT:
+        array = _times(array, factor)
     return array.astype(wanted.dtype).reshape(wanted.shape)
+
+
+def _times(array: Any, factor: tuple[Any, int] | None) -> Any:
+    return array if factor is None else array.astype(jnp.float32) * factor[0].astype(jnp.float32) ** factor[1]
 
 
 def _factors_of(order: Order, name: str) -> Layout:
@@ -50,7 +56,7 @@ def _arranged(order: Order, array: Any, layout: Layout, wanted: Layout) -> Any:
     return jax.lax.broadcast_in_dim(array, [each.size for each in whole], sorted(places))
 
 
-def operands(order: Order, form: Form, inputs: Sequence[Any]) -> tuple[Any, ...]:
+def operands(order: Order, form: Form, inputs: Sequence[Any], factor: Any) -> tuple[Any, ...]:
     """Return q, k and v, and then a flag for each query and each key that says whether it is no padding.
 
     For packed sequences, a segment id stands in the place of each flag.
@@ -67,7 +73,7 @@ def operands(order: Order, form: Form, inputs: Sequence[Any]) -> tuple[Any, ...]
         axis = order.queries if covers(layout, order.queries) else order.keys
         is_real[axis] &= (_arranged(order, array, layout, (*order.batch, axis)) != 0) == holds
     return (
-        (q.astype(jnp.float32) * order.scale).astype(dtype),
+        _times(q.astype(jnp.float32) * order.scale, factor).astype(dtype),
         k.astype(dtype),
         v.astype(dtype),
         *(_segment_ids(order, form, inputs[-2:], is_real) if form.ids else is_real.values()),

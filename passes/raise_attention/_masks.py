@@ -274,9 +274,8 @@ class MaskReader:
         is_along_the_axis = (
             positions[1] == ids[1] and self._cut(ids[1])[-1] == axis and counted.shape[-1] == axis.size
         )
-        return is_along_the_axis and positions_behind(counted, self._constants) == as_listed(
-            positions[0], self._constants
-        )
+        found = positions_behind(counted, self._constants) if is_along_the_axis else None
+        return found is not None and found == as_listed(positions[0], self._constants)
 
     def _cut(self, layout: Layout) -> Layout:
         return cut(layout, [edge for axis in (self._queries, self._keys) for edge in (axis.stride, axis.end)])

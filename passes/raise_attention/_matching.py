@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from hlopass.ir import Op, Use
+from hlopass.ir import Op, Use, Value
 from hlopass.passes.lower_attention import EmptyRows
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
 from hlopass.passes.raise_attention._layouts import (
@@ -42,6 +42,8 @@ class Attention:
     results: list[tuple[str, View]] = field(default_factory=list)
     """A result's `scale` is what the kernel's own has to be multiplied by."""
     scale: float = 1.0
+    factor: tuple[Value, int] | None = None
+    """A run-time scalar that scales the scores too, with its power."""
     cap: float | None = None
     mask: Mask = field(default_factory=Mask)
     empty_rows: EmptyRows = EmptyRows.IMPOSSIBLE
@@ -141,7 +143,7 @@ class Matcher:
 
     def _read_logits(self, logits: Polynomial, scale: float) -> None:
         """Take the logits apart into the scores, perhaps capped, and masks."""
-        terms, scored = logits.linear_terms(), 0
+        terms, scored = self._without_factors(logits).linear_terms(), 0
         for atom, coefficient in terms.items():
             factor = scale * coefficient
             scored += atom.kind != "outside"
@@ -167,6 +169,18 @@ class Matcher:
         if scored != 1 or not math.isfinite(self._found.scale) or abs(logits.terms.get(frozenset(), 0)) > 1:
             raise Obstacle("its logits are not a sum of scores and masks")
 
+    def _without_factors(self, logits: Polynomial) -> Polynomial:
+        """Note a run-time scalar by which the scores are multiplied, and leave it out."""
+        scaled = [each for each in logits.terms if (SCORES, 1) in each and len(each) > 1]
+        if len(scaled) != 1 or len(scaled[0]) > 2 or not any(_is_scalar(atom) for atom, _ in scaled[0]):
+            return logits
+        factors = scaled[0] - {(SCORES, 1)}
+        [self._found.factor] = [(atom.parts[0], power) for atom, power in factors]
+        self._slope *= Polynomial([(factors, 1.0)])
+        return Polynomial(
+            (each - factors if each == scaled[0] else each, value) for each, value in logits.terms.items()
+        )
+
     def _read_exit(self, use: Use, polynomial: Polynomial, weights: Polynomial) -> bool | None:
         """Name a matmul that reads the scores' values. For a gradient, return whether the masks gate it."""
         other, result, sums_keys = self._other_and_result(use)
@@ -182,7 +196,7 @@ class Matcher:
         return is_gated
 
     def _gradient_ratio(self, polynomial: Polynomial, weights: Polynomial) -> tuple[float, bool]:
-        outside = [atom for atom in polynomial.atoms if atom.kind == "outside"]
+        outside = [atom for atom in polynomial.atoms if atom.kind == "outside" and not _is_scalar(atom)]
         dot = outside[0].parts[0].produced_by("stablehlo.dot_general") if len(outside) == 1 else None
         if dot is None:
             cause = ", as by dropout" if _is_random(polynomial) else ""
@@ -236,6 +250,10 @@ class Matcher:
         if len(penalties) == 1 and (is_selected or penalties[0] <= _SWALLOWING):
             return EmptyRows.MEAN if is_selected and is_gated else EmptyRows.MEAN_WITH_GRADIENT
         raise Obstacle("a row that is all padding would depend on how its masks add up")
+
+
+def _is_scalar(atom: Atom) -> bool:
+    return atom.kind == "outside" and not atom.parts[0].shape
 
 
 def _is_random(polynomial: Polynomial) -> bool:

@@ -57,7 +57,8 @@ class RaiseAttention(Pass):
             except Obstacle as obstacle:
                 context.remark(product, f"left this softmax, because {obstacle}")
                 continue
-            context.remark(product, f"raised attention{_describe(attention)}")
+            scope = f", in {product.scope}" if product.scope else ""
+            context.remark(product, f"raised attention{_describe(attention)}{scope}")
             unread += replace_attention(attention, order, composites)
         erase_if_dead(filter(None, (value.producer for value in unread)))
         return is_changed or bool(unread)

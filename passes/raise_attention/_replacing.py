@@ -110,25 +110,26 @@ def replace_attention(attention: Attention, order: Order, composites: Composites
         tuple((each.layout, each.holds) for each in tests),
         tuple(each.layout for each in ids),
     )
+    factor = [attention.factor[0]] if attention.factor else []
     outputs = [view for name, view in attention.results if name == OUTPUT]
     gradients = [(name, view) for name, view in attention.results if name != OUTPUT]
-    with (place := _place_after(inputs, outputs or [view for _, view in gradients])).building():
+    with (place := _place_after([*inputs, *factor], outputs or [view for _, view in gradients])).building():
         residuals = composites.insert(
-            FORWARD, structure, emit(_arranging.operands, order, form, inputs), place
+            FORWARD, structure, emit(_arranging.operands, order, form, inputs, attention.factor), place
         )
         made = [emit(_arranging.shaped, order, OUTPUT, _wanted(view), residuals[0]) for view in outputs]
     replaced, found = list(zip(outputs, made)), list[Value]()
     if gradients:
         pulled = attention.operands["do"]
         with (place := _place_after([*residuals, pulled.value], [view for _, view in gradients])).building():
-            operands = emit(_arranging.operands, order, form, inputs)
+            operands = emit(_arranging.operands, order, form, inputs, attention.factor)
             gradient = emit(
                 _arranging.output_gradient, order, Pulled(pulled.layout), pulled.value, operands[0]
             )
             found = composites.insert(BACKWARD, structure, [*operands, *residuals, gradient], place)
             by_name = dict(zip((QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT), found))
             replaced += [
-                (view, emit(_arranging.shaped, order, name, _wanted(view), by_name[name]))
+                (view, emit(_arranging.shaped, order, name, _wanted(view), by_name[name], attention.factor))
                 for name, view in gradients
             ]
     for view, value in replaced:

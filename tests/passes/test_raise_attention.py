@@ -88,7 +88,31 @@ def with_where(q, k, v, is_real):
     )
 
 
+def scaled_at_run_time(q, k, v, is_real):
+    return eager(lambda scores, seen: added(scores / (is_real.mean() + 0.1), seen))(q, k, v, is_real)
+
+
+def by_positions(step=1, window=None):
+    """This is how `transformers` masks packed sequences."""
+
+    def attend(q, k, v, is_real):
+        places = jnp.arange(is_real.shape[1])
+        positions = places - jax.lax.cummax(jnp.where(jnp.diff(is_real, prepend=True), places, 0), 1)
+        rises = jnp.diff(positions, prepend=positions[:, :1] - 1)
+        ids = jax.lax.reduce_window(
+            (rises != step).astype("i4"), 0, lax.add, (1, len(places)), (1, 1), ((0, 0), (len(places) - 1, 0))
+        )
+        by_query, by_key = positions[:, None, :, None], positions[:, None, None]
+        seen = (by_key <= by_query) & (ids[:, None, :, None] == ids[:, None, None])
+        seen = seen & (by_key > by_query - window) if window else seen
+        return eager(lambda scores, _: jnp.where(seen, scores, LOWEST))(q, k, v, is_real)
+
+    return attend
+
+
 VARIANTS = {
+    "a scale that is an argument": (scaled_at_run_time, {}),
+    "positions that restart": (by_positions(window=20), {}),
     "softmax(where=)": (with_where, {"heads": 2}),
     "packed": (packed(lambda scores, seen: jnp.where(seen, scores, -jnp.inf)), {}),
     "packed and padded": (packed(added, is_padded=True), {"length": 150}),
@@ -169,6 +193,7 @@ def test_the_tpu_runs_each_kernel_once_and_builds_no_scores():
 
 
 NEAR_MISSES = {
+    "positions that the ids do not follow": (by_positions(step=2), "known only at run time"),
     "dropout": (
         eager(change=lambda p: p * jax.random.bernoulli(jax.random.key(0), 0.9, p.shape)),
         "as by dropout",
@@ -291,3 +316,19 @@ def test_a_long_mask_is_proved_without_being_built(remark, caplog):
     [said, _] = caplog.messages
     assert f"raised attention, {remark}" in said
     assert peak < 4096**2
+
+
+def test_large_blocks_have_one_backward_kernel_and_the_same_gradients():
+    *wide, is_real = inputs(length=2048, heads=2, key_heads=1)
+    arrays = [*(each[:1].astype(jnp.bfloat16) for each in wide), is_real[:1]]
+    before = exported(with_gradients(eager(is_padded=False)), *arrays)
+    counts = [
+        len(hlopass.run(before, "raise-attention", target=each).find("stablehlo.custom_call"))
+        for each in ("v5e:1x1", "v6e:1x1")
+    ]
+    assert counts == [3, 2]
+    small, large = (
+        hlopass.run(before, f"raise-attention{{lower=false}},lower-attention{{block={each}}}", target="cpu")
+        for each in (512, 1024)
+    )
+    assert hlopass.check(small, large, arrays, atol=0.03)

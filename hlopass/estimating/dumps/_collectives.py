@@ -37,6 +37,8 @@ def collectives_in(
             name, size = kind[1], sum(shape.bytes for operand in each.operands for shape in operand.shapes)
             if name == "all-gather":
                 size *= len(group)
+            elif name == "ragged-all-to-all":  # No more can move than the smaller of its two buffers holds.
+                size = min(operand.shapes[0].bytes for operand in each.operands[:2])
             elif name == "all-reduce" and "all-reduce-scatter" in instruction.attribute("calls"):
                 name = "reduce-scatter"
             identity = (chain, each.attribute("channel_id")) if chain else (instruction, each)

@@ -17,6 +17,8 @@ def trip_count(hlo: Hlo, loop: Instruction) -> int | None:
     """Return the count of a loop whose condition compares a counter that moves in equal steps."""
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
         return int(known[1])
+    if expected := loop.attribute("expected_trips"):
+        return int(expected)
     test, body = (hlo.computations[loop.attribute(name)].root for name in ("condition", "body"))
     if test.opcode != "compare":
         return None
