@@ -1,5 +1,5 @@
-// RUN: hlopass run %s --passes 'set-target{target=h100:1},roll-layers{if-it-pays}' | filecheck %s
-// RUN: hlopass run %s --passes 'set-target{target=h100:1 memory=least},roll-layers{if-it-pays}' | filecheck %s --check-prefix LEAST
+// RUN: hlopass run %s --passes 'set-target{target=h100:1},roll-layers{if-it-pays stack-arguments}' | filecheck %s
+// RUN: hlopass run %s --passes 'set-target{target=h100:1 memory=least},roll-layers{if-it-pays stack-arguments}' | filecheck %s --check-prefix LEAST
 
 // CHECK-NOT: stablehlo.while
 // CHECK:     return

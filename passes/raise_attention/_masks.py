@@ -245,7 +245,7 @@ class MaskReader:
                 (value, own), offset = _before_rearranging(op.operands[0], own), _SIGNS[op.name] * int(amount)
             pair.append((value, own))
             offsets.append(offset)
-        if (sides := self._sides(pair)) is None or pair[0][0].dtype.kind != "i":
+        if (sides := self._sides(pair)) is None or pair[0][0].dtype.name not in ("int32", "int64"):
             return None
         sign = 1 if sides.queries == pair[0] else -1
         band = self._bounded(_exact(sign, -sign, offsets[0] - offsets[1]), wanted)
@@ -258,7 +258,7 @@ class MaskReader:
                 and self._is_one_list(ids)
                 for ids in mask.segments
             ):
-                raise Obstacle("its mask compares positions that are known only at run time")
+                raise Obstacle("its mask is not provably a band, since its positions may be any")
 
     def _is_one_list(self, ids: Segments) -> bool:
         (queries, by_query), (keys, by_key) = ids

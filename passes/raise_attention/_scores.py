@@ -131,6 +131,8 @@ class Scores:
             return self.polynomial(op.operands[0], operand_layout(op, layout))
         if value not in self._derived and (element := self.constants.element(value)) is not None:
             return Polynomial.of(float(element))
+        if value not in self._derived and not value.shape:
+            return Polynomial.of(Atom("outside", (value, layout), is_per_row=True))
         if op and op.name == "stablehlo.reduce" and value in self._derived:
             return self._reduced(op, layout)
         name = op.name.removeprefix("stablehlo.") if op else ""

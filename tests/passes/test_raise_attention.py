@@ -193,7 +193,7 @@ def test_the_tpu_runs_each_kernel_once_and_builds_no_scores():
 
 
 NEAR_MISSES = {
-    "positions that the ids do not follow": (by_positions(step=2), "known only at run time"),
+    "positions that the ids do not follow": (by_positions(step=2), "positions may be any"),
     "dropout": (
         eager(change=lambda p: p * jax.random.bernoulli(jax.random.key(0), 0.9, p.shape)),
         "as by dropout",
@@ -321,7 +321,9 @@ def test_a_long_mask_is_proved_without_being_built(remark, caplog):
 def test_large_blocks_have_one_backward_kernel_and_the_same_gradients():
     *wide, is_real = inputs(length=2048, heads=2, key_heads=1)
     arrays = [*(each[:1].astype(jnp.bfloat16) for each in wide), is_real[:1]]
-    before = exported(with_gradients(eager(is_padded=False)), *arrays)
+    before = exported(
+        with_gradients(eager(lambda s, seen: jnp.where(seen, s, -jnp.inf), is_padded=False)), *arrays
+    )
     counts = [
         len(hlopass.run(before, "raise-attention", target=each).find("stablehlo.custom_call"))
         for each in ("v5e:1x1", "v6e:1x1")

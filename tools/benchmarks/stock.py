@@ -4,9 +4,13 @@ import time
 
 TARGET = "h100:1"
 _TOLERANCE = 1.05
-_DECODER = dict(
-    hidden_size=1024, intermediate_size=2816, num_attention_heads=16, vocab_size=32000, use_cache=False
-)
+_DECODER = {
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_attention_heads": 16,
+    "vocab_size": 32000,
+    "use_cache": False,
+}
 
 
 def _torch_step(make_model, make_batch, loss_of=lambda model, batch: model(**batch).loss):
