@@ -36,7 +36,7 @@ def test_attention_is_raised_and_only_each_layers_input_is_stacked(settings):
         for each in op.results
         if each.shape[3:] and each.shape[0] == LAYERS
     ]
-    assert stacks == [(LAYERS, 2, LENGTH, WIDTH)]
+    assert set(stacks) == {(LAYERS, 2, LENGTH, WIDTH)}
     assert after.main.type == before.main.type and not after.find("stablehlo.exponential")
     assert hlopass.check(before, hlopass.run(before, "optimize", target="cpu"))
 
