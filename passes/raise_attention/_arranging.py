@@ -83,7 +83,9 @@ def operands(order: Order, form: Form, inputs: Sequence[Any], factor: Any) -> tu
 def _segment_ids(order: Order, form: Form, given: Sequence[Any], is_real: Mapping[Factor, Any]) -> list[Any]:
     """Number each id by the first key that has it, which fits in 32 bits and leaves room for padding."""
     own = tuple(each for each in order.batch if any(covers(layout, each) for layout in form.ids))
-    queries, keys = (_arranged(order, *each, (*own, axis)) for *each, axis in zip(given, form.ids, is_real))
+    queries, keys = (
+        _arranged(order, ids, layout, (*own, axis)) for ids, layout, axis in zip(given, form.ids, is_real)
+    )
 
     def first_key(ids: Any) -> Any:
         places = jax.lax.broadcasted_iota(jnp.int32, (*ids.shape, keys.shape[-1]), ids.ndim)

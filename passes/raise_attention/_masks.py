@@ -1,29 +1,29 @@
-"""Proves that a mask is a band around the diagonal, less the keys and the queries that are padding."""
+"""Proves that a mask is a band around the diagonal, less padding and what is of other segments."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlopass.analysis import Constants
 from hlopass.ir import Module, Op, Value
+from hlopass.passes.raise_attention._claims import NOTHING_SEEN, Mask, Test
 from hlopass.passes.raise_attention._layouts import (
     Factor,
     Layout,
     Obstacle,
     by_dimension,
     covers,
-    cut,
     is_rearranging,
     is_rounding,
     operand_layout,
 )
-from hlopass.passes.raise_attention._positions import as_listed, positions_behind
+from hlopass.passes.raise_attention._positions import Tokens
 
 _LARGEST_WRITTEN_MASK = 1 << 24
 _LARGEST_COMPUTED_MASK = 1 << 20
@@ -40,61 +40,6 @@ _SIGNS = {"stablehlo.add": 1, "stablehlo.subtract": -1}
 _OPPOSITES = {"LT": "GE", "GE": "LT", "GT": "LE", "LE": "GT", "EQ": "NE", "NE": "EQ"}
 
 
-class Test(NamedTuple):
-    """The claim that a value is non-zero, or with `holds` off, that it is zero."""
-
-    value: Value
-    layout: Layout
-    holds: bool
-
-    @classmethod
-    def of(cls, value: Value, layout: Layout, holds: bool) -> Test:
-        """Return the same claim about the earliest value that it can be made of."""
-        while op := value.producer:
-            is_widened = op.name == "stablehlo.convert" and op.operands[0].dtype == np.bool_
-            is_negated = op.name == "stablehlo.not" and value.dtype == np.bool_
-            if not (is_rearranging(op) or is_widened or is_negated):
-                break
-            value, layout, holds = op.operands[0], operand_layout(op, layout), holds != is_negated
-        return cls(value, layout, holds)
-
-
-class Segments(NamedTuple):
-    """The claim that a query's id equals a key's, as it does within one of several packed sequences."""
-
-    queries: tuple[Value, Layout]
-    keys: tuple[Value, Layout]
-
-
-class Mask(NamedTuple):
-    """A query sees a key if `lowest <= query - key <= highest`, and each test passes."""
-
-    lowest: float = -math.inf
-    highest: float = math.inf
-    tests: tuple[Test, ...] = ()
-    """Each is the same for all queries, or the same for all keys."""
-    segments: tuple[Segments, ...] = ()
-    positions: tuple[Segments, ...] = ()
-    """Run-time positions that were taken for the tokens' places.
-
-    That holds only if they restart with the segments.
-    """
-
-    def __and__(self, other: Mask) -> Mask:
-        tests = tuple(dict.fromkeys(self.tests + other.tests))
-        segments = tuple(dict.fromkeys(self.segments + other.segments))
-        return Mask(
-            max(self.lowest, other.lowest),
-            min(self.highest, other.highest),
-            tests,
-            segments,
-            tuple(dict.fromkeys(self.positions + other.positions)),
-        )
-
-
-NOTHING_SEEN = Mask(math.inf, -math.inf)
-
-
 class MaskReader:
     def __init__(self, module: Module, queries: Factor, keys: Factor, dtype: np.dtype[Any]) -> None:
         self._queries, self._keys = queries, keys
@@ -103,6 +48,7 @@ class MaskReader:
         # These are the positions and all else that is smaller than a mask.
         self._constants = Constants(module, largest=min(queries.size * keys.size - 1, _LARGEST_WRITTEN_MASK))
         self._masks: dict[Test, Mask] = {}
+        self.tokens = Tokens(self._constants, queries, keys)
 
     def bias(self, value: Value, layout: Layout, scale: float) -> list[tuple[Mask, float]]:
         """Return the masks that a value stands for when it is added to the scores, each with its penalty."""
@@ -209,7 +155,7 @@ class MaskReader:
         if direction in ("EQ", "NE") and self._constants.element(op.operands[1]) == 0:
             return self.mask(Test.of(op.operands[0], layout, holds == (direction == "NE")))
         wanted = direction if holds else _OPPOSITES[direction]
-        distance = _before_rearranging(op.operands[0], layout)
+        distance = self.tokens.origin(op.operands[0], layout)
         if (absolute := distance[0].produced_by("stablehlo.abs")) and wanted in ("LT", "LE"):
             inner, limit = (
                 self._affine(absolute.operands[0], distance[1]),
@@ -223,62 +169,26 @@ class MaskReader:
         if left is not None and right is not None:
             return self._bounded(left - right, wanted)
         if wanted == "EQ" and (
-            ids := self._sides([_before_rearranging(each, layout) for each in op.operands])
+            ids := self.tokens.sides([self.tokens.origin(each, layout) for each in op.operands])
         ):
             return Mask(segments=(ids,))
         return self._between_positions(op, layout, wanted)
-
-    def _sides(self, pair: Sequence[tuple[Value, Layout]]) -> Segments | None:
-        """Tell apart an integer for each query and one for each key."""
-        axes = [[covers(own, axis) for axis in (self._queries, self._keys)] for _, own in pair]
-        if pair[0][0].dtype.kind not in "iu" or sorted(axes) != [[False, True], [True, False]]:
-            return None
-        return Segments(*(pair if axes[0][0] else pair[::-1]))
 
     def _between_positions(self, compare: Op, layout: Layout, wanted: str) -> Mask | None:
         """Return the band that a comparison of run-time positions gives, each perhaps moved by a constant."""
         pair, offsets = [], []
         for each in compare.operands:
-            (value, own), offset = _before_rearranging(each, layout), 0
+            (value, own), offset = self.tokens.origin(each, layout), 0
             op = value.producer
             if op and op.name in _SIGNS and (amount := self._constants.element(op.operands[1])) is not None:
-                (value, own), offset = _before_rearranging(op.operands[0], own), _SIGNS[op.name] * int(amount)
+                (value, own), offset = self.tokens.origin(op.operands[0], own), _SIGNS[op.name] * int(amount)
             pair.append((value, own))
             offsets.append(offset)
-        if (sides := self._sides(pair)) is None or pair[0][0].dtype.name not in ("int32", "int64"):
+        if (sides := self.tokens.sides(pair)) is None or pair[0][0].dtype.name not in ("int32", "int64"):
             return None
         sign = 1 if sides.queries == pair[0] else -1
         band = self._bounded(_exact(sign, -sign, offsets[0] - offsets[1]), wanted)
         return band and band._replace(positions=(sides,))
-
-    def require_restarting_positions(self, mask: Mask) -> None:
-        for positions in mask.positions:
-            if not any(
-                all(map(self._restarts_with, positions, ids, (self._queries, self._keys)))
-                and self._is_one_list(ids)
-                for ids in mask.segments
-            ):
-                raise Obstacle("its mask is not provably a band, since its positions may be any")
-
-    def _is_one_list(self, ids: Segments) -> bool:
-        (queries, by_query), (keys, by_key) = ids
-        is_aligned = [self._keys if each == self._queries else each for each in self._cut(by_query)] == [
-            *self._cut(by_key)
-        ]
-        return is_aligned and as_listed(queries, self._constants) == as_listed(keys, self._constants)
-
-    def _restarts_with(
-        self, positions: tuple[Value, Layout], ids: tuple[Value, Layout], axis: Factor
-    ) -> bool:
-        counted = as_listed(ids[0], self._constants)
-        is_along_the_axis = (
-            positions[1] == ids[1] and self._cut(ids[1])[-1] == axis and counted.shape[-1] == axis.size
-        )
-        found = positions_behind(counted, self._constants) if is_along_the_axis else None
-        return found is not None and found == as_listed(positions[0], self._constants)
-
-    def _cut(self, layout: Layout) -> Layout:
-        return cut(layout, [edge for axis in (self._queries, self._keys) for edge in (axis.stride, axis.end)])
 
     def _bounded(self, difference: NDArray[Any], wanted: str) -> Mask | None:
         """Return the mask of the places where an affine value compares with zero in the `wanted` way."""
@@ -303,7 +213,7 @@ class MaskReader:
         """Return a, b and c if the value is a whole number that equals `a * query + b * key + c`."""
         if value.dtype.kind not in "iu" and value.dtype != np.float32:
             return None
-        value, layout = _before_rearranging(value, layout)
+        value, layout = self.tokens.origin(value, layout)
         if (element := self._constants.element(value)) is not None:
             return self._checked(_exact(0, 0, element), value) if float(element).is_integer() else None
         op = value.producer
@@ -335,7 +245,7 @@ class MaskReader:
     def _array(self, value: Value, layout: Layout) -> NDArray[Any] | None:
         """Return a constant by batch, query and key. An axis that it does not vary along has the size 1."""
         axes = (self._queries, self._keys)
-        factors = self._cut(layout)
+        factors = self.tokens.cut(layout)
         array = self._constants[value]
         # A mask is computed only if it is small, or if the module already holds a constant as large.
         if array is None and math.prod(value.shape) <= (largest := _affordable_size(value)):
@@ -364,12 +274,6 @@ class MaskReader:
 def _exact(*numbers: Any) -> NDArray[Any]:
     """Return an array of Python's integers, which cannot overflow."""
     return np.array(list(map(int, numbers)), object)
-
-
-def _before_rearranging(value: Value, layout: Layout) -> tuple[Value, Layout]:
-    while (op := value.producer) and is_rearranging(op):
-        value, layout = op.operands[0], operand_layout(op, layout)
-    return value, layout
 
 
 def _affordable_size(value: Value) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from hlopass.ir import Op, Use, Value
 from hlopass.passes.lower_attention import EmptyRows
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
+from hlopass.passes.raise_attention._claims import Mask, Test
 from hlopass.passes.raise_attention._layouts import (
     FLOATS,
     Factor,
@@ -22,7 +23,7 @@ from hlopass.passes.raise_attention._layouts import (
     joined,
     product_layouts,
 )
-from hlopass.passes.raise_attention._masks import Mask, MaskReader, Test
+from hlopass.passes.raise_attention._masks import MaskReader
 from hlopass.passes.raise_attention._scores import SCORES, Scores
 from hlopass.passes.raise_attention._views import View, destination_of, source_of
 
@@ -100,7 +101,7 @@ class Matcher:
         if "v" not in self._found.operands or len(gated) > 1:
             raise Obstacle("its weights are not applied to values")
         self._found.mask = functools.reduce(Mask.__and__, (mask for mask, _ in self._penalties), Mask())
-        self._reader.require_restarting_positions(self._found.mask)
+        self._reader.tokens.require_restarting_positions(self._found.mask)
         self._found.empty_rows = self._empty_rows(
             is_safe=is_safe or gate is not None, is_gated=False not in gated
         )

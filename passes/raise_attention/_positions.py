@@ -7,14 +7,76 @@ are as far apart as their positions are. A mask that compares both is then a ban
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hlopass.analysis import Constants
-from hlopass.ir import Op, Value
+from hlopass.ir import GatherDimensions, Op, Value
+from hlopass.passes.raise_attention._claims import Mask, Segments
+from hlopass.passes.raise_attention._layouts import (
+    Factor,
+    Layout,
+    Obstacle,
+    covers,
+    cut,
+    is_rearranging,
+    operand_layout,
+)
 
 
-def as_listed(value: Value, constants: Constants) -> Value:
+class Tokens:
+    """Reads the values that have one integer for each query, or for each key."""
+
+    def __init__(self, constants: Constants, queries: Factor, keys: Factor) -> None:
+        self._constants, self._queries, self._keys = constants, queries, keys
+
+    def origin(self, value: Value, layout: Layout) -> tuple[Value, Layout]:
+        """Go back through the ops that only rearrange, and through a lookup of each element in turn."""
+        while (op := value.producer) and (is_rearranging(op) or _takes_each_in_turn(op, self._constants)):
+            value, layout = op.operands[0], operand_layout(op, layout)
+        return value, layout
+
+    def sides(self, pair: Sequence[tuple[Value, Layout]]) -> Segments | None:
+        """Tell apart an integer for each query and one for each key."""
+        axes = [[covers(own, axis) for axis in (self._queries, self._keys)] for _, own in pair]
+        if pair[0][0].dtype.kind not in "iu" or sorted(axes) != [[False, True], [True, False]]:
+            return None
+        return Segments(*(pair if axes[0][0] else pair[::-1]))
+
+    def require_restarting_positions(self, mask: Mask) -> None:
+        for positions in mask.positions:
+            if not any(
+                all(map(self._restarts_with, positions, ids, (self._queries, self._keys)))
+                and self._is_one_list(ids)
+                for ids in mask.segments
+            ):
+                raise Obstacle("its mask is not provably a band, since its positions may be any")
+
+    def _is_one_list(self, ids: Segments) -> bool:
+        (queries, by_query), (keys, by_key) = ids
+        is_aligned = [self._keys if each == self._queries else each for each in self.cut(by_query)] == [
+            *self.cut(by_key)
+        ]
+        return is_aligned and _as_listed(queries, self._constants) == _as_listed(keys, self._constants)
+
+    def _restarts_with(
+        self, positions: tuple[Value, Layout], ids: tuple[Value, Layout], axis: Factor
+    ) -> bool:
+        counted = _as_listed(ids[0], self._constants)
+        is_along_the_axis = (
+            positions[1] == ids[1] and self.cut(ids[1])[-1] == axis and counted.shape[-1] == axis.size
+        )
+        found = _positions_behind(counted, self._constants) if is_along_the_axis else None
+        return found is not None and found == _as_listed(positions[0], self._constants)
+
+    def cut(self, layout: Layout) -> Layout:
+        return cut(layout, [edge for axis in (self._queries, self._keys) for edge in (axis.stride, axis.end)])
+
+
+def _as_listed(value: Value, constants: Constants) -> Value:
     """Go back through the ops that keep all integers in their order, such as a lookup of each in turn."""
     while (
         (op := value.producer) and op.operands and math.prod(op.operands[0].shape) == math.prod(value.shape)
@@ -31,21 +93,44 @@ def as_listed(value: Value, constants: Constants) -> Value:
 
 
 def _takes_each_in_turn(op: Op, constants: Constants) -> bool:
-    if op.name != "stablehlo.gather" or (indices := constants[op.operands[1]]) is None:
+    """The indices are joined from one array for each dimension, and are read apart since they may be many."""
+    joined = op.operands[1].produced_by("stablehlo.concatenate") if op.name == "stablehlo.gather" else None
+    if not joined or math.prod(shape := op.operands[0].shape) != math.prod(op.result.shape):
         return False
-    shape, dims = op.operands[0].shape, op.dimensions
+    dims, last = op.dimensions, len(joined.result.shape) - 1
+    assert isinstance(dims, GatherDimensions)
     is_by_element = list(dims.start_index_map) == list(dims.collapsed_slice_dims) == list(range(len(shape)))
-    if not is_by_element or dims.index_vector_dim != indices.ndim - 1:
+    if not is_by_element or (dims.index_vector_dim, joined.attributes["dimension"]) != (last, last):
         return False
-    return bool(np.array_equal(indices.reshape(-1, len(shape)).T, np.indices(shape).reshape(len(shape), -1)))
+    found = (_unexpanded(each, constants) for each in joined.operands)
+    return len(joined.operands) == len(shape) and all(
+        each is not None and (each.reshape(shape) == wanted).all()
+        for each, wanted in zip(found, np.indices(shape, sparse=True))
+    )
 
 
-def positions_behind(ids: Value, constants: Constants) -> Value | None:
+def _unexpanded(value: Value, constants: Constants) -> NDArray[Any] | None:
+    """Return a constant of integers, as a view of the small one that it is broadcast from."""
+    op = value.producer
+    if op and op.name == "stablehlo.convert" and value.dtype.name in ("int32", "int64"):
+        return _unexpanded(op.operands[0], constants) if op.operands[0].dtype.kind in "iu" else None
+    if not op or op.name not in ("stablehlo.broadcast_in_dim", "stablehlo.reshape"):
+        return constants[value]
+    if (inner := _unexpanded(op.operands[0], constants)) is None or op.name == "stablehlo.reshape":
+        return None if inner is None else inner.reshape(value.shape)
+    places = op.attributes["broadcast_dimensions"]
+    opened = np.expand_dims(
+        inner.transpose(np.argsort(places)), [dim for dim in range(len(value.shape)) if dim not in places]
+    )
+    return np.broadcast_to(opened, value.shape)
+
+
+def _positions_behind(ids: Value, constants: Constants) -> Value | None:
     """Return the positions whose restarts these ids count along their last dimension."""
     counting = ids.produced_by("stablehlo.reduce_window")
     if not counting or not _is_a_running_sum(counting, constants):
         return None
-    restarts = as_listed(counting.operands[0], constants).produced_by("stablehlo.compare")
+    restarts = _as_listed(counting.operands[0], constants).produced_by("stablehlo.compare")
     if (
         not restarts
         or restarts.attributes["comparison_direction"] != "NE"
@@ -72,7 +157,7 @@ def positions_behind(ids: Value, constants: Constants) -> Value | None:
         or starts != [[*corner, 1], [*corner, 0]]
     ):
         return None
-    return as_listed(joined.operands[1], constants)
+    return _as_listed(joined.operands[1], constants)
 
 
 def _is_a_running_sum(op: Op, constants: Constants) -> bool:

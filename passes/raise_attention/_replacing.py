@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from hlopass.ir import Op, Region, Value, move_ops
 from hlopass.passes.lower_attention import BACKWARD, FORWARD, Composites, Structure
 from hlopass.passes.raise_attention._arrangements import Form, Order, Pulled, Wanted
+from hlopass.passes.raise_attention._claims import Test
 from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Obstacle, by_dimension, covers, cut
-from hlopass.passes.raise_attention._masks import Test
 from hlopass.passes.raise_attention._matching import (
     KEY_GRADIENT,
     OUTPUT,
@@ -24,7 +24,7 @@ from hlopass.rewrite import in_order
 def order_for(attention: Attention) -> Order:
     """Cut every layout into the same factors, and check that each value has the ones that it should."""
     operands, results = attention.operands, [view for _, view in attention.results]
-    masking = [*attention.mask.tests, *_ids(attention)]
+    masking: list[View | Test] = [*attention.mask.tests, *_ids(attention)]
     views: list[View | Test] = [*operands.values(), *results, *masking]
     pieces = [each for view in views for each in view.layout]
     pieces += [

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from hlopass.analysis import Constants
 from hlopass.ir import Op, Use, Value, has_dtype
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
+from hlopass.passes.raise_attention._claims import Test
 from hlopass.passes.raise_attention._layouts import (
     Factor,
     Layout,
@@ -20,7 +21,6 @@ from hlopass.passes.raise_attention._layouts import (
     operand_layout,
     result_layout,
 )
-from hlopass.passes.raise_attention._masks import Test
 from hlopass.sharding import is_constraint
 
 SCORES = Atom("scores")
