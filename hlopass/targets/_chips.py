@@ -119,7 +119,7 @@ def _gpu(
 
 # These are fitted to published steps on v6e and on H100, and assumed for the other chips of each platform.
 _OF_A_TPU = Efficiency(matmul=0.7, kernel=0.35, memory=0.8, network=0.9)
-_OF_A_GPU = Efficiency(matmul=0.68, kernel=0.5, memory=0.85, network=0.8, launch=3e-6)
+_OF_A_GPU = Efficiency(matmul=0.62, kernel=0.45, memory=0.85, network=0.8, launch=3e-6)
 _HOPPER = _tera(bfloat16=989, float8=1979, int8=1979, float32=494, highest=67, float64=67)
 # fmt: off
 _ROWS = (

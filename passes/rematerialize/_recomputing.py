@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
-from hlopass.analysis import Dataflow, Effects, Layer, PartialSums, Phase, Role, Step
+from hlopass.analysis import Dataflow, Effects, Layer, PartialSums, Phase, Role, Step, Trait, ops_with
 from hlopass.ir import Op, Value, clone_ops, is_transfer
 
-_NEVER_REPEATED = ("stablehlo.optimization_barrier", "stablehlo.rng", "stablehlo.rng_bit_generator")
+_DRAWS = ("stablehlo.rng", "stablehlo.rng_bit_generator")
+_NEVER_REPEATED = ("stablehlo.optimization_barrier", *_DRAWS)
+_KEEPING_DRAWS = {*ops_with(Trait.ELEMENTWISE | Trait.REARRANGING), "stablehlo.bitcast_convert"}
 
 
 class Candidate(NamedTuple):
@@ -28,6 +30,7 @@ class Recomputer:
         self.flow, self._step = Dataflow.of(step.module.main), step
         self._effects, self._partial_sums = Effects.of(step.module), PartialSums.of(step.module)
         self._nodes = {self.flow.ops[node]: node for node in self.flow.body.nodes}
+        self._masks, self._after_masks = _random_masks(self.flow)
         self._gradients: dict[Value, Value] = {}
         """What stands for a gradient that has been through a barrier already."""
         self.candidates = [each for each in map(self._candidate, step.layers) if each.readers]
@@ -37,6 +40,7 @@ class Recomputer:
         nodes = {
             self._nodes[op] for op in layer.ops if op in self._nodes and op != end and self._is_repeatable(op)
         }
+        nodes = (nodes | self.needed(nodes, self._after_masks)) - self._masks
         users = {user for node in nodes for value in flow.results[node] for user in flow.users[value]} - nodes
         return Candidate(nodes, sorted(filter(self._follows_a_gradient, users)), layer.gradient)
 
@@ -58,15 +62,15 @@ class Recomputer:
         if layer.gradient is None or not needed or (waist := flow.number_of(layer.gradient)) is None:
             return False
         inputs = (value for node in sorted(needed) for value in flow.inputs[node])
+        # What is computed only after the gradient cannot go through the barrier, and is read as it is.
         held = [
             each
             for each in dict.fromkeys(inputs)
-            if flow.producers[each] not in needed and self._is_own(each, layer)
+            if flow.producers[each] not in needed
+            and flow.producers[each] <= flow.producers[waist]
+            and self._is_own(each, layer)
         ]
-        if any(
-            flow.producers[each] > flow.producers[waist] or flow.values[each] in self._partial_sums
-            for each in held
-        ):
+        if any(flow.values[each] in self._partial_sums for each in held):
             return False
         first = min(flow.users[waist])
         copies = self._tie(layer.gradient, [flow.values[each] for each in held], flow.ops[first])
@@ -123,6 +127,33 @@ class Recomputer:
 
     def _depends_on(self, value: int, source: Role | Phase) -> bool:
         return self._step.depends_on(self.flow.values[value], source)
+
+
+def _random_masks(flow: Dataflow) -> tuple[set[int], set[int]]:
+    """Return the comparisons that make booleans of random draws, and the cheap ops that follow those.
+
+    Such a mask is smaller to save than its draw, and than the factors that dropout makes of it.
+    """
+    drawn, masked, masks, later = set[int](), set[int](), set[int](), set[int]()
+    for node in flow.body.nodes if not set(_DRAWS).isdisjoint(flow.names) else ():
+        name, reads_a_draw = flow.names[node], not drawn.isdisjoint(flow.operands[node])
+        if reads_a_draw and name == "stablehlo.compare":
+            masks.add(node)
+            masked.update(flow.results[node])
+        elif name in _DRAWS or (reads_a_draw and name in _KEEPING_DRAWS):
+            drawn.update(flow.results[node][-1:])
+        elif (
+            name in _KEEPING_DRAWS
+            and not masked.isdisjoint(flow.operands[node])
+            and _reads_only(flow, node, masked)
+        ):
+            later.add(node)
+            masked.update(flow.results[node])
+    return masks, later
+
+
+def _reads_only(flow: Dataflow, node: int, values: Container[int]) -> bool:
+    return all(each in values or flow.values[each].constant is not None for each in flow.operands[node])
 
 
 def _redirect(reader: Op, value: Value, copies: Mapping[Value, Value]) -> None:

@@ -22,7 +22,7 @@ from hlopass.rewrite import erase_dead_ops, restore_order
 
 class _Terms(NamedTuple):
     fewest: int
-    needs_costly_ops: bool
+    is_thrifty: bool
     may_copy_arguments: bool
 
 
@@ -71,7 +71,7 @@ def _roll_all(graph: LayerGraph, stacks: Stacks, terms: _Terms, context: Context
             context.remark(function, f"applied {len(run.columns)} ops to stacks of {run.length} layers")
             batch(run, stacks)
             is_changed = True
-        elif terms.needs_costly_ops and not any(is_costly(graph, each) for each in run.columns):
+        elif terms.is_thrifty and not any(is_costly(graph, each) for each in run.columns):
             continue
         elif (loop := Loop(run, stacks)).is_possible and _pays(run, loop, is_chain=is_chain):
             context.remark(
