@@ -72,6 +72,8 @@ class Chip(NamedTuple):
     """An array's last two dimensions are padded to multiples of these."""
     gpu: Gpu | None = None
     efficiency: Efficiency = Efficiency()
+    attention_block: int = 512
+    """How many queries and keys a TPU's attention kernel takes at a time."""
 
     def rate(self, dtype: str, precision: str = "default") -> float:
         """Return the FLOPs a second for operands of a dtype. One that it lacks is multiplied as bfloat16."""
@@ -117,7 +119,7 @@ def _gpu(
 
 # These are fitted to published steps on v6e and on H100, and assumed for the other chips of each platform.
 _OF_A_TPU = Efficiency(matmul=0.7, kernel=0.35, memory=0.8, network=0.9)
-_OF_A_GPU = Efficiency(matmul=0.68, kernel=0.5, memory=0.85, network=0.8, launch=3e-6)
+_OF_A_GPU = Efficiency(matmul=0.62, kernel=0.45, memory=0.85, network=0.8, launch=3e-6)
 _HOPPER = _tera(bfloat16=989, float8=1979, int8=1979, float32=494, highest=67, float64=67)
 # fmt: off
 _ROWS = (
@@ -129,7 +131,7 @@ _ROWS = (
     _tpu("v5p", "TPU v5", 95.73, _tera(bfloat16=459, int8=918), 2800e9, Links(90e9, 6.25e9),
          Torus(3, 8960, 4, 2)),
     _tpu("v6e", "TPU v6 lite", 31.24, _tera(bfloat16=920, int8=1840), 1600e9, Links(90e9, 12.5e9),
-         Torus(2, 256, 16, 1)),
+         Torus(2, 256, 16, 1))._replace(attention_block=2048),
     _tpu("tpu7x", "TPU7x", 96, _tera(bfloat16=2300, float8=4610), 7400e9, Links(90e9, 12.5e9),
          Torus(3, 9216, 4, 2, 2)),
     _gpu("a100", "NVIDIA A100-SXM4-80GB", 85_100_068_864,

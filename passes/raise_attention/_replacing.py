@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from hlopass.ir import Op, Region, Value, move_ops
 from hlopass.passes.lower_attention import BACKWARD, FORWARD, Composites, Structure
 from hlopass.passes.raise_attention._arrangements import Form, Order, Pulled, Wanted
+from hlopass.passes.raise_attention._claims import Test
 from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Obstacle, by_dimension, covers, cut
-from hlopass.passes.raise_attention._masks import Test
 from hlopass.passes.raise_attention._matching import (
     KEY_GRADIENT,
     OUTPUT,
@@ -24,7 +24,7 @@ from hlopass.rewrite import in_order
 def order_for(attention: Attention) -> Order:
     """Cut every layout into the same factors, and check that each value has the ones that it should."""
     operands, results = attention.operands, [view for _, view in attention.results]
-    masking = [*attention.mask.tests, *_ids(attention)]
+    masking: list[View | Test] = [*attention.mask.tests, *_ids(attention)]
     views: list[View | Test] = [*operands.values(), *results, *masking]
     pieces = [each for view in views for each in view.layout]
     pieces += [
@@ -110,25 +110,26 @@ def replace_attention(attention: Attention, order: Order, composites: Composites
         tuple((each.layout, each.holds) for each in tests),
         tuple(each.layout for each in ids),
     )
+    factor = [attention.factor[0]] if attention.factor else []
     outputs = [view for name, view in attention.results if name == OUTPUT]
     gradients = [(name, view) for name, view in attention.results if name != OUTPUT]
-    with (place := _place_after(inputs, outputs or [view for _, view in gradients])).building():
+    with (place := _place_after([*inputs, *factor], outputs or [view for _, view in gradients])).building():
         residuals = composites.insert(
-            FORWARD, structure, emit(_arranging.operands, order, form, inputs), place
+            FORWARD, structure, emit(_arranging.operands, order, form, inputs, attention.factor), place
         )
         made = [emit(_arranging.shaped, order, OUTPUT, _wanted(view), residuals[0]) for view in outputs]
     replaced, found = list(zip(outputs, made)), list[Value]()
     if gradients:
         pulled = attention.operands["do"]
         with (place := _place_after([*residuals, pulled.value], [view for _, view in gradients])).building():
-            operands = emit(_arranging.operands, order, form, inputs)
+            operands = emit(_arranging.operands, order, form, inputs, attention.factor)
             gradient = emit(
                 _arranging.output_gradient, order, Pulled(pulled.layout), pulled.value, operands[0]
             )
             found = composites.insert(BACKWARD, structure, [*operands, *residuals, gradient], place)
             by_name = dict(zip((QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT), found))
             replaced += [
-                (view, emit(_arranging.shaped, order, name, _wanted(view), by_name[name]))
+                (view, emit(_arranging.shaped, order, name, _wanted(view), by_name[name], attention.factor))
                 for name, view in gradients
             ]
     for view, value in replaced:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from hlopass.analysis import Constants
 from hlopass.ir import Op, Use, Value, has_dtype
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
+from hlopass.passes.raise_attention._claims import Test
 from hlopass.passes.raise_attention._layouts import (
     Factor,
     Layout,
@@ -20,7 +21,6 @@ from hlopass.passes.raise_attention._layouts import (
     operand_layout,
     result_layout,
 )
-from hlopass.passes.raise_attention._masks import Test
 from hlopass.sharding import is_constraint
 
 SCORES = Atom("scores")
@@ -131,6 +131,8 @@ class Scores:
             return self.polynomial(op.operands[0], operand_layout(op, layout))
         if value not in self._derived and (element := self.constants.element(value)) is not None:
             return Polynomial.of(float(element))
+        if value not in self._derived and not value.shape:
+            return Polynomial.of(Atom("outside", (value, layout), is_per_row=True))
         if op and op.name == "stablehlo.reduce" and value in self._derived:
             return self._reduced(op, layout)
         name = op.name.removeprefix("stablehlo.") if op else ""
