@@ -55,6 +55,7 @@ def jit(
     cache: bool = True,
     verbose: bool = False,
     dump_to: StrPath | None = None,
+    memory: int | str | None = None,
 ) -> Jitted:
     """Return `function`, compiled through `export`, `run` and `compile`, whose arguments these are.
 
@@ -62,7 +63,8 @@ def jit(
     between calls, and a result until it is read. `verbose` prints the passes' remarks, and the folder
     `dump_to` gets each module before and after them.
     """
-    return Jitted(function, state, mesh, shardings or {}, pipeline, target, cache, Showing(verbose, dump_to))
+    showing = Showing(verbose, dump_to)
+    return Jitted(function, state, mesh, shardings or {}, pipeline, target, cache, showing, memory)
 
 
 class _Variant(NamedTuple):
@@ -94,11 +96,13 @@ class Jitted:
         target: str,
         cache: bool,
         showing: Showing | None = None,
+        memory: int | str | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._state = function, state_of(function, state, has_gradients=True)
         self._mesh, self._shardings, self._showing = mesh, shardings, showing or Showing()
         self._pipeline, self._target, self._cache = pipeline, Target.parse(target), cache
+        self._memory = memory
         self._variants: dict[Hashable, deque[_Variant]] = defaultdict(lambda: deque(maxlen=_MOST_VARIANTS))
         """For each key, these are the steps that were traced with different attributes, latest first."""
         self._first_values: dict[str, float] = {}
@@ -201,7 +205,7 @@ class Jitted:
                 "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
             )
         exported = export_call(call, self._mesh, self._shardings, self._target.platform)
-        rewrite = functools.partial(run, pipeline=self._pipeline, target=self._target.name)
+        rewrite = functools.partial(run, pipeline=self._pipeline, target=self._target.name, memory=self._memory)
         module = self._showing.around(rewrite, exported.module)
         return CompiledStep(exported, compile(module, self._target.name, cache=self._cache))
 
