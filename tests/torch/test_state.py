@@ -373,9 +373,13 @@ def test_remarks_and_modules_are_shown_on_request(tmp_path, capsys):
 
 def test_a_memory_limit_reaches_the_passes():
     seen = []
-    spy = hlopass.function_pass(lambda function, context: seen.append(context.memory), name="spy")
-    Training(layers=1).jitted(pipeline=[spy], memory="2G").compile(X)
-    assert seen[0] == 2 << 30
+
+    class Spy(hlopass.Pass):
+        def apply(self, module, context):
+            seen.append(context.memory)
+
+    Training(layers=1).jitted(pipeline=[Spy()], memory="2G").compile(X)
+    assert seen == [2 << 30]
 
 
 def test_two_processes_agree():
