@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 from hlopass.ir import Op
 from hlopass.passes.lower_attention._structure import EmptyRows, Structure
+from hlopass.passes.lower_attention._terms import BIASED_BACKWARD, BIASED_FORWARD
 from hlopass.pipeline import Context
 
-if TYPE_CHECKING:
-    from hlopass.passes.lower_attention._spreading import Kernel
-
-KernelName = Literal["splash", "cudnn", "triton"]
+KernelName = Literal["splash", "cudnn", "triton", "blocks"]
 _BY_PLATFORM: dict[str, tuple[KernelName, ...]] = {
     "tpu": ("splash",),
     "cuda": ("cudnn", "triton"),
@@ -22,9 +20,21 @@ _HOPPER = 9
 _WIDEST_TRITON_ROW = 1024
 
 
+def is_biased(site: Op) -> bool:
+    return site.target in (BIASED_FORWARD, BIASED_BACKWARD)
+
+
 def objections(site: Op, context: Context, wanted: KernelName | None) -> dict[KernelName, str | None]:
     """Return the kernels to consider, the best first, each with the reason why it cannot be used."""
     usual, platform = _BY_PLATFORM[context.platform], context.platform
+    if is_biased(site):
+        # Neither splash attention nor cuDNN's takes terms, so to name one of those is to have no wish here.
+        tries_triton = wanted != "blocks" and (platform == "cuda" or (platform, wanted) == ("cpu", "triton"))
+        return (
+            {"triton": _against_triton(site, context), "blocks": None} if tries_triton else {"blocks": None}
+        )
+    if wanted == "blocks":
+        wanted = None
     if wanted and wanted not in usual and (platform, wanted) != ("cpu", "triton"):
         return {wanted: f"{wanted} does not run on {platform}"}
     checks = {"cudnn": _against_cudnn, "triton": _against_triton}
@@ -34,9 +44,16 @@ def objections(site: Op, context: Context, wanted: KernelName | None) -> dict[Ke
     }
 
 
-def kernel_named(name: KernelName, context: Context, block: int | None) -> Kernel:
+def kernel_named(name: KernelName, site: Op, context: Context, block: int | None) -> Any:
+    from hlopass.passes.lower_attention import _blocks
     from hlopass.passes.lower_attention._heads import EachHead
 
+    if name == "blocks":
+        return _blocks
+    if is_biased(site):
+        from hlopass.passes.lower_attention._triton_biased import BiasedTriton
+
+        return BiasedTriton(interprets=context.platform == "cpu")
     if name == "cudnn":
         from hlopass.passes.lower_attention._cudnn import Cudnn
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from hlopass.ir import Function, Module, Op, Value, parse_attribute
 from hlopass.passes.lower_attention._structure import Structure
+from hlopass.passes.lower_attention._terms import Terms
 
 
 class Composites:
@@ -15,7 +16,9 @@ class Composites:
         self._module = module
         self._decompositions: dict[Hashable, Function] = {}
 
-    def insert(self, name: str, structure: Structure, operands: Sequence[Value], before: Op) -> list[Value]:
+    def insert(
+        self, name: str, structure: Structure | Terms, operands: Sequence[Value], before: Op
+    ) -> list[Value]:
         key = (name, structure, *(each.type for each in operands))
         if key not in self._decompositions:
             self._decompositions[key] = self._decomposition(name, structure, operands, before)
@@ -30,15 +33,15 @@ class Composites:
         ).results
 
     def _decomposition(
-        self, name: str, structure: Structure, operands: Sequence[Value], place: Op
+        self, name: str, structure: Structure | Terms, operands: Sequence[Value], place: Op
     ) -> Function:
         from hlopass.jax import emit
-        from hlopass.passes.lower_attention import _dense, _heads, _spreading
+        from hlopass.passes.lower_attention import _biased, _blocks, _dense, _heads, _spreading
 
         function = self._module.add_function(name.replace(".", "_"), [each.type for each in operands], place)
         with function.terminator.building():
-            results = emit(
-                _spreading.spread, _heads.EachHead(_dense), name, structure, None, *function.body.arguments
-            )
+            is_biased = isinstance(structure, Terms)
+            way = (_biased.spread, _blocks) if is_biased else (_spreading.spread, _heads.EachHead(_dense))
+            results = emit(*way, name, structure, None, *function.body.arguments)
         function.set_outputs(results)
         return function

@@ -6,8 +6,9 @@ from typing import Literal
 
 from hlopass.analysis import ManualScopes, OpIndex, batch_shardings
 from hlopass.ir import Module, Op
-from hlopass.passes.lower_attention._choosing import KernelName, kernel_named, objections
+from hlopass.passes.lower_attention._choosing import KernelName, is_biased, kernel_named, objections
 from hlopass.passes.lower_attention._structure import BACKWARD, FORWARD, Structure
+from hlopass.passes.lower_attention._terms import Terms
 from hlopass.passes.splice import splice
 from hlopass.pipeline import Context, Pass
 from hlopass.rewrite import erase_if_dead, erase_unused_functions, replace_op
@@ -19,9 +20,10 @@ class LowerAttention(Pass):
     """Replace each `hlopass.attention` composite, and its backward one, with the target's kernel.
 
     On a TPU that is Pallas splash attention, which is interpreted for the target `cpu`. On a GPU it is
-    cuDNN's where that can do it, and otherwise one in Pallas on Triton. `kernel` names the one to use, and
-    `block` overrides the chip's block size for splash attention. If none can be, the composite stays, with a
-    warning. A kernel of your own, as in `--bind hlopass.attention=kernels.py:attend`, goes first.
+    cuDNN's where that can do it, and otherwise one in Pallas on Triton. A biased attention gets Triton too,
+    or else plain ops in a loop over `blocks` of queries. `kernel` names the one to use, and `block` overrides
+    the chip's block size for splash attention. If none can be, the composite stays, with a warning. A kernel
+    of your own, as in `--bind hlopass.attention=kernels.py:attend`, goes first.
 
     Before:  %o, %lse = stablehlo.composite "hlopass.attention" %q, %k, %v, %real_queries, %real_keys
     After:   %o, %lse = sdy.manual_computation(%q, %k, %v, ...) { custom_call @tpu_custom_call ... }
@@ -34,12 +36,14 @@ class LowerAttention(Pass):
         bound = {name: context.kernels[name] for name in (FORWARD, BACKWARD) if name in context.kernels}
         is_changed = bool(bound) and splice(module, bound, context.requested_mesh)
         sites = [
-            op for op in OpIndex.of(module).find("stablehlo.composite") if op.target in (FORWARD, BACKWARD)
+            op
+            for op in OpIndex.of(module).find("stablehlo.composite")
+            if op.target in (FORWARD, BACKWARD) or is_biased(op)
         ]
         if not sites:
             return is_changed
         from hlopass.jax import emit
-        from hlopass.passes.lower_attention._spreading import spread
+        from hlopass.passes.lower_attention import _biased, _spreading
 
         scopes, mesh = ManualScopes.of(module), context.mesh
         batches = batch_shardings(module).values() if module.entry and mesh else ()
@@ -57,15 +61,10 @@ class LowerAttention(Pass):
             )
             shared = site.operands[0].shape[:-2]
             axes = None if mesh is None or scopes.manual_axes(site) else _mesh_axes(shared, mesh, batch_axes)
+            spread, kind = (_biased.spread, Terms) if is_biased(site) else (_spreading.spread, Structure)
+            kernel = kernel_named(name, site, context, self.block)
             with site.building():
-                results = emit(
-                    spread,
-                    kernel_named(name, context, self.block),
-                    site.target,
-                    Structure.of(site),
-                    axes,
-                    *site.operands,
-                )
+                results = emit(spread, kernel, site.target, kind.of(site), axes, *site.operands)
             unread += filter(None, (each.producer for each in replace_op(site, results)))
         for reason, site in left.items():
             context.warn(site, f"this attention keeps all its scores in memory, because {reason}")

@@ -6,25 +6,20 @@ that the mask's band reaches.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
 from hlopass.passes.lower_attention._segments import segment_ids
-from hlopass.passes.lower_attention._settings import triton_settings
 from hlopass.passes.lower_attention._structure import Structure
+from hlopass.passes.lower_attention._triton_grid import Grid, like, product
 
 _LOWEST = -0.7 * float(jnp.finfo(jnp.float32).max)
-# A block's rows take this many bytes, so that a program's blocks fit in the 99 KiB of the smallest cards.
-_BLOCK_BYTES, _MOST_ROWS = 16 << 10, 64
-_FEWEST = 16
-"""Triton multiplies no matrix with a shorter side."""
 
 
 @dataclass(frozen=True)
@@ -32,89 +27,40 @@ class Triton:
     interprets: bool
 
     def attend(self, structure: Structure, q: Any, k: Any, v: Any, *real: Any) -> tuple[Any, Any]:
-        tiling = _Tiling(structure, q, k, v, *real)
-        wide_q, wide_k, wide_v = map(tiling.padded, (q, k, v))
-        like = [
-            _like(wide_q, (*wide_q.shape[:2], wide_v.shape[1])),
-            _like(wide_q, wide_q.shape[:2], jnp.float32),
-        ]
-        output, normalizer = self._call(_attend, tiling, [wide_q], [wide_k, wide_v], like)
+        grid = Grid.of(k, v, interprets=self.interprets)
+        wide_q, wide_k, wide_v = map(grid.padded, (q, k, v))
+        output, normalizer = grid.call(
+            "attention",
+            partial(_attend, _Band(structure, grid.rows)),
+            [[wide_q], [wide_k, wide_v], _segments(grid, structure, *real)],
+            [like(q, (*wide_q.shape[:2], wide_v.shape[1])), like(q, wide_q.shape[:2], jnp.float32)],
+        )
         return output[:, : q.shape[1], : v.shape[1]], normalizer[:, : q.shape[1]]
 
     def pull_back(self, structure: Structure, *arrays: Any) -> list[Any]:
         q, k, v, real_queries, real_keys, output, normalizer, gradient = arrays
-        tiling = _Tiling(structure, q, k, v, real_queries, real_keys)
+        grid = Grid.of(k, v, interprets=self.interprets)
+        band, segments = _Band(structure, grid.rows), _segments(grid, structure, real_queries, real_keys)
         means = (gradient.astype(jnp.float32) * output).sum(-1)
-        of_queries = [
-            *map(tiling.padded, (q, gradient)),
-            *map(tiling.padded_rows, (normalizer[..., 0], means)),
-        ]
-        of_keys = list(map(tiling.padded, (k, v)))
-        found = (
-            *self._call(_query_gradient, tiling, of_queries, of_keys, [_like(of_queries[0])]),
-            *self._call(_key_gradients, tiling, of_keys, of_queries, list(map(_like, of_keys))),
+        of_queries = [*map(grid.padded, (q, gradient)), *map(grid.padded_rows, (normalizer[..., 0], means))]
+        of_keys = list(map(grid.padded, (k, v)))
+        [dq] = grid.call(
+            "attention_query_gradient",
+            partial(_query_gradient, band),
+            [of_queries, of_keys, segments],
+            [like(of_queries[0])],
         )
-        return [each[..., : like.shape[-2], : like.shape[-1]] for each, like in zip(found, (q, k, v))]
-
-    def _call(
-        self,
-        body: Callable[..., None],
-        tiling: _Tiling,
-        own: Sequence[Any],
-        others: Sequence[Any],
-        like: Sequence[Any],
-    ) -> Any:
-        """Run `body` for each block of `own`, which gets the whole of `others` and of the segments."""
-        *groups, length, _ = own[0].shape
-
-        def block(array: Any) -> Any:
-            features = array.shape[len(groups) + 1 :]
-            return pl.BlockSpec(
-                (*[None] * len(groups), tiling.rows, *features),
-                lambda at, *head: (*head, at, *[0] * len(features)),
-            )
-
-        def whole(array: Any) -> Any:
-            return pl.BlockSpec(array.shape, lambda *_: (0,) * array.ndim)
-
-        return pl.pallas_call(
-            partial(body, _Band(tiling.structure, tiling.rows)),
-            out_shape=list(like),
-            grid=(length // tiling.rows, *groups),
-            in_specs=[list(map(block, own)), list(map(whole, others)), list(map(whole, tiling.segments))],
-            out_specs=list(map(block, like)),
-            name=f"attention{body.__name__}",
-            **triton_settings(interprets=self.interprets),
-        )(list(own), list(others), list(tiling.segments))
+        dk, dv = grid.call(
+            "attention_key_gradients",
+            partial(_key_gradients, band),
+            [of_keys, of_queries, segments],
+            list(map(like, of_keys)),
+        )
+        return [each[..., : own.shape[-2], : own.shape[-1]] for each, own in zip((dq, dk, dv), (q, k, v))]
 
 
-def _like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:
-    return jax.ShapeDtypeStruct(shape or array.shape, dtype or array.dtype)
-
-
-class _Tiling:
-    """Pads the lengths to whole blocks, and the features to a power of two."""
-
-    def __init__(self, structure: Structure, q: Any, k: Any, v: Any, *real: Any) -> None:
-        row_bytes = self._width(max(k.shape[1], v.shape[1])) * q.dtype.itemsize
-        self.structure, self.rows = structure, min(_MOST_ROWS, _BLOCK_BYTES // row_bytes)
-        lengths = self._length(q.shape[1]), self._length(len(k))
-        self.segments = segment_ids(structure, real[0], real[1], lengths) or ()
-
-    def padded(self, array: Any) -> Any:
-        *groups, length, features = array.shape
-        more = [(0, self._length(length) - length), (0, self._width(features) - features)]
-        return jnp.pad(array, [(0, 0)] * len(groups) + more)
-
-    def padded_rows(self, array: Any) -> Any:
-        return jnp.pad(array, [(0, 0), (0, self._length(array.shape[1]) - array.shape[1])])
-
-    def _length(self, length: int) -> int:
-        return length + -length % self.rows
-
-    @staticmethod
-    def _width(features: int) -> int:
-        return max(_FEWEST, 1 << (features - 1).bit_length())
+def _segments(grid: Grid, structure: Structure, queries: Any, keys: Any) -> Sequence[Any]:
+    return segment_ids(structure, queries, keys, (grid.length(len(queries)), grid.length(len(keys)))) or ()
 
 
 @dataclass(frozen=True)
@@ -134,7 +80,7 @@ class _Band:
         return first, count if after is None else jnp.minimum(count, block + 1 - -after // self.rows)
 
     def logits(self, q: Any, k: Any) -> Any:
-        scores, cap = _product(q, k, 1, 1), self.structure.cap
+        scores, cap = product(q, k, 1, 1), self.structure.cap
         return scores if cap is None else cap * jnp.tanh(scores / cap)
 
     def masked(self, values: Any, fill: float, queries: Any, keys: Any, segments: Sequence[Any]) -> Any:
@@ -156,16 +102,10 @@ class _Band:
         q, gradient, normalizer, means = of_queries
         logits = self.logits(q, k)
         weights = self.masked(jnp.exp(logits - normalizer[:, None]), 0.0, queries, keys, segments)
-        pulled = weights * (_product(gradient, v, 1, 1) - means[:, None])
+        pulled = weights * (product(gradient, v, 1, 1) - means[:, None])
         if self.structure.cap is not None:
             pulled *= 1 - jnp.square(logits / self.structure.cap)
         return weights.astype(q.dtype), pulled.astype(q.dtype)
-
-
-def _product(left: Any, right: Any, left_dim: int, right_dim: int) -> Any:
-    return lax.dot_general(
-        left, right, (((left_dim,), (right_dim,)), ((), ())), preferred_element_type=jnp.float32
-    )
 
 
 def _attend(band: _Band, own: Any, others: Any, segments: Any, output_ref: Any, normalizer_ref: Any) -> None:
@@ -176,7 +116,7 @@ def _attend(band: _Band, own: Any, others: Any, segments: Any, output_ref: Any, 
         logits = band.masked(band.logits(q, k_ref[band.part(keys), :]), _LOWEST, queries, keys, segments)
         higher = jnp.maximum(highest, logits.max(1))
         kept, weights = jnp.exp(highest - higher), jnp.exp(logits - higher[:, None])
-        added = _product(weights.astype(q.dtype), v_ref[band.part(keys), :], 1, 0)
+        added = product(weights.astype(q.dtype), v_ref[band.part(keys), :], 1, 0)
         return output * kept[:, None] + added, higher, total * kept + weights.sum(1)
 
     zeros = jnp.zeros(band.rows, jnp.float32)
@@ -193,7 +133,7 @@ def _query_gradient(band: _Band, own: Any, others: Any, segments: Any, dq_ref: A
 
     def step(keys: Any, dq: Any) -> Any:
         k, v = k_ref[band.part(keys), :], v_ref[band.part(keys), :]
-        return dq + _product(band.pulled(of_queries, k, v, queries, keys, segments)[1], k, 1, 0)
+        return dq + product(band.pulled(of_queries, k, v, queries, keys, segments)[1], k, 1, 0)
 
     reach = band.reach(queries, band.structure.behind, band.structure.ahead, k_ref.shape[0])
     dq_ref[...] = lax.fori_loop(*reach, step, jnp.zeros(dq_ref.shape, jnp.float32)).astype(dq_ref.dtype)
@@ -205,9 +145,7 @@ def _key_gradients(band: _Band, own: Any, others: Any, segments: Any, *gradient_
     def step(head: Any, queries: Any, sums: tuple[Any, Any]) -> tuple[Any, Any]:
         of_queries = [each[head, band.part(queries)] for each in others]
         weights, pulled = band.pulled(of_queries, k, v, queries, keys, segments)
-        return sums[0] + _product(pulled, of_queries[0], 0, 0), sums[1] + _product(
-            weights, of_queries[1], 0, 0
-        )
+        return sums[0] + product(pulled, of_queries[0], 0, 0), sums[1] + product(weights, of_queries[1], 0, 0)
 
     reach = band.reach(keys, band.structure.ahead, band.structure.behind, length)
     zeros = tuple(jnp.zeros(each.shape, jnp.float32) for each in gradient_refs)

@@ -24,6 +24,10 @@ class Order:
     scale: float
     is_precise: bool
 
+    @property
+    def scores(self) -> Layout:
+        return (*self.batch, *self.groups, self.queries, self.keys)
+
 
 @dataclass(frozen=True)
 class Form:
@@ -36,10 +40,13 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Pulled:
-    """The layout of the output's gradient."""
+class Placed:
+    """The layout of a sink, of the output's gradient, or of a term's operand."""
 
     layout: Layout
+    scale: float = 1.0
+    holds: bool | None = None
+    """The sense of a mask."""
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hlopass.passes.raise_attention._arrangements import Form, Order, Pulled, Wanted
+from hlopass.passes.raise_attention._arrangements import Form, Order, Placed, Wanted
 from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Layout, covers, cut
 from hlopass.passes.raise_attention._matching import KEY_GRADIENT, OUTPUT, QUERY_GRADIENT, VALUE_GRADIENT
 
 
-def output_gradient(order: Order, pulled: Pulled, gradient: Any, like: Any) -> Any:
+def output_gradient(order: Order, pulled: Placed, gradient: Any, like: Any) -> Any:
     return _arranged(order, gradient, pulled.layout, _factors_of(order, OUTPUT)).astype(like.dtype)
 
 
@@ -32,6 +32,49 @@ def shaped(order: Order, name: str, wanted: Wanted, array: Any, factor: Any = No
     if name == QUERY_GRADIENT:
         array = _times(array, factor)
     return array.astype(wanted.dtype).reshape(wanted.shape)
+
+
+def term_operand(order: Order, placed: Placed, array: Any) -> Any:
+    """Return a mask or a bias with the scores' dimensions, which have the size 1 where it does not vary."""
+    own = cut(placed.layout, order.edges)
+    if placed.holds is not None:
+        array = (array != 0) == placed.holds
+    elif placed.scale != 1:
+        array = array.astype(jnp.float32) * placed.scale
+    array = _arranged(order, array, placed.layout, tuple(each for each in order.scores if each in own))
+    return array.reshape([each.size if each in own else 1 for each in order.scores])
+
+
+def shaped_as_scores(order: Order, wanted: Wanted, array: Any) -> Any:
+    """Return the gradient of a bias or of a sink as the program gave it."""
+    own = cut(wanted.layout, order.edges)
+    present = [each for each in order.scores if each in own]
+    array = array.reshape([each.size for each in present]).transpose([present.index(each) for each in own])
+    return (array * wanted.scale).astype(wanted.dtype).reshape(wanted.shape)
+
+
+def with_sink(order: Order, placed: Placed, sink: Any, output: Any, normalizer: Any) -> Any:
+    return _scaled_by_row(output, jax.nn.sigmoid(_lead(order, placed, sink, normalizer)))
+
+
+def through_sink(order: Order, placed: Placed, sink: Any, *arrays: Any) -> tuple[Any, Any, Any]:
+    """Return the output and the gradient to give to a kernel that knows of no sink, and the sink's gradient.
+
+    The keys keep the share `c` of each row. The logits' gradient `c P (G - dO·O)` is then the kernel's own
+    `P (G - dO·O)`, for a gradient that is scaled by `c` and the output that the program gives.
+    """
+    output, normalizer, gradient = arrays
+    lead = _lead(order, placed, sink, normalizer)
+    output, scaled = (_scaled_by_row(each, jax.nn.sigmoid(lead)) for each in (output, gradient))
+    return output, scaled, -jax.nn.sigmoid(-lead) * (gradient.astype(jnp.float32) * output).sum(-1)
+
+
+def _lead(order: Order, placed: Placed, sink: Any, normalizer: Any) -> Any:
+    return normalizer - _arranged(order, sink, placed.layout, _factors_of(order, OUTPUT)).astype(jnp.float32)
+
+
+def _scaled_by_row(array: Any, shares: Any) -> Any:
+    return (array * shares[..., None]).astype(array.dtype)
 
 
 def _times(array: Any, factor: tuple[Any, int] | None) -> Any:

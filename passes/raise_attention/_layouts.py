@@ -20,6 +20,7 @@ from hlopass.sharding import is_constraint
 # The features of a query or a value are no axis of the scores, so they get a stride beyond all of those.
 FEATURES = 1 << 100
 FLOATS = ("bfloat16", "float16", "float32")
+_REARRANGING = ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.transpose")
 
 
 class Obstacle(Exception):
@@ -89,11 +90,9 @@ def covers(layout: Layout, factor: Factor) -> bool:
 
 
 def is_rearranging(op: Op) -> bool:
-    return op.name in (
-        "stablehlo.reshape",
-        "stablehlo.transpose",
-        "stablehlo.broadcast_in_dim",
-    ) or is_constraint(op)
+    if op.name == "stablehlo.slice":
+        return op.result.shape == op.operands[0].shape
+    return op.name in _REARRANGING or is_constraint(op)
 
 
 def is_rounding(op: Op) -> bool:

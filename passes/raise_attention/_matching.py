@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -20,17 +18,18 @@ from hlopass.passes.raise_attention._layouts import (
     by_dimension,
     covers,
     cut,
+    is_rearranging,
+    is_rounding,
     joined,
     product_layouts,
 )
+from hlopass.passes.raise_attention._logits import Given, GivenTerm, Proved, is_scalar
 from hlopass.passes.raise_attention._masks import MaskReader
-from hlopass.passes.raise_attention._scores import SCORES, Scores
-from hlopass.passes.raise_attention._views import View, destination_of, source_of
+from hlopass.passes.raise_attention._scores import WITH_SINK, Scores, used_elsewhere
+from hlopass.passes.raise_attention._views import View, destination_of, source_of, sum_of
 
 SHORTEST = 128
 _DEEPEST_DROPOUT = 24
-# A penalty this large swallows any score that it is added to.
-_SWALLOWING = -1e30
 OUTPUT, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT = "output", "dq", "dk", "dv"
 
 
@@ -50,10 +49,24 @@ class Attention:
     empty_rows: EmptyRows = EmptyRows.IMPOSSIBLE
     is_precise: bool = False
     """Whether a matmul of float32 asks for more than the default precision."""
+    terms: list[GivenTerm] = field(default_factory=list)
+    """The masks and biases that the kernel takes as data. If there are any, `mask` says nothing."""
+    bias_gradient: tuple[int, View] | None = None
+    """The number of a term, and its bias's gradient."""
+    sink: View | None = None
+    sink_gradient: View | None = None
+
+    @property
+    def given(self) -> list[View]:
+        """All that the composites' results take the place of."""
+        extras = (self.bias_gradient and self.bias_gradient[1], self.sink_gradient)
+        return [*(view for _, view in self.results), *filter(None, extras)]
 
 
 class Matcher:
-    def __init__(self, scores: Scores, readers: Callable[..., MaskReader], *, ungroups: bool) -> None:
+    """Without `readers`, it proves nothing of the masks."""
+
+    def __init__(self, scores: Scores, readers: Callable[..., MaskReader] | None, *, ungroups: bool) -> None:
         self._scores, self._keys, self._ungroups = scores, scores.keys, ungroups
         self._is_precise = False
         product, whole = scores.product, scores.layouts[scores.product.result]
@@ -67,7 +80,9 @@ class Matcher:
                 f"{self._queries.size} queries and {self._keys.size} keys are too few for the kernel to pay"
             )
         axes = (self._queries, self._keys)
-        self._reader = readers(*axes, product.result.dtype)
+        self._logits = (
+            Proved(readers(*axes, product.result.dtype), *axes) if readers else Given(scores.constants)
+        )
         self._found = Attention(*axes, {})
         self._found.scale = self._operand("q", queries) * self._operand("k", keys)
         self._groups = tuple(
@@ -75,10 +90,6 @@ class Matcher:
             for each in cut(whole, self._edges(self._found.operands["k"].layout))
             if not covers(self._found.operands["k"].layout, each) and each != self._queries
         )
-        self._penalties: list[tuple[Mask, float]] = []
-        self._selects: list[Test] = []
-        self._slope = Polynomial.of(1.0)
-        """The derivative of the logits by the scores, but for a constant factor."""
 
     def attention(self) -> Attention:
         scores = self._scores
@@ -90,7 +101,7 @@ class Matcher:
         if len(exponentials) != 1:
             raise Obstacle("its scores do not pass through one softmax")
         logits = _unshifted(exponential := exponentials.pop())
-        self._read_logits(logits, 1.0)
+        self._read_logits(logits)
         gate = self._gate_of_the_weights(exits)
         gated_exponential = Polynomial.of(exponential) * Polynomial.of(gate or 1.0)
         weights = gated_exponential * gated_exponential.summed_over_keys().reciprocal()
@@ -100,19 +111,66 @@ class Matcher:
         gated = {self._read_exit(use, each, weights) for use, each in exits} - {None}
         if "v" not in self._found.operands or len(gated) > 1:
             raise Obstacle("its weights are not applied to values")
-        self._found.mask = functools.reduce(Mask.__and__, (mask for mask, _ in self._penalties), Mask())
-        self._reader.tokens.require_restarting_positions(self._found.mask)
-        self._found.empty_rows = self._empty_rows(
-            is_safe=is_safe or gate is not None, is_gated=False not in gated
-        )
-        self._found.is_precise = self._is_precise
-        return self._found
+        self._read_leaks(weights)
+        found, is_safe = self._found, is_safe or gate is not None
+        found.is_precise = self._is_precise
+        if isinstance(self._logits, Proved):
+            found.mask = self._logits.mask()
+            found.empty_rows = self._logits.empty_rows(
+                has_sink=bool(found.sink),
+                is_safe=is_safe,
+                is_gated=False not in gated,
+                has_gradient=bool(gated),
+            )
+        elif self._logits.terms:
+            found.terms, found.empty_rows = (
+                self._logits.terms,
+                EmptyRows.ZERO if is_safe or found.sink else EmptyRows.NAN,
+            )
+        return found
+
+    def _read_logits(self, logits: Polynomial) -> None:
+        found, read = self._found, self._logits
+        if sink := self._scores.sink:
+            joined_logits = next((atom for atom in logits.atoms if atom.kind == WITH_SINK), None)
+            if not joined_logits or logits != Polynomial.of(joined_logits):
+                raise Obstacle("its logits are changed after they get their sink")
+            logits, found.sink = joined_logits.parts[0], View(sink.value, sink.rows)
+        read.read(logits)
+        found.scale, found.factor, found.cap = found.scale * read.scale, read.factor, read.cap
 
     def _gate_of_the_weights(self, exits: Sequence[tuple[Use, Polynomial]]) -> Atom | None:
         """`softmax(where=...)` zeroes the weights under the mask that made their logits minus infinity."""
         shared = set.intersection(*(each.atoms for _, each in exits))
-        gates = (atom for atom in shared if atom.kind == "indicator" and [atom.parts[0]] == self._selects)
-        return next(gates, None) if [penalty for _, penalty in self._penalties] == [-math.inf] else None
+        gates = (atom for atom in shared if atom.kind == "indicator")
+        return next((atom for atom in gates if self._logits.is_only(atom.parts[0])), None)
+
+    def _read_leaks(self, weights: Polynomial) -> None:
+        """Only the gradients of a sink and of one bias may leave by another way than a matmul."""
+        scores, found = self._scores, self._found
+        for op, position in scores.leaks():
+            value = op.operands[position]
+            if value not in scores.layouts or "do" not in found.operands:
+                raise used_elsewhere(op)
+            if scores.sink and scores.sink.is_wide(value):
+                ratio, gates = self._logits_ratio(value, weights, op)
+                if gates or found.sink_gradient or not scores.sink.is_picked_by(op):
+                    raise used_elsewhere(op)
+                found.sink_gradient = View(op.result, scores.sink.rows, ratio)
+                continue
+            if found.bias_gradient or not isinstance(self._logits, Given):
+                raise used_elsewhere(op)
+            value, readers = _past_gates(value, op, scores)
+            ratio, gates = self._logits_ratio(value, weights, op)
+            view = sum_of(View(value, scores.layouts[value], ratio), readers, scores.constants)
+            found.bias_gradient = self._logits.term_behind(gates), view
+
+    def _logits_ratio(self, value: Value, weights: Polynomial, reader: Op) -> tuple[float, list[Test]]:
+        polynomial = self._scores.polynomial(value, self._scores.layouts[value])
+        try:
+            return self._gradient_ratio(polynomial, weights, Polynomial.of(1.0))
+        except Obstacle:
+            raise used_elsewhere(reader) from None
 
     def _edges(self, layout: Layout) -> set[int]:
         return {edge for each in (*layout, self._queries, self._keys) for edge in (each.stride, each.end)}
@@ -142,46 +200,6 @@ class Matcher:
             raise Obstacle(f"its matmuls do not read the same {name}")
         return source.scale
 
-    def _read_logits(self, logits: Polynomial, scale: float) -> None:
-        """Take the logits apart into the scores, perhaps capped, and masks."""
-        terms, scored = self._without_factors(logits).linear_terms(), 0
-        for atom, coefficient in terms.items():
-            factor = scale * coefficient
-            scored += atom.kind != "outside"
-            if atom.kind == "outside":
-                self._penalties += self._reader.bias(atom.parts[0], atom.parts[1], factor)
-            elif atom == SCORES:
-                self._found.scale *= factor
-            elif (
-                atom.kind == "tanh"
-                and factor > 0
-                and (inner := atom.parts[0].ratio_to(Polynomial.of(SCORES)))
-            ):
-                self._found.scale, self._found.cap = self._found.scale * inner * factor, factor
-                self._slope -= Polynomial.of(atom) * Polynomial.of(atom)
-            elif (
-                atom.kind == "masked" and factor > 0 and factor * atom.parts[2] <= self._reader.least_penalty
-            ):
-                self._selects.append(atom.parts[0])
-                self._penalties.append((self._reader.mask(atom.parts[0]), factor * atom.parts[2]))
-                self._read_logits(atom.parts[1], factor)
-            else:
-                raise Obstacle("its logits are not a sum of scores and masks")
-        if scored != 1 or not math.isfinite(self._found.scale) or abs(logits.terms.get(frozenset(), 0)) > 1:
-            raise Obstacle("its logits are not a sum of scores and masks")
-
-    def _without_factors(self, logits: Polynomial) -> Polynomial:
-        """Note a run-time scalar by which the scores are multiplied, and leave it out."""
-        scaled = [each for each in logits.terms if (SCORES, 1) in each and len(each) > 1]
-        if len(scaled) != 1 or len(scaled[0]) > 2 or not any(_is_scalar(atom) for atom, _ in scaled[0]):
-            return logits
-        factors = scaled[0] - {(SCORES, 1)}
-        [self._found.factor] = [(atom.parts[0], power) for atom, power in factors]
-        self._slope *= Polynomial([(factors, 1.0)])
-        return Polynomial(
-            (each - factors if each == scaled[0] else each, value) for each, value in logits.terms.items()
-        )
-
     def _read_exit(self, use: Use, polynomial: Polynomial, weights: Polynomial) -> bool | None:
         """Name a matmul that reads the scores' values. For a gradient, return whether the masks gate it."""
         other, result, sums_keys = self._other_and_result(use)
@@ -189,32 +207,34 @@ class Matcher:
             is_gated = None
             operand, name = ("v", OUTPUT) if sums_keys else ("do", VALUE_GRADIENT)
         else:
-            ratio, is_gated = self._gradient_ratio(polynomial, weights)
+            ratio, gates = self._gradient_ratio(polynomial, weights, self._logits.slope)
+            if not self._logits.allow(gates):
+                raise Obstacle("its backward pass has another mask")
+            is_gated = bool(gates)
             operand, name = ("k", QUERY_GRADIENT) if sums_keys else ("q", KEY_GRADIENT)
         ratio *= self._operand(operand, other)
         summed = destination_of(result, self._scores.constants, () if sums_keys else self._groups)
         self._found.results.append((name, summed._replace(scale=summed.scale * ratio)))
         return is_gated
 
-    def _gradient_ratio(self, polynomial: Polynomial, weights: Polynomial) -> tuple[float, bool]:
-        outside = [atom for atom in polynomial.atoms if atom.kind == "outside" and not _is_scalar(atom)]
+    def _gradient_ratio(
+        self, polynomial: Polynomial, weights: Polynomial, slope: Polynomial
+    ) -> tuple[float, list[Test]]:
+        """Return what the logits' gradient times `slope` is scaled by, and the masks that zero it."""
+        outside = [atom for atom in polynomial.atoms if atom.kind == "outside" and not is_scalar(atom)]
         dot = outside[0].parts[0].produced_by("stablehlo.dot_general") if len(outside) == 1 else None
         if dot is None:
             cause = ", as by dropout" if _is_random(polynomial) else ""
             raise Obstacle(f"its weights are masked or changed after the softmax{cause}")
         gradient, values = self._queries_and_keys(dot, outside[0].parts[1])
         scale, pulled = self._operand("do", gradient) * self._operand("v", values), Polynomial.of(outside[0])
-        expected = weights * (pulled - (weights * pulled).summed_over_keys()) * self._slope
+        expected = weights * (pulled - (weights * pulled).summed_over_keys()) * slope
         gates = [atom for atom in polynomial.atoms if atom.kind == "indicator"]
-        if gates and {self._reader.mask(atom.parts[0]) for atom in gates} != set(
-            map(self._reader.mask, self._selects)
-        ):
-            raise Obstacle("its backward pass has another mask")
         for gate in gates:
             expected *= Polynomial.of(gate)
         if (ratio := polynomial.ratio_to(expected)) is None:
             raise Obstacle("its backward pass is not the gradient of its softmax")
-        return ratio * scale, bool(gates)
+        return ratio * scale, [atom.parts[0] for atom in gates]
 
     def _other_and_result(self, use: Use) -> tuple[View, View, bool]:
         """Return a matmul's other operand and its result, and whether it sums over the keys."""
@@ -233,28 +253,16 @@ class Matcher:
             sums_keys,
         )
 
-    def _empty_rows(self, *, is_safe: bool, is_gated: bool) -> EmptyRows:
-        mask = self._found.mask
-        if mask.lowest > min(0, mask.highest) or mask.highest < self._queries.size - self._keys.size:
-            raise Obstacle("its mask leaves some query no key at all")
-        if len(mask.segments) > 1:
-            raise Obstacle("its mask compares more than one kind of segment")
-        if not mask.tests and not mask.segments:
-            return EmptyRows.IMPOSSIBLE
-        penalties = [penalty for each, penalty in self._penalties if each != Mask()]
-        is_selected = len(self._selects) == len(self._penalties)
-        if set(penalties) == {-math.inf}:
-            if is_safe or not (self._selects and is_gated and "do" in self._found.operands):
-                return EmptyRows.ZERO if is_safe else EmptyRows.NAN
-            if is_selected:
-                return EmptyRows.GATED_NAN
-        if len(penalties) == 1 and (is_selected or penalties[0] <= _SWALLOWING):
-            return EmptyRows.MEAN if is_selected and is_gated else EmptyRows.MEAN_WITH_GRADIENT
-        raise Obstacle("a row that is all padding would depend on how its masks add up")
 
-
-def _is_scalar(atom: Atom) -> bool:
-    return atom.kind == "outside" and not atom.parts[0].shape
+def _past_gates(value: Value, reader: Op, scores: Scores) -> tuple[Value, list[Op]]:
+    """Follow a value through the selects that zero parts of it. Return the last value, and its readers."""
+    readers = [reader]
+    while len(readers) == 1 and (op := readers[0]).results and op.results[0] in scores.layouts:
+        is_gate = op.name == "stablehlo.select" and 0 in map(scores.constants.element, op.operands[1:])
+        if not (is_gate or is_rearranging(op) or is_rounding(op)):
+            break
+        value, readers = op.result, op.result.users
+    return value, readers
 
 
 def _is_random(polynomial: Polynomial) -> bool:
@@ -270,10 +278,11 @@ def _is_random(polynomial: Polynomial) -> bool:
 
 
 def _unshifted(exponential: Atom) -> Polynomial:
-    """A softmax is the same whatever is taken off each row."""
-    shifted: Polynomial = exponential.parts[0]
-    shifts = {monomial for monomial in shifted.terms if any(atom.kind == "maximum" for atom, _ in monomial)}
-    logits = Polynomial(term for term in shifted.terms.items() if term[0] not in shifts)
-    if shifts and shifted != logits - Polynomial.of(Atom("maximum", (logits,), is_per_row=True)):
-        raise Obstacle("its logits are shifted by something other than their maximum")
+    """A softmax is the same when each row's maximum is taken off, however often."""
+    logits: Polynomial = exponential.parts[0]
+    while shifts := [atom for atom in logits.atoms if atom.kind == "maximum"]:
+        before = (each.parts[0] for each in shifts if logits == each.parts[0] - Polynomial.of(each))
+        if (found := next(before, None)) is None:
+            raise Obstacle("its logits are shifted by something other than their maximum")
+        logits = found
     return logits

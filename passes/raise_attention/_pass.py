@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from hlopass.analysis import Constants, ManualScopes, OpIndex, PartialSums
@@ -22,8 +23,9 @@ from hlopass.rewrite import erase_dead_ops, erase_if_dead
 class RaiseAttention(Pass):
     """Recognise softmax attention and its backward pass, and replace them with a kernel.
 
-    The scores and the mask are then never built. The mask must provably be causal, a sliding window, padding,
-    packed sequences, or several of those. Any other attention stays as it is, and `--verbose` says why. Calls
+    The scores are then never built. Nor is a mask that provably is causal, a sliding window, padding, packed
+    sequences, or several of those. Any other mask, and a bias, go to the kernel as data. If an attention has
+    to stay as it is, `--verbose` says why. Calls
     are inlined first. Results change only by rounding. It writes a composite and runs `lower-attention`,
     which picks the kernel. With `lower=false`, the composite stays.
 
@@ -53,12 +55,12 @@ class RaiseAttention(Pass):
         # An attention may read the results of the one before, so each is matched after that is replaced.
         for product in products:
             try:
-                attention, order = finder.find(product)
+                attention, order, reason = finder.find(product)
             except Obstacle as obstacle:
                 context.remark(product, f"left this softmax, because {obstacle}")
                 continue
             scope = f", in {product.scope}" if product.scope else ""
-            context.remark(product, f"raised attention{_describe(attention)}{scope}")
+            context.remark(product, f"raised attention{_describe(attention)}{scope}{reason}")
             unread += replace_attention(attention, order, composites)
         erase_if_dead(filter(None, (value.producer for value in unread)))
         return is_changed or bool(unread)
@@ -72,7 +74,8 @@ class _Finder:
         self._scopes = ManualScopes.of(context.module)
         self._readers = functools.cache(functools.partial(MaskReader, context.module))
 
-    def find(self, product: Op) -> tuple[Attention, Order]:
+    def find(self, product: Op) -> tuple[Attention, Order, str]:
+        """The text says why the masks are data, if they are."""
         if product.result.dtype.name not in FLOATS:
             raise Obstacle(f"the kernel has no {product.result.dtype}")
         mesh, manual = self._context.mesh, self._scopes.manual_axes(product)
@@ -80,19 +83,25 @@ class _Finder:
             raise Obstacle("it is in a region that is only partly manual")
         scores = Scores(product, self._constants)
 
-        def matched(*, ungroups: bool) -> tuple[Attention, Order]:
-            attention = Matcher(scores, self._readers, ungroups=ungroups).attention()
-            views = (*attention.operands.values(), *(view for _, view in attention.results))
-            if any(view.value in self._partial_sums for view in views):
-                raise Obstacle("it takes or gives an unreduced value")
-            return attention, order_for(attention)
+        def matched(
+            readers: Callable[..., MaskReader] | None, *, ungroups: bool = True
+        ) -> tuple[Attention, Order]:
+            try:
+                attention = Matcher(scores, readers, ungroups=ungroups).attention()
+                views = (*attention.operands.values(), *attention.given)
+                if any(view.value in self._partial_sums for view in views):
+                    raise Obstacle("it takes or gives an unreduced value")
+                return attention, order_for(attention)
+            except Obstacle:
+                if not ungroups:
+                    raise
+            # Keys that are repeated in an unusual way can still count as one for each query head.
+            return matched(readers, ungroups=False)
 
         try:
-            return matched(ungroups=True)
-        except (
-            Obstacle
-        ):  # Keys that are repeated in an unusual way can still count as one for each query head.
-            return matched(ungroups=False)
+            return *matched(self._readers), ""
+        except Obstacle as obstacle:
+            return *matched(None), f", since {obstacle}"
 
 
 def _describe(attention: Attention) -> str:
@@ -105,6 +114,8 @@ def _describe(attention: Attention) -> str:
         f"looking {-mask.lowest:g} ahead": ahead and not behind and mask.lowest != 0,
         "packed": bool(mask.segments),
         "padded": bool(mask.tests),
+        "with a sink": attention.sink is not None,
+        "with its masks and biases as data": bool(attention.terms),
         f"capped at {attention.cap}": attention.cap is not None,
         "with its backward pass": "do" in attention.operands,
     }

@@ -53,7 +53,7 @@ class Tokens:
                 and self._is_one_list(ids)
                 for ids in mask.segments
             ):
-                raise Obstacle("its mask is not provably a band, since its positions may be any")
+                raise Obstacle("its mask is not provably a band, as its positions may be any")
 
     def _is_one_list(self, ids: Segments) -> bool:
         (queries, by_query), (keys, by_key) = ids

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from hlopass.analysis import Constants
 from hlopass.ir import Op, Use, Value, has_dtype
@@ -21,13 +21,15 @@ from hlopass.passes.raise_attention._layouts import (
     operand_layout,
     result_layout,
 )
+from hlopass.passes.raise_attention._sinks import Sink
+from hlopass.rewrite import in_order
 from hlopass.sharding import is_constraint
 
-SCORES = Atom("scores")
+SCORES, WITH_SINK = Atom("scores"), "with sink"
 _DOT = "stablehlo.dot_general"
 _ARITHMETIC = """
-    add and broadcast_in_dim compare convert divide exponential maximum multiply negate not power reduce
-    reshape select subtract tanh transpose
+    add and broadcast_in_dim compare concatenate convert divide exponential maximum multiply negate not power
+    reduce reshape select slice subtract tanh transpose
 """
 _KNOWN = frozenset(f"stablehlo.{name}" for name in _ARITHMETIC.split())
 _BETWEEN = frozenset(f"stablehlo.{name}" for name in ("add", "convert", "maximum", "select"))
@@ -36,17 +38,16 @@ _MOST_OPS = 400
 
 
 def products_before(exponential: Op) -> list[Op]:
-    """Return the matmuls that an exponential is of, through ops of the same size."""
-    size, values = math.prod(exponential.result.shape), exponential.operands
+    """Return the matmuls that an exponential is of, through ops of the same size, or of that less a sink."""
+    sizes, values = {math.prod(exponential.result.shape)}, exponential.operands
     found: dict[Op, None] = {}
     for _ in range(_DEEPEST_SOFTMAX):
-        ops = dict.fromkeys(
-            each.producer for each in values if has_dtype(each.type) and math.prod(each.shape) == size
-        )
-        found |= {op: None for op in ops if op and op.name == _DOT}
-        values = [
-            each for op in ops if op and (op.name in _KNOWN or is_constraint(op)) for each in op.operands
-        ]
+        whole = (each for each in values if has_dtype(each.type) and math.prod(each.shape) in sizes)
+        ops = [*filter(None, dict.fromkeys(each.producer for each in whole))]
+        found |= {op: None for op in ops if op.name == _DOT}
+        sinks = (Sink.of(op, each, ()) for op in ops for each in op.operands)
+        sizes |= {math.prod(each.logits.shape) for each in sinks if each}
+        values = [each for op in ops if op.name in _KNOWN or is_constraint(op) for each in op.operands]
     return list(found)
 
 
@@ -69,6 +70,10 @@ def is_normalized(exponential: Op) -> bool:
     )
 
 
+def used_elsewhere(op: Op) -> Obstacle:
+    return Obstacle(f"its scores are used elsewhere, by the '{op.name}' at {op.location}")
+
+
 class Scores:
     """All that is computed from one matmul's result, up to the next matmuls."""
 
@@ -79,11 +84,13 @@ class Scores:
         """Those of the values that are as large as the scores."""
         self.exits: list[Use] = []
         """The matmuls that read them."""
+        self.sink: Sink | None = None
         self._derived = {product.result}
         self._polynomials: dict[tuple[Value, Layout], Polynomial] = {}
+        self._vanishing: set[Op] = set()
         self._spread()
-        if any(op.operands[position] not in self.layouts for op, position in self.exits):
-            raise Obstacle("a matmul reads a summary of its scores")
+        self.ops = self._ops_before_exits()
+        """Those that lead from the scores to the matmuls."""
         self.keys = self._summed_axis()
 
     def _spread(self) -> None:
@@ -92,29 +99,68 @@ class Scores:
             value = pending.pop()
             for use in value.readers:
                 op = use.op
-                if op.name == _DOT and op.region == region:
+                if op.name == _DOT and op.region == region and value in self.layouts:
                     self.exits += [use] * (use not in self.exits)
+                if not (op.name in _KNOWN or is_constraint(op)) or len(op.results) > 1 or op.region != region:
                     continue
-                is_known = (op.name in _KNOWN or is_constraint(op)) and len(op.results) == 1
-                if not is_known or op.region != region or len(self._derived) > _MOST_OPS:
-                    raise Obstacle(f"its scores are used elsewhere, by the '{op.name}' at {op.location}")
-                is_whole = value in self.layouts and math.prod(op.result.shape) == self._size
-                if op.result not in self._derived or (is_whole and op.result not in self.layouts):
+                if len(self._derived) > _MOST_OPS:
+                    raise used_elsewhere(op)
+                layout = self._layout_after(op, value) if value in self.layouts else None
+                if op.result not in self._derived or (layout and op.result not in self.layouts):
                     pending.append(op.result)
                 self._derived.add(op.result)
-                if is_whole:
-                    self.layouts.setdefault(op.result, result_layout(op, self.layouts[value]))
+                if layout:
+                    self.layouts.setdefault(op.result, layout)
+
+    def _layout_after(self, op: Op, operand: Value) -> Layout | None:
+        """Return the layout of the op's result, if that is as large as the scores."""
+        sink = self.sink = self.sink or Sink.of(op, operand, self.layouts[operand])
+        if sink and (sink.is_wide(operand) or sink.is_wide(op.result)):
+            is_wide = sink.is_wide(op.result) and op.name != "stablehlo.transpose"
+            return sink.layout if is_wide or sink.is_dropped_by(op) else None
+        is_whole = math.prod(op.result.shape) == self._size
+        return result_layout(op, self.layouts[operand]) if is_whole else None
+
+    def _ops_before_exits(self) -> set[Op]:
+        found, pending = set[Op](), [op.operands[position] for op, position in self.exits]
+        while pending:
+            value = pending.pop()
+            if value in self._derived and (op := value.producer) and op not in found:
+                found.add(op)
+                pending += op.operands
+        return found
+
+    def leaks(self) -> list[Use]:
+        """Return the other readers of what those ops compute. Ask once the exits have their polynomials."""
+        inside = {*self.ops, *(op for op, _ in self.exits)}
+        uses = (use for op in in_order(self.ops | {self.product}) for use in op.result.readers)
+        return [use for use in uses if use.op not in inside and not self._vanishes(use.op)]
+
+    def _vanishes(self, op: Op, depth: int = _DEEPEST_SOFTMAX) -> bool:
+        """Whether all that comes of the op goes into scatters of zeros."""
+        users = [user for each in op.results for user in each.users] if self._vanishing and depth else []
+        return op in self._vanishing or bool(users and all(self._vanishes(each, depth - 1) for each in users))
 
     def _summed_axis(self) -> Factor:
         axes = {
-            joined(by_dimension(layout, value.shape)[dim] for dim in user.attributes["dimensions"])
-            for value, layout in self.layouts.items()
-            for user in value.users
-            if user.name == "stablehlo.reduce"
+            joined(
+                by_dimension(self.layouts[value], self._shape(value))[dim]
+                for dim in op.attributes["dimensions"]
+            )
+            for op in self.ops
+            if op.name == "stablehlo.reduce" and (value := op.operands[0]) in self.layouts
         } - {()}
         if len(axes) != 1 or len(axis := axes.pop()) != 1:
-            raise Obstacle("its scores are not normalized over one axis")
+            raise next(
+                (used_elsewhere(op) for op, _ in self.leaks() if op.name not in _KNOWN),
+                Obstacle("its scores are not normalized over one axis"),
+            )
+        if self.sink and self.sink.dims[self.sink.dim] != axis:
+            raise Obstacle("its scores get one more element along an axis that is not normalized")
         return axis[0]
+
+    def _shape(self, value: Value) -> Sequence[int]:
+        return self.sink.logits.shape if self.sink and self.sink.is_wide(value) else value.shape
 
     def polynomial(self, value: Value, layout: Layout) -> Polynomial:
         if (value, layout) not in self._polynomials:
@@ -127,6 +173,8 @@ class Scores:
             raise Obstacle("its scores meet a transposed copy of themselves")
         if op == self.product:
             return Polynomial.of(SCORES)
+        if op and self.sink and (found := self._around_the_sink(self.sink, op, layout)) is not None:
+            return found
         if op and (is_rearranging(op) or is_rounding(op)):
             return self.polynomial(op.operands[0], operand_layout(op, layout))
         if value not in self._derived and (element := self.constants.element(value)) is not None:
@@ -143,9 +191,53 @@ class Scores:
             and (found := self._computed(name, op, layout)) is not None
         ):
             return found
-        if value in self._derived:
+        if value in self._derived or (self.sink and self.sink.is_wide(value)):
             raise Obstacle(f"a '{name}' in it is no part of a softmax")
         return Polynomial.of(Atom("outside", (value, layout), not covers(layout, self.keys)))
+
+    def _around_the_sink(self, sink: Sink, op: Op, layout: Layout) -> Polynomial | None:
+        """Return the polynomial of an op that makes a wide value of a narrower one, or the reverse."""
+        if sink.is_dropped_by(op):
+            return self.polynomial(op.operands[0], layout)
+        if len(op.results) > 1 or not sink.is_wide(op.result):
+            return None
+        if (element := self.constants.element(op.result)) is not None:
+            return Polynomial.of(float(element))
+        if layout != sink.layout or op.name == "stablehlo.transpose":
+            raise Obstacle("its scores are rearranged while they have their sink")
+        if op == sink.joining:
+            if sink.value in self._derived:
+                raise Obstacle("its sink is computed from its scores")
+            return Polynomial.of(Atom(WITH_SINK, (self.polynomial(sink.logits, layout),)))
+        if op.name == "stablehlo.broadcast_in_dim" and not sink.is_wide(op.operands[0]):
+            dims = [
+                dim
+                for dim, size in zip(op.attributes["broadcast_dimensions"], op.operands[0].shape)
+                if size > 1
+            ]
+            if sink.dim in dims:
+                raise Obstacle("its logits are changed after they get their sink")
+            return self.polynomial(op.operands[0], joined(sink.dims[dim] for dim in dims))
+        if sink.is_added_by(op) and self.constants.element(op.operands[1]) == 0:
+            # This is the weights' gradient. The sink has no value, so its own is zero.
+            found = self.polynomial(op.operands[0], layout)
+            is_zero_there = all(any(_is_by_key(*each) for each in term) for term in found.terms)
+            return found if is_zero_there else None
+        if op.name == "stablehlo.scatter" and self._scatters_zeros(sink, op):
+            self._vanishing.add(op)
+            return Polynomial()
+        return None
+
+    def _scatters_zeros(self, sink: Sink, op: Op) -> bool:
+        """A maximum that is taken off each row passes back the sum of the row's gradient, which is zero."""
+        target, _, updates = op.operands
+        [body] = op.regions
+        return (
+            updates.shape == sink.value.shape
+            and (body.returned[0] in body.arguments or combiner_of(op) == "add")
+            and not self.polynomial(target, sink.layout).terms
+            and not self.polynomial(updates, sink.rows).terms
+        )
 
     def _gates_a_product(self, op: Op) -> bool:
         is_zeroed = op.name == "stablehlo.select" and self.constants.element(op.operands[2]) == 0
@@ -196,10 +288,11 @@ class Scores:
 
     def _before_reducing(self, op: Op, layout: Layout) -> Layout:
         """JAX also sums over dimensions of size 1, which changes nothing."""
-        shape, reduced = op.operands[0].shape, op.attributes["dimensions"]
+        shape, reduced = self._shape(op.operands[0]), op.attributes["dimensions"]
         if (size := math.prod(shape[dim] for dim in reduced)) == 1:
             return layout
-        if size != self.keys.size or covers(layout, self.keys):
+        lacks_the_sink = self.sink and not self.sink.is_wide(op.operands[0])
+        if size != self.keys.size or covers(layout, self.keys) or lacks_the_sink:
             raise Obstacle("a reduction in it is not over the keys")
         kept, keys = (
             iter(by_dimension(layout, op.result.shape)),
@@ -218,7 +311,7 @@ class Scores:
                 else None
             )
         kept, fill = (if_true, if_false.number) if if_true.number is None else (if_false, if_true.number)
-        if fill is None:
+        if fill is None or (self.sink and self.sink.is_wide(op.result)):
             return None
         test = Test.of(condition, layout if condition.shape else (), kept is if_true)
         return (
@@ -244,6 +337,10 @@ class Scores:
             return None
         logits, other = (self.polynomial(operand, each.layout) for operand in compare.operands)
         return logits if other.number == -math.inf else None
+
+
+def _is_by_key(atom: Atom, power: int) -> bool:
+    return atom.kind == "outside" and not atom.is_per_row and power > 0
 
 
 def combiner_of(reduce: Op) -> str | None:

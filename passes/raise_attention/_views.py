@@ -60,28 +60,35 @@ def source_of(view: View, constants: Constants, *, ungroups: bool) -> View:
 def destination_of(view: View, constants: Constants, groups: Layout) -> View:
     """Go on to the sum over the groups, which the kernel takes itself."""
     while any(covers(view.layout, each) for each in groups):
-        [op] = view.value.users if len(view.value.users) == 1 else [None]
-        if op is None or op.region != view.value.region:
+        users = view.value.users
+        if len(users) != 1 or not (after := _after(view, users[0], constants)):
             raise Obstacle("the gradient of a shared head is read before it is summed")
-        if scaled := _scaled(op, constants):
-            view = View(op.result, view.layout, view.scale * scaled[1])
-        elif is_rounding(op) or (is_rearranging(op) and _keeps_size(op)):
-            view = View(op.result, result_layout(op, view.layout), view.scale)
-        elif (
-            op.name == "stablehlo.reduce"
-            and len(op.results) == 1
-            and combiner_of(op) == "add"
-            and constants.element(op.operands[1]) == 0
-        ):
-            dims = by_dimension(view.layout, view.value.shape)
-            view = View(
-                op.result,
-                joined(each for dim, each in enumerate(dims) if dim not in op.attributes["dimensions"]),
-                view.scale,
-            )
-        else:
-            raise Obstacle("the gradient of a shared head is read before it is summed")
+        view = after
     return view
+
+
+def sum_of(view: View, users: list[Op], constants: Constants) -> View:
+    """Go on through these users of the view to the last of the sums that follow, if any does."""
+    found = view
+    while len(users) == 1 and (after := _after(view, users[0], constants)):
+        view, found = after, after if users[0].name == "stablehlo.reduce" else found
+        users = view.value.users
+    return found
+
+
+def _after(view: View, op: Op, constants: Constants) -> View | None:
+    """Return the view of an op's result, if it only scales, rounds, rearranges or sums this view."""
+    if op.region != view.value.region:
+        return None
+    if scaled := _scaled(op, constants):
+        return View(op.result, view.layout, view.scale * scaled[1])
+    if is_rounding(op) or (is_rearranging(op) and _keeps_size(op)):
+        return View(op.result, result_layout(op, view.layout), view.scale)
+    is_sum = op.name == "stablehlo.reduce" and len(op.results) == 1 and combiner_of(op) == "add"
+    if not is_sum or constants.element(op.operands[1]) != 0:
+        return None
+    dims, summed = by_dimension(view.layout, view.value.shape), op.attributes["dimensions"]
+    return View(op.result, joined(each for dim, each in enumerate(dims) if dim not in summed), view.scale)
 
 
 def _keeps_size(op: Op) -> bool:

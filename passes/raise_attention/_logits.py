@@ -1,0 +1,212 @@
+"""Takes the logits apart into the scores, and what masks and biases them.
+
+The masks are either *proved* to be a band with padding, or *given* to the kernel as data, with any bias.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from hlopass.analysis import Constants
+from hlopass.ir import Value
+from hlopass.passes.lower_attention import EmptyRows, Term
+from hlopass.passes.raise_attention._algebra import Atom, Polynomial
+from hlopass.passes.raise_attention._claims import Mask, Test
+from hlopass.passes.raise_attention._layouts import (
+    Factor,
+    Layout,
+    Obstacle,
+    is_rearranging,
+    is_rounding,
+    operand_layout,
+)
+from hlopass.passes.raise_attention._masks import MaskReader
+from hlopass.passes.raise_attention._scores import SCORES
+from hlopass.passes.raise_attention._views import View
+
+# A penalty this large swallows any score that it is added to.
+_SWALLOWING = -1e30
+_NO_SUM = "its logits are not a sum of scores and masks"
+
+
+class Logits(abc.ABC):
+    def __init__(self) -> None:
+        self.scale = 1.0
+        self.factor: tuple[Value, int] | None = None
+        """A run-time scalar that scales the scores too, with its power."""
+        self.cap: float | None = None
+        self.slope = Polynomial.of(1.0)
+        """The derivative of the logits by the scores, but for a constant factor."""
+        self.selects: list[tuple[Test, float]] = []
+        """The masks that replace logits, each with what it puts in their place."""
+
+    def read(self, logits: Polynomial, scale: float = 1.0) -> None:
+        """Note each part, from the scores outwards."""
+        terms = self._without_factors(logits).linear_terms()
+        scored = [atom for atom in terms if atom.kind != "outside"]
+        if len(scored) != 1 or abs(logits.terms.get(frozenset(), 0)) > 1:
+            raise Obstacle(_NO_SUM)
+        self._read_scored(scored[0], scale * terms.pop(scored[0]))
+        for atom, coefficient in terms.items():
+            self._add(*atom.parts, scale * coefficient)
+        if not math.isfinite(self.scale):
+            raise Obstacle(_NO_SUM)
+
+    def _read_scored(self, atom: Atom, factor: float) -> None:
+        if atom == SCORES:
+            self.scale *= factor
+        elif atom.kind == "tanh" and factor > 0 and (inner := atom.parts[0].ratio_to(Polynomial.of(SCORES))):
+            self.scale, self.cap = self.scale * inner * factor, factor
+            self.slope -= Polynomial.of(atom) * Polynomial.of(atom)
+        elif atom.kind == "masked" and factor > 0:
+            test, kept, fill = atom.parts
+            self.read(kept, factor)
+            self.selects.append((test, factor * fill))
+            self._select(test, factor * fill)
+        else:
+            raise Obstacle(_NO_SUM)
+
+    def _without_factors(self, logits: Polynomial) -> Polynomial:
+        """Note a run-time scalar by which the scores are multiplied, and leave it out."""
+        scaled = [each for each in logits.terms if (SCORES, 1) in each and len(each) > 1]
+        if len(scaled) != 1 or len(scaled[0]) > 2 or not any(is_scalar(atom) for atom, _ in scaled[0]):
+            return logits
+        factors = scaled[0] - {(SCORES, 1)}
+        [self.factor] = [(atom.parts[0], power) for atom, power in factors]
+        self.slope *= Polynomial([(factors, 1.0)])
+        return Polynomial(
+            (each - factors if each == scaled[0] else each, value) for each, value in logits.terms.items()
+        )
+
+    def is_only(self, test: Test) -> bool:
+        """Whether that mask selects minus infinity, and no other selects."""
+        return self.selects == [(test, -math.inf)]
+
+    @abc.abstractmethod
+    def _add(self, value: Value, layout: Layout, scale: float) -> None: ...
+
+    @abc.abstractmethod
+    def _select(self, test: Test, fill: float) -> None: ...
+
+    @abc.abstractmethod
+    def allow(self, gates: Collection[Test]) -> bool:
+        """Whether the kernel can give the scores' gradient when it is zeroed under these masks."""
+
+
+class Proved(Logits):
+    def __init__(self, reader: MaskReader, queries: Factor, keys: Factor) -> None:
+        super().__init__()
+        self._reader, self._queries, self._keys = reader, queries, keys
+        self._penalties: list[tuple[Mask, float]] = []
+
+    def _add(self, value: Value, layout: Layout, scale: float) -> None:
+        self._penalties += self._reader.bias(value, layout, scale)
+
+    def _select(self, test: Test, fill: float) -> None:
+        if fill > self._reader.least_penalty:
+            raise Obstacle("it selects a mask whose values are not low enough")
+        self._penalties.append((self._reader.mask(test), fill))
+
+    def allow(self, gates: Collection[Test]) -> bool:
+        selected = {self._reader.mask(test) for test, _ in self.selects}
+        return not gates or set(map(self._reader.mask, gates)) == selected
+
+    def is_only(self, test: Test) -> bool:
+        return super().is_only(test) and len(self._penalties) == 1
+
+    def mask(self) -> Mask:
+        mask = functools.reduce(Mask.__and__, (mask for mask, _ in self._penalties), Mask())
+        self._reader.tokens.require_restarting_positions(mask)
+        if mask.lowest > min(0, mask.highest) or mask.highest < self._queries.size - self._keys.size:
+            raise Obstacle("its mask leaves some query no key at all")
+        if len(mask.segments) > 1:
+            raise Obstacle("its mask compares more than one kind of segment")
+        return mask
+
+    def empty_rows(self, *, has_sink: bool, is_safe: bool, is_gated: bool, has_gradient: bool) -> EmptyRows:
+        if not (mask := self.mask()).tests and not mask.segments:
+            return EmptyRows.IMPOSSIBLE
+        if has_sink:
+            return EmptyRows.ZERO
+        penalties = [penalty for each, penalty in self._penalties if each != Mask()]
+        is_selected = len(self.selects) == len(self._penalties)
+        if set(penalties) == {-math.inf}:
+            if is_safe or not (self.selects and is_gated and has_gradient):
+                return EmptyRows.ZERO if is_safe else EmptyRows.NAN
+            if is_selected:
+                return EmptyRows.GATED_NAN
+        if len(penalties) == 1 and (is_selected or penalties[0] <= _SWALLOWING):
+            return EmptyRows.MEAN if is_selected and is_gated else EmptyRows.MEAN_WITH_GRADIENT
+        raise Obstacle("a row that is all padding would depend on how its masks add up")
+
+
+class GivenTerm(NamedTuple):
+    kind: Term
+    mask: Test | None
+    bias: View | None
+    fill: float = 0.0
+    whole: View | None = None
+    """The select that an `add_where` was made of."""
+
+
+class Given(Logits):
+    def __init__(self, constants: Constants) -> None:
+        super().__init__()
+        self._constants = constants
+        self.terms: list[GivenTerm] = []
+
+    def _add(self, value: Value, layout: Layout, scale: float) -> None:
+        self.terms += self._summands(View(value, layout, scale))
+
+    def _summands(self, view: View) -> Iterator[GivenTerm]:
+        """Each part of a sum or of a select is smaller than the whole, which then is never built."""
+        view = _unarranged(view)
+        op = view.value.producer
+        if op and op.name == "stablehlo.add":
+            for each in op.operands:
+                yield from self._summands(view._replace(value=each))
+            return
+        if op and op.name == "stablehlo.select" and op.operands[0].shape:
+            condition, *branches = op.operands
+            for holds, (kept, other) in ((True, branches), (False, branches[::-1])):
+                if (element := self._constants.element(other)) is not None:
+                    mask, bias = (
+                        Test.of(condition, view.layout, holds),
+                        _unarranged(view._replace(value=kept)),
+                    )
+                    yield GivenTerm(Term.ADD_WHERE, mask, bias, view.scale * float(element), view)
+                    return
+        yield GivenTerm(Term.ADD, None, view)
+
+    def _select(self, test: Test, fill: float) -> None:
+        self.terms.append(GivenTerm(Term.KEEP, test, None, fill))
+
+    def allow(self, gates: Collection[Test]) -> bool:
+        return set(gates) == {test for test, _ in self.selects}
+
+    def term_behind(self, gates: Collection[Test]) -> int:
+        """Return the number of a term whose bias has the logits' gradient, zeroed under these masks."""
+        for number, term in enumerate(self.terms):
+            later = {each.mask for each in self.terms[number:] if each.kind is Term.KEEP}
+            if term.bias and set(gates) == {term.mask, *later} - {None}:
+                return number
+            if term.whole and set(gates) == later:  # The program sums the gradient before it masks it.
+                self.terms[number] = GivenTerm(Term.ADD, None, term.whole)
+                return number
+        raise Obstacle("the gradient of its logits is used elsewhere, and not for a bias")
+
+
+def is_scalar(atom: Atom) -> bool:
+    return atom.kind == "outside" and not atom.parts[0].shape
+
+
+def _unarranged(view: View) -> View:
+    while (op := view.value.producer) and (
+        is_rearranging(op) or (is_rounding(op) and op.result.dtype.name == "float32")
+    ):
+        view = View(op.operands[0], operand_layout(op, view.layout), view.scale)
+    return view

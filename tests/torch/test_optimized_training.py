@@ -1,0 +1,86 @@
+"""Stock models train through `optimize` on eight devices as they do eagerly, and each gets the pass that it is for."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from hlopass.torch import jit
+
+pytestmark = pytest.mark.transformers
+LENGTH = 128
+DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "num_hidden_layers": 1,
+    "initializer_range": 0.3,
+}
+# Three tokens choose few of the experts, so some get many rows and some get none.
+IDS = torch.randint(3, 6, (2, LENGTH), generator=torch.Generator().manual_seed(0))
+PADDED = {"attention_mask": (torch.arange(LENGTH) >= torch.tensor([[0], [30]])).long()}
+PACKED = {
+    "position_ids": torch.stack([torch.cat([torch.arange(at), torch.arange(LENGTH - at)]) for at in (50, 7)])
+}
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "dropout_rate": 0.0, "decoder_start_token_id": 0}
+CASES = {
+    "qwen3_moe": (
+        DECODER | {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        PACKED,
+        "packed",
+    ),
+    "gpt_oss": (
+        DECODER | {"num_local_experts": 8, "num_experts_per_tok": 1, "sliding_window": 32},
+        PADDED,
+        "with a sink",
+    ),
+    "bloom": ({"hidden_size": 32, "n_head": 4, "n_layer": 1, "initializer_range": 0.3}, PADDED, "as data"),
+    "t5": (T5, PADDED, "as data"),
+}
+
+
+def training(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(batch):
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step, (model, optimizer)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_losses_and_weights_are_eager_pytorchs(name, capsys):
+    settings, more, remark = CASES[name]
+    torch.manual_seed(0)
+    kind = transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
+    model = kind.from_config(
+        transformers.AutoConfig.for_model(name, **settings, vocab_size=64, use_cache=False)
+    )
+    (step, state), (eager, (reference, _)) = training(model.train()), training(copy.deepcopy(model))
+    shardings = {"batch*": ("data", None)} | (
+        {"*experts.down_proj": ("model", None, None)} if "experts" in str(settings) else {}
+    )
+    step = jit(
+        step,
+        state=state,
+        mesh={"data": 2, "model": 4},
+        shardings=shardings,
+        pipeline="optimize",
+        cache=False,
+        verbose=True,
+    )
+    batch = {"input_ids": IDS, "labels": IDS.masked_fill(torch.arange(LENGTH) < 31, -100), **more}
+    for _ in range(2):
+        assert_close(step(batch), eager(batch), atol=1e-3, rtol=1e-3)
+    assert_close(model.state_dict(), reference.state_dict(), atol=1e-3, rtol=1e-3)
+    said = capsys.readouterr().err
+    assert remark in said
+    assert all("too few" in line for line in said.splitlines() if "left this softmax" in line)  # A router's.
