@@ -42,8 +42,8 @@ class Terms:
     def of(cls, composite: Op) -> Terms:
         try:
             given = dict(composite.attributes.get("composite_attributes", {}))
-            lists = {name: tuple(given[name]) for name in ("fills", "summed") if name in given}
-            return cls(**given | lists | {"terms": tuple(map(Term, given["terms"]))})
+            given |= {name: tuple(given[name]) for name in ("fills", "summed") if name in given}
+            return cls(tuple(map(Term, given.pop("terms"))), **given)
         except (KeyError, TypeError, ValueError) as error:
             raise composite.error(f"these are not the attributes of {composite.target}: {error}") from None
 

@@ -9,7 +9,7 @@
 | Collect the ops between the matmuls, and write their values as polynomials | `_scores`, `_algebra` |
 | Prove that those are a softmax and its gradient, and find the operands | `_matching`, `_views` |
 | Take the logits apart, and prove what the mask is | `_logits`, `_sinks`, `_masks`, `_positions` |
-| Emit the composites | `_replacing`, `_arranging` |
+| Emit the composites | `_replacing`, `_emitting`, `_arranging` |
 """
 
 from hlopass.passes.raise_attention._pass import RaiseAttention

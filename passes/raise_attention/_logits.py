@@ -34,7 +34,9 @@ _NO_SUM = "its logits are not a sum of scores and masks"
 
 
 class Logits(abc.ABC):
-    def __init__(self) -> None:
+    def __init__(self, *, ignores_offsets: bool) -> None:
+        """A small constant in the logits changes nothing, unless a sink or a mild fill competes with them."""
+        self._largest_offset = int(ignores_offsets)
         self.scale = 1.0
         self.factor: tuple[Value, int] | None = None
         """A run-time scalar that scales the scores too, with its power."""
@@ -48,11 +50,11 @@ class Logits(abc.ABC):
         """Note each part, from the scores outwards."""
         terms = self._without_factors(logits).linear_terms()
         scored = [atom for atom in terms if atom.kind != "outside"]
-        if len(scored) != 1 or abs(logits.terms.get(frozenset(), 0)) > 1:
+        if len(scored) != 1 or abs(logits.terms.get(frozenset(), 0)) > self._largest_offset:
             raise Obstacle(_NO_SUM)
         self._read_scored(scored[0], scale * terms.pop(scored[0]))
         for atom, coefficient in terms.items():
-            self._add(*atom.parts, scale * coefficient)
+            self._add(atom.parts[0], atom.parts[1], scale * coefficient)
         if not math.isfinite(self.scale):
             raise Obstacle(_NO_SUM)
 
@@ -98,9 +100,9 @@ class Logits(abc.ABC):
 
 
 class Proved(Logits):
-    def __init__(self, reader: MaskReader, queries: Factor, keys: Factor) -> None:
-        super().__init__()
-        self._reader, self._queries, self._keys = reader, queries, keys
+    def __init__(self, reader: MaskReader, queries: Factor, keys: Factor, *, has_sink: bool) -> None:
+        super().__init__(ignores_offsets=not has_sink)
+        self._reader, self._queries, self._keys, self._has_sink = reader, queries, keys, has_sink
         self._penalties: list[tuple[Mask, float]] = []
 
     def _add(self, value: Value, layout: Layout, scale: float) -> None:
@@ -127,10 +129,10 @@ class Proved(Logits):
             raise Obstacle("its mask compares more than one kind of segment")
         return mask
 
-    def empty_rows(self, *, has_sink: bool, is_safe: bool, is_gated: bool, has_gradient: bool) -> EmptyRows:
+    def empty_rows(self, *, is_safe: bool, is_gated: bool, has_gradient: bool) -> EmptyRows:
         if not (mask := self.mask()).tests and not mask.segments:
             return EmptyRows.IMPOSSIBLE
-        if has_sink:
+        if self._has_sink:
             return EmptyRows.ZERO
         penalties = [penalty for each, penalty in self._penalties if each != Mask()]
         is_selected = len(self.selects) == len(self._penalties)
@@ -155,7 +157,7 @@ class GivenTerm(NamedTuple):
 
 class Given(Logits):
     def __init__(self, constants: Constants) -> None:
-        super().__init__()
+        super().__init__(ignores_offsets=False)
         self._constants = constants
         self.terms: list[GivenTerm] = []
 

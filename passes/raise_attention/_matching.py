@@ -57,6 +57,15 @@ class Attention:
     sink_gradient: View | None = None
 
     @property
+    def ids(self) -> list[View]:
+        """The segment ids of the queries and of the keys, if the sequences are packed."""
+        return [View(*side) for each in self.mask.segments for side in each]
+
+    @property
+    def term_operands(self) -> list[View | Test]:
+        return [each for term in self.terms for each in (term.mask, term.bias) if each]
+
+    @property
     def given(self) -> list[View]:
         """All that the composites' results take the place of."""
         extras = (self.bias_gradient and self.bias_gradient[1], self.sink_gradient)
@@ -81,7 +90,9 @@ class Matcher:
             )
         axes = (self._queries, self._keys)
         self._logits = (
-            Proved(readers(*axes, product.result.dtype), *axes) if readers else Given(scores.constants)
+            Proved(readers(*axes, product.result.dtype), *axes, has_sink=bool(scores.sink))
+            if readers
+            else Given(scores.constants)
         )
         self._found = Attention(*axes, {})
         self._found.scale = self._operand("q", queries) * self._operand("k", keys)
@@ -117,7 +128,6 @@ class Matcher:
         if isinstance(self._logits, Proved):
             found.mask = self._logits.mask()
             found.empty_rows = self._logits.empty_rows(
-                has_sink=bool(found.sink),
                 is_safe=is_safe,
                 is_gated=False not in gated,
                 has_gradient=bool(gated),
@@ -258,7 +268,9 @@ def _past_gates(value: Value, reader: Op, scores: Scores) -> tuple[Value, list[O
     """Follow a value through the selects that zero parts of it. Return the last value, and its readers."""
     readers = [reader]
     while len(readers) == 1 and (op := readers[0]).results and op.results[0] in scores.layouts:
-        is_gate = op.name == "stablehlo.select" and 0 in map(scores.constants.element, op.operands[1:])
+        is_gate = op.name == "stablehlo.select" and any(
+            scores.constants.element(each) == 0 for each in op.operands[1:]
+        )
         if not (is_gate or is_rearranging(op) or is_rounding(op)):
             break
         value, readers = op.result, op.result.users

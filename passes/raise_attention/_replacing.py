@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any
 
 from hlopass.ir import Op, Region, Value, move_ops
 from hlopass.passes.lower_attention import (
-    BACKWARD,
-    BIASED_BACKWARD,
-    BIASED_FORWARD,
-    FORWARD,
     Composites,
-    EmptyRows,
-    Structure,
-    Terms,
 )
-from hlopass.passes.raise_attention._arrangements import Form, Order, Placed, Wanted
+from hlopass.passes.raise_attention._arrangements import Order
 from hlopass.passes.raise_attention._claims import Test
 from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Obstacle, by_dimension, covers, cut
 from hlopass.passes.raise_attention._matching import (
     KEY_GRADIENT,
     OUTPUT,
-    QUERY_GRADIENT,
     VALUE_GRADIENT,
     Attention,
 )
@@ -35,8 +24,8 @@ from hlopass.rewrite import in_order
 def order_for(attention: Attention) -> Order:
     """Cut every layout into the same factors, and check that each value has the ones that it should."""
     operands, results = attention.operands, attention.given
-    masking: list[View | Test] = [*attention.mask.tests, *_ids(attention)]
-    data = [*_term_operands(attention), *filter(None, [attention.sink]), *results[len(attention.results) :]]
+    masking: list[View | Test] = [*attention.mask.tests, *attention.ids]
+    data = [*attention.term_operands, *filter(None, [attention.sink]), *results[len(attention.results) :]]
     views: list[View | Test] = [*operands.values(), *results, *masking, *data]
     pieces = [each for view in views for each in view.layout]
     pieces += [
@@ -83,30 +72,6 @@ def order_for(attention: Attention) -> Order:
     return Order(batch, groups, queries, keys, frozenset(edges), attention.scale, attention.is_precise)
 
 
-def _attributes(attention: Attention, order: Order, *, is_backward: bool) -> Structure | Terms:
-    precision = "highest" if attention.is_precise else None
-    if not attention.terms:
-        bounds = attention.mask.highest, -attention.mask.lowest
-        behind, ahead = (None if math.isinf(each) else int(each) for each in bounds)
-        return Structure(behind, ahead, attention.cap, attention.empty_rows, precision)
-    kinds, fills = zip(*((each.kind, each.fill) for each in attention.terms))
-    terms = Terms(kinds, fills, attention.cap, attention.empty_rows is EmptyRows.ZERO, precision)
-    if not (is_backward and attention.bias_gradient):
-        return terms
-    number, view = attention.bias_gradient
-    summed = tuple(dim for dim, each in enumerate(order.scores) if not covers(view.layout, each))
-    return dataclasses.replace(terms, gradient_of=number, summed=summed)
-
-
-def _term_operands(attention: Attention) -> list[View | Test]:
-    return [each for term in attention.terms for each in (term.mask, term.bias) if each]
-
-
-def _ids(attention: Attention) -> list[View]:
-    """Return the segment ids of the queries and of the keys, if the sequences are packed."""
-    return [View(*side) for each in attention.mask.segments for side in each]
-
-
 def _width(view: View) -> int:
     return next(each.size for each in view.layout if each.stride >= FEATURES)
 
@@ -116,7 +81,9 @@ def replace_attention(attention: Attention, order: Order, composites: Composites
 
     Return the values that may now be unread.
     """
-    emitter = _Emitter(attention, order, composites)
+    from hlopass.passes.raise_attention._emitting import Emitter
+
+    emitter = Emitter(attention, order, composites)
     outputs = [view for name, view in attention.results if name == OUTPUT]
     gradients = [view for view in attention.given if view not in outputs]
     with (place := _place_after(emitter.inputs, outputs or gradients)).building():
@@ -130,82 +97,6 @@ def replace_attention(attention: Attention, order: Order, composites: Composites
         view.value.replace_uses_with(value)
     _move_up(replaced[0][1].region, [value for _, value in replaced])
     return [*(view.value for view, _ in replaced), *residuals, *found]
-
-
-class _Emitter:
-    """Each half returns its composite's results, and the new value for each view."""
-
-    def __init__(self, attention: Attention, order: Order, composites: Composites) -> None:
-        self._attention, self._order, self._composites = attention, order, composites
-        main, tests, ids = [attention.operands[name] for name in "qkv"], attention.mask.tests, _ids(attention)
-        self._form = Form(
-            tuple(each.layout for each in main),
-            tuple((each.layout, each.holds) for each in tests),
-            tuple(each.layout for each in ids),
-        )
-        self._operands = [
-            *(each.value for each in main),
-            *(each.value for each in tests),
-            *(each.value for each in ids),
-        ]
-        self.inputs = [*self._operands, *(each.value for each in _term_operands(attention))]
-        self.inputs += [each[0] for each in (attention.factor, attention.sink) if each]
-
-    def forward(self, outputs: Sequence[View], place: Op) -> tuple[list[Value], list[tuple[View, Value]]]:
-        residuals = self._composite([], place)
-        output = residuals[0]
-        if sink := self._attention.sink:
-            output = self._emit("with_sink", Placed(sink.layout), sink.value, *residuals)
-        return residuals, [(view, self._emit("shaped", OUTPUT, _wanted(view), output)) for view in outputs]
-
-    def backward(self, residuals: Sequence[Value], place: Op) -> tuple[list[Value], list[tuple[View, Value]]]:
-        attention, (output, normalizer), pulled = self._attention, residuals, self._attention.operands["do"]
-        gradient, extras = self._emit("output_gradient", Placed(pulled.layout), pulled.value, output), []
-        if sink := attention.sink:
-            output, gradient, of_sink = self._emit(
-                "through_sink", Placed(sink.layout), sink.value, *residuals, gradient
-            )
-            extras += [(view, of_sink) for view in [attention.sink_gradient] if view]
-        found = self._composite([output, normalizer, gradient], place)
-        if attention.bias_gradient:
-            extras.append((attention.bias_gradient[1], found[-1]))
-        by_name = dict(zip((QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT), found))
-        return found, [
-            *(
-                (view, self._emit("shaped", name, _wanted(view), by_name[name], attention.factor))
-                for name, view in attention.results
-                if name != OUTPUT
-            ),
-            *((view, self._emit("shaped_as_scores", _wanted(view), value)) for view, value in extras),
-        ]
-
-    def _composite(self, for_backward: Sequence[Value], place: Op) -> list[Value]:
-        attention = self._attention
-        q, k, v, *real = self._emit("operands", self._form, self._operands, attention.factor)
-        terms = [self._emit("term_operand", _placed(each), each.value) for each in _term_operands(attention)]
-        names = (BIASED_FORWARD, BIASED_BACKWARD) if terms else (FORWARD, BACKWARD)
-        operands = [q, k, v, *for_backward, *terms] if terms else [q, k, v, *real, *for_backward]
-        attributes = _attributes(attention, self._order, is_backward=bool(for_backward))
-        return self._composites.insert(names[bool(for_backward)], attributes, operands, place)
-
-    def _emit(self, name: str, *arguments: Any) -> Any:
-        """Emit a function of `_arranging`, which is named because importing it imports JAX."""
-        from hlopass.jax import emit
-        from hlopass.passes.raise_attention import _arranging
-
-        return emit(getattr(_arranging, name), self._order, *arguments)
-
-
-def _placed(operand: View | Test) -> Placed:
-    return (
-        Placed(operand.layout, operand.scale)
-        if isinstance(operand, View)
-        else Placed(operand.layout, holds=operand.holds)
-    )
-
-
-def _wanted(view: View) -> Wanted:
-    return Wanted(view.layout, view.value.shape, view.value.dtype.name, view.scale)
 
 
 def _place_after(inputs: Sequence[Value], results: Sequence[View]) -> Op:

@@ -171,6 +171,15 @@ def test_what_only_looks_like_a_sink_stays(weights_of, caplog):
     assert len(raised(before, caplog).find("stablehlo.dot_general")) == 6
 
 
+def test_an_offset_counts_beside_a_sink_or_a_mild_fill(caplog):
+    for step in (
+        with_weight(lambda s, *_: s + 0.5, sunk),
+        with_weight(lambda s, seen, _: jnp.where(seen, s + 0.5, -1.0)),
+    ):
+        before = exported(step, *(arrays := arrays_with((4,))))
+        assert_same(before, raised(before, caplog), arrays)
+
+
 def test_a_gradient_of_the_logits_that_no_bias_has_stays(caplog):
     before = exported(with_weight(lambda s, seen, scale: added(s, seen) * scale), *arrays_with((4, 1, 1)))
     assert len(raised(before, caplog).find("stablehlo.dot_general")) == 6
