@@ -30,6 +30,7 @@ _WITH_GRADIENTS = 2
 # A layer's weights are gathered while those of the next are fetched, and its gradients are not yet scattered.
 _GATHERED_LAYERS = 3
 _MOST_UNROLLED_LAYERS = 64
+_NEGLIGIBLE_BYTES = 64 << 20
 
 
 def loops_pay(context: Context) -> bool:
@@ -37,9 +38,24 @@ def loops_pay(context: Context) -> bool:
 
     On a GPU, a loop copies each layer's weights and activations in and out of their stacks, so it is slower.
     """
-    if not context.memory or context.platform != "cuda":
+    if context.platform != "cuda":
         return True
-    return len(Step.of(context.module).layers) > _MOST_UNROLLED_LAYERS
+    step = Step.of(context.module)
+    return len(step.layers) > _MOST_UNROLLED_LAYERS or not (context.memory or _gradients_outweigh(step))
+
+
+def _gradients_outweigh(step: Step) -> bool:
+    """Whether a loop's stacks of gradients would take more memory than all the activations that it saves.
+
+    Without a loop, each weight can be updated as soon as its gradient is there. A sharded step still needs
+    the loop, which keeps its weights from all being gathered at once.
+    """
+    if not step.layers or (sizes := Sizes.of(step.module)).batch_parts > 1:
+        return False
+    updated = (port for port in step.module.main.inputs if port.is_donated)
+    gradients = sum(sizes[port.value] for port in updated if step.role(port).value is Role.WEIGHT)
+    costly = (op for layer in step.layers for op in layer.ops if op.name in ops_with(Trait.COSTLY))
+    return gradients > max(_NEGLIGIBLE_BYTES, sum(sizes[each] for op in costly for each in op.results))
 
 
 class Sizes(Analysis):

@@ -14,8 +14,8 @@ class RollLayers(Pass):
     program; with `stack-arguments`, it takes and returns them stacked instead, and an `Executable` accepts
     either form. With `recompute`, a backward loop computes each layer's activations again, as
     `rematerialize` has it, in place of reading stacks of them. An optimizer's update becomes ops on the
-    stacks. With `if-it-pays`, the layers stay as they are for a GPU that has memory to spare, and where
-    stacking would copy the arguments.
+    stacks. With `if-it-pays`, the layers stay as they are for a GPU that has memory to spare or whose weights
+    outweigh its activations, and where stacking would copy the arguments.
 
     Before:  %1 = dot %0, %w0;  %2 = tanh %1;  %3 = dot %2, %w1;  %4 = tanh %3;  ...
     After:   %w = concatenate %w0, %w1, ...
@@ -31,7 +31,9 @@ class RollLayers(Pass):
         if self.min_layers < 2:
             raise module.error("min-layers must be at least 2")
         if self.if_it_pays and not loops_pay(context):
-            context.remark(module.op, "rolled nothing, because a loop would be slower on this target")
+            context.remark(
+                module.op, "rolled nothing, because a loop would be slower or larger on this target"
+            )
             return False
         is_changed = self.recompute and rematerialize(context, fewest=self.min_layers)
         return (

@@ -48,6 +48,11 @@ def test_a_gpu_with_room_gets_no_loop_and_no_recomputing():
     assert len(after.find("stablehlo.dot_general")) == len(module.find("stablehlo.dot_general"))
 
 
+def test_a_step_that_is_mostly_weights_gets_no_stacks_of_gradients():
+    after = hlopass.run(training_step(rows=64), "optimize", target="h100:1", memory="least")
+    assert not after.find("stablehlo.while")
+
+
 def test_a_tpu_with_room_keeps_its_loop_and_repeats_no_matmul():
     module = training_step()
     least, roomy = (
