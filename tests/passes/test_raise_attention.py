@@ -123,12 +123,18 @@ def test_the_tpu_runs_each_kernel_once_and_builds_no_scores():
     assert hlopass.compile(after, "v5e:2x4").report.memory.total < 4 * 4096**2
 
 
+def with_sorted_weights(q, k, v, _):
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q[:, :, :2], k))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v), jnp.sort(weights)
+
+
 NEAR_MISSES = {
     "dropout": (
         eager(change=lambda p: p * jax.random.bernoulli(jax.random.key(0), 0.9, p.shape)),
         "as by dropout",
     ),
-    "weights that are used again": (eager(change=lambda p: p / jnp.sort(p)[..., -1:]), "used elsewhere"),
+    "weights that are changed": (eager(change=lambda p: p / jnp.sort(p)[..., -1:]), "changed after"),
+    "weights that are used again": (with_sorted_weights, "used elsewhere, by the 'stablehlo."),
     "a mask after the softmax": (
         eager(change=lambda p: jnp.where(jnp.tri(128, dtype=bool), p, 0)),
         "after the softmax\n",
