@@ -101,7 +101,7 @@ def lists(x):
     tensors = [x.clone(), x[0].clone()]
     torch._foreach_add_(tensors, tensors, alpha=2)
     torch._foreach_div_(tensors, torch._foreach_norm(tensors)[0])
-    return tensors
+    return tensors, x[:, :1].norm(dim=-1)
 
 
 def transforms(x):

@@ -106,6 +106,13 @@ def _rounding(op: Any) -> Callable[..., Any]:
     return rule
 
 
+def _vector_norm(tensor: Any, order: Any = 2, dims: Any = None, *rest: Any, **options: Any) -> Any:
+    """In PyTorch 2.9, the decomposition keeps a dimension of size 1 if that is counted from the end."""
+    if not tensor.ndim or min(dims or [0]) >= 0:
+        return NotImplemented
+    return aten.linalg_vector_norm(tensor, order, [each % tensor.ndim for each in dims], *rest, **options)
+
+
 def _factors(name: str, matrix: Any) -> tuple[Any, ...]:
     """Return the LU factors that this op's gradient expects, and whether they are of the transpose."""
     is_turned = matrix.is_contiguous() and not matrix.is_complex() and dispatching.factors_the_transpose(name)
@@ -153,6 +160,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "index_put.default": _index_put,
     "_index_put_impl_": lambda tensor, *args: aten.index_put_(tensor, *args[:3]),
     **{f"{name}.default": _rounding(getattr(aten, name)) for name in ("ceil", "floor", "trunc", "_to_copy")},
+    "linalg_vector_norm.default": _vector_norm,
     "_linalg_det.default": _determinant,
     "_linalg_slogdet.default": _signed_log_determinant,
     "_linalg_solve_ex.default": _solve,
