@@ -15,7 +15,8 @@ def has_own_effect(op: ir.Operation) -> bool:
     """Whether `op` has an effect, leaving aside its regions and the functions that it calls."""
     name = op.name
     if name == "stablehlo.custom_call":
-        if "has_side_effect" in op.attributes and op.attributes["has_side_effect"]:
+        # In jaxlib 0.7.1, the attributes have no `get`.
+        if "has_side_effect" in op.attributes and op.attributes["has_side_effect"]:  # noqa: RUF019
             return True
         return any(map(_holds_a_buffer, op.results.types))
     return name not in _PURE and not name.startswith("chlo.")

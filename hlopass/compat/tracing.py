@@ -15,6 +15,8 @@ from hlopass.compat.mlir import native_bytecode
 from hlopass.errors import HlopassError
 from hlopass.support import replacing_attribute
 
+CPU_WIDENS_MATMULS = jax.__version_info__ >= (0, 10)
+"""Whether XLA runs a batched matmul of bfloat16 with a float32 result on a CPU."""
 _BACKEND_LOCK = threading.RLock()
 # A kernel may build its own mesh from jax.devices(). Past this size, it has to use the ambient one.
 _MOST_STAND_IN_DEVICES = 64

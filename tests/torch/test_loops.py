@@ -115,6 +115,14 @@ def test_an_unread_result_frees_its_array_at_once():
         gc.enable()
 
 
+def test_a_result_that_is_lost_raises_and_never_shows_stray_memory():
+    result = jit(lambda x: x * 2)(X)
+    vars(result)["_hlopass_watch"].holding.array.delete()
+    with pytest.raises(hlopass.HlopassError, match="was lost in a step"):
+        result.sum()
+    assert result.isnan().all()
+
+
 def test_a_steady_loop_does_not_walk_the_state(monkeypatch):
     (step, state), (eager, (reference, _)) = training(), training()
     step = jit(step, state=state)

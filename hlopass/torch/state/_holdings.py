@@ -45,6 +45,7 @@ class Holding:
         """Whether each tensor is the only one on its storage, so that it may move to another holding."""
         self.memories = [each.memory for each in watches]
         self._watches = list(map(weakref.ref, watches))
+        self._unwritten = [each.memory for each in watches if not each.has_had_a_value]
         self._versions = tensors.versions_of(self.memories)
         self._update: str | None = None
         """If the array has values that the memories lack, all processes know them by this name."""
@@ -91,7 +92,7 @@ class Holding:
 
     def drop(self) -> None:
         self.array = self.user = self._update = None
-        self.memories = []
+        self.memories, self._unwritten = [], []
 
     def require_readable(self) -> None:
         if self._update is None:
@@ -109,19 +110,25 @@ class Holding:
             )
 
     def write_back(self) -> None:
-        array, update, memories = self.array, self._update, self.memories
+        array, update, memories, unwritten = self.array, self._update, self.memories, self._unwritten
         self.drop()
         if update is None:
             return
         for memory in memories:
             if not (storage := memory.untyped_storage()).nbytes():
                 storage.resize_(memory.nbytes)
+                unwritten.append(memory)
         try:
             values = as_tensor_for(memories[0], array)
         except (HlopassError, RuntimeError) as error:
+            for memory in unwritten:
+                overwrite(memory, torch.tensor(torch.nan if memory.is_floating_point() else 0))
             raise HlopassError(
                 f"the newest value of {update} was lost in a step that failed on the devices",
-                notes=[str(error), "the tensor now has an earlier value, or none; load a checkpoint"],
+                notes=[
+                    str(error),
+                    "the tensor now has an earlier value, or NaNs if it had none; load a checkpoint",
+                ],
             ) from None
         for memory, value in zip(memories, values if self.is_stacked else [values]):
             overwrite(memory, value)
@@ -152,6 +159,8 @@ def born_on_the_devices(
     group = Group([torch.empty(shape, dtype=dtype, device=home) for _ in range(count)], is_stacked)
     with tensors.as_plain():
         watches = [watch(each, lambda: None) for each in group.tensors]
+    for each in watches:
+        each.has_had_a_value = False
     holding = _alone(Holding(watches, array, is_stacked=is_stacked), watches)
     holding.update(group, array, name)
     holding.free_the_cards(group, name)

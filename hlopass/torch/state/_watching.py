@@ -40,6 +40,8 @@ class Watch:
     """An alias of the tensor, through which its value is written back."""
     fetch: Callable[[], None]
     holding: Any = None
+    has_had_a_value: bool = True
+    """It is false for a tensor that was made for a value on the devices."""
 
 
 def _before_use(_class: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from hlopass.passes.lower_attention import BACKWARD, FORWARD, Structure
-from hlopass.torch.recorder.lowerings._linear_algebra import matmul
+from hlopass.torch.recorder.lowerings._linear_algebra import matmul, operands_for
 from hlopass.torch.recorder.lowerings._table import Result, cast, lowers, precision_for, wide
 
 
@@ -65,7 +65,12 @@ def _attend_backward(out: Result, q: Any, k: Any, v: Any, weights: Any, gradient
 
 def _product(subscripts: str, left: Any, right: Any, dtype: Any = None) -> Any:
     """The letters are for the batch, the heads of the keys, their groups, queries, keys and features."""
-    return jnp.einsum(subscripts, left, right, precision=precision_for(left), preferred_element_type=dtype)
+    return jnp.einsum(
+        subscripts,
+        *operands_for(left, right, dtype),
+        precision=precision_for(left),
+        preferred_element_type=dtype,
+    )
 
 
 def _logits(q: Any, k: Any, ahead: int | None) -> Any:

@@ -10,16 +10,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from hlopass.compat.tracing import CPU_WIDENS_MATMULS
 from hlopass.torch.recorder.lowerings._table import Result, cast, lower_each, lowers, precision_for, wide
 
 # ATen numbers its ways to normalize a transform. Each divides by this power of the size.
 _NORMALIZING_POWERS = (0, 0.5, 1)
 
 
+def operands_for(left: Any, right: Any, dtype: Any) -> tuple[Any, Any]:
+    """Return the operands for a matmul whose result has this dtype. Widening them changes no product."""
+    return (left, right) if CPU_WIDENS_MATMULS or dtype is None else (cast(left, dtype), cast(right, dtype))
+
+
 def matmul(left: Any, right: Any, dtype: Any = None, *, summed: tuple[int, int] = (-1, -2)) -> Any:
     """Multiply matrices, or equal batches of them. `summed` has the dimension of each that is summed over."""
     batch, dims = tuple(range(left.ndim - 2)), tuple((each % left.ndim,) for each in summed)
-    return lax.dot_general(left, right, (dims, (batch, batch)), precision_for(left), dtype)
+    return lax.dot_general(
+        *operands_for(left, right, dtype), (dims, (batch, batch)), precision_for(left), dtype
+    )
 
 
 @lowers("mm bmm _int_mm")
