@@ -373,7 +373,7 @@ def test_remarks_and_modules_are_shown_on_request(tmp_path, capsys):
 
 def test_a_memory_limit_reaches_the_passes():
     seen = []
-    spy = hlopass.function_pass(lambda function, context: seen.append(context.memory), name="spy")
+    spy = hlopass.pattern("stablehlo.dot_general", name="spy")(lambda op, context: seen.append(context.memory))
     Training(layers=1).jitted(pipeline=[spy], memory="2G").compile(X)
     assert seen[0] == 2 << 30
 
