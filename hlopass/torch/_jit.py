@@ -205,7 +205,9 @@ class Jitted:
                 "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
             )
         exported = export_call(call, self._mesh, self._shardings, self._target.platform)
-        rewrite = functools.partial(run, pipeline=self._pipeline, target=self._target.name, memory=self._memory)
+        rewrite = functools.partial(
+            run, pipeline=self._pipeline, target=self._target.name, memory=self._memory
+        )
         module = self._showing.around(rewrite, exported.module)
         return CompiledStep(exported, compile(module, self._target.name, cache=self._cache))
 
