@@ -32,7 +32,8 @@ _MISSING = [
     if importlib.util.find_spec(name) is None
 ]
 _MISSING += ["cuda"] * (importlib.util.find_spec("jax_plugins") is None)
-_NEEDS = {"torch": "torch", "torch/xla": "torch_xla", "torch/test_stock_models.py": "transformers"}
+_NEEDS = {"torch": "torch", "torch/xla": "torch_xla"}
+_NEEDS |= dict.fromkeys(["torch/test_stock_models.py", "torch/test_optimized_training.py"], "transformers")
 collect_ignore = [path for path, name in _NEEDS.items() if name in _MISSING]
 
 
