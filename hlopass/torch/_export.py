@@ -12,16 +12,23 @@ from typing import Any
 import torch
 
 from hlopass.dialects import ir
+from hlopass.errors import HlopassError
 from hlopass.ir import Module
 from hlopass.jax import NamedArguments, Selection
+from hlopass.passes.auto_shard import AutoShard
 from hlopass.passes.normalize_shardings import normalize
+from hlopass.pipeline import Context
 from hlopass.sharding import Mesh, Style
+from hlopass.targets import Target
 from hlopass.torch._donation import keep_state_in_place
-from hlopass.torch._globs import Spec, shard_inputs
+from hlopass.torch._globs import Globs, shard_inputs
 from hlopass.torch.calls import Recording, call_jax, mesh_or_global
 from hlopass.torch.recorder import NeedsTorchXla, Recorder
 from hlopass.torch.state import Guards, State, postponing_signals, turn
 from hlopass.torch.tracing import Call, Traced, trace
+
+_TYPICAL = {"cuda": Target.parse("h100:8")}
+"""An export knows only its platform, so its shardings are chosen for such hardware."""
 
 
 def export(
@@ -34,7 +41,7 @@ def export(
     freeze_weights: bool = False,
     platform: str = "tpu",
     state: Any = None,
-    shardings: Mapping[str, Spec] | None = None,
+    shardings: Globs | None = None,
 ) -> Module:
     """Trace a function or an `nn.Module`. Each `call_jax` becomes a site and a kernel for `platform`.
 
@@ -47,7 +54,7 @@ def export(
 
     `state` holds the modules and optimizers that the function uses, and is donated. `donate` chooses other
     arguments and weights by name or number. `mesh` is a dict of axis sizes, and by default torch_xla's global
-    mesh. `shardings` maps globs over the names of arguments and weights to their axes.
+    mesh. `shardings` maps globs over the names of arguments and weights to their axes, or is `"auto"`.
     """
     members, arguments = state_of(function, state), naming_arguments(function)(args, kwargs or {})
     with turn():
@@ -72,17 +79,27 @@ def naming_arguments(function: Any) -> Callable[[Sequence[Any], Mapping[str, Any
     return functools.partial(NamedArguments, alike)
 
 
-def export_call(call: Call, mesh: Any, globs: Mapping[str, Spec], platform: str) -> Traced:
+def export_call(call: Call, mesh: Any, globs: Globs, platform: str, target: Target | None = None) -> Traced:
     with postponing_signals():
         traced, recording = _trace(call, platform, mesh_or_global(mesh))
     call.guards.forget_temporaries()
     module = traced.module
     normalize(module, Style.SHARDY, recording.mesh)
-    shard_inputs(module, traced.inputs, globs, recording.mesh)
+    if globs == "auto":
+        _choose_shardings(module, recording.mesh, target or _TYPICAL.get(platform))
+    else:
+        shard_inputs(module, traced.inputs, globs, recording.mesh)
     keep_state_in_place(module, traced.updates)
     _nest_kernels(module, recording.kernels)
     module.verify()
     return traced
+
+
+def _choose_shardings(module: Module, mesh: Mesh | None, target: Target | None) -> None:
+    if mesh is None:
+        raise HlopassError('shardings="auto" chooses among the axes of a mesh, so it needs a mesh too')
+    with module.scope():
+        AutoShard().apply(module, Context(module, target, requested_mesh=mesh))
 
 
 def _trace(call: Call, platform: str, mesh: Mesh | None) -> tuple[Traced, Recording]:

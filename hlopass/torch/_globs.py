@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Literal
 
 from hlopass.errors import HlopassError, unknown_name
 from hlopass.ir import Module
@@ -11,6 +12,7 @@ from hlopass.sharding import SHARDY, Mesh, Sharding, Style, declare_mesh, meshes
 from hlopass.torch.tracing import Input
 
 Spec = Sequence[str | Sequence[str] | None]
+Globs = Mapping[str, Spec] | Literal["auto"]
 
 
 def shard_inputs(
@@ -20,6 +22,8 @@ def shard_inputs(
 
     An optimizer's state takes that of its weight, where it has the same shape.
     """
+    if isinstance(globs, str):
+        raise HlopassError(f"shardings must map globs to axes, or be 'auto', and is '{globs}'")
     chosen = _shardings_by_glob(globs, inputs, mesh)
     if mesh and chosen and mesh not in meshes_of(module).values():
         declare_mesh(module, mesh)

@@ -24,7 +24,7 @@ from hlopass.targets import Target
 from hlopass.torch._agreement import LOG
 from hlopass.torch._binding import Binding, description, no_values
 from hlopass.torch._export import export_call, naming_arguments, state_of, torch_xla_holds_the_tpu
-from hlopass.torch._globs import Spec
+from hlopass.torch._globs import Globs
 from hlopass.torch._step import CompiledStep
 from hlopass.torch.state import (
     LEARNING_RATE,
@@ -49,7 +49,7 @@ def jit(
     *,
     state: Any = None,
     mesh: Any = None,
-    shardings: Mapping[str, Spec] | None = None,
+    shardings: Globs | None = None,
     pipeline: PipelineSpec = "bridge",
     target: str = "cpu",
     cache: bool = True,
@@ -91,7 +91,7 @@ class Jitted:
         function: Callable[..., Any],
         state: Any,
         mesh: Any,
-        shardings: Mapping[str, Spec],
+        shardings: Globs,
         pipeline: PipelineSpec,
         target: str,
         cache: bool,
@@ -204,7 +204,7 @@ class Jitted:
             raise HlopassError(
                 "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
             )
-        exported = export_call(call, self._mesh, self._shardings, self._target.platform)
+        exported = export_call(call, self._mesh, self._shardings, self._target.platform, self._target)
         rewrite = functools.partial(
             run, pipeline=self._pipeline, target=self._target.name, memory=self._memory
         )

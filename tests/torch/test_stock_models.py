@@ -8,6 +8,7 @@ import transformers as T
 from torch.testing import assert_close
 
 import hlopass
+from hlopass.sharding import sharding_of
 from hlopass.torch import export, jit
 
 pytestmark = pytest.mark.transformers
@@ -114,6 +115,30 @@ def test_a_checkpointed_model_trains_as_it_does_eagerly(name, pipeline):
         assert_close(step(IDS, MASK), eager(IDS, MASK), atol=1e-3, rtol=1e-3)
     step.sync()
     assert_close(model.state_dict(), reference.state_dict(), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "vit", "mixtral"])
+def test_automatic_shardings_keep_the_losses(name):
+    def training(model):
+        optimizer = torch.optim.SGD(model.eval().parameters(), lr=0.1, momentum=0.9)
+
+        def step(batch):
+            loss = model(**batch).logits.square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return step, (model, optimizer)
+
+    model, batch = made(name)
+    (step, state), (eager, _) = training(model), training(copy.deepcopy(model))
+    settings = {"state": state, "mesh": {"x": 2, "y": 4}, "shardings": "auto"}
+    shardings = filter(None, map(sharding_of, export(step, (batch,), **settings).main.inputs))
+    assert {axis.name for each in shardings for dim in each.dims for axis in dim.axes} == {"x", "y"}
+    step = jit(step, pipeline="optimize", cache=False, **settings)
+    for _ in range(3):
+        assert_close(step(batch), eager(batch), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=pytest.mark.torch_xla)])

@@ -1,0 +1,145 @@
+"""What matters of a step for its shardings. Equal layers add only to the counts."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from hlopass.analysis import Dimension, Dimensions, Role, Step, Trait, ops_with
+from hlopass.ir import DotSide, Module, Op, Value, byte_size, has_dtype, inline
+from hlopass.rewrite import erase_unused_functions
+
+_RAGGED_DOT = "chlo.ragged_dot"
+
+
+class Kind(enum.Enum):
+    """A class of dimensions that are sharded alike."""
+
+    BATCH = enum.auto()
+    TOKENS = enum.auto()
+    """The data has it, and it goes through the layers."""
+    INNER = enum.auto()
+    """A weight has it and it stays within a layer, as with heads, hidden units and the vocabulary."""
+    EXPERTS = enum.auto()
+    OTHER = enum.auto()
+    """Any other dimension of a weight that a matmul or a lookup reads."""
+
+
+class Extent(NamedTuple):
+    kind: Kind | None
+    parts: int
+    """A number of devices can share the dimension if it divides this."""
+
+
+class Argument(NamedTuple):
+    role: Role
+    dims: tuple[Extent, ...]
+    bytes: int
+
+
+class Matmul(NamedTuple):
+    flops: int
+    dtype: str
+    result_bytes: int
+    smallest_bytes: int
+    kept: tuple[Extent, ...]
+    summed: tuple[Extent, ...]
+    relates_tokens: bool
+    """Whether both operands and the result have the tokens, as in attention."""
+
+
+class Outline:
+    def __init__(self, module: Module) -> None:
+        probe = _opened(module)
+        step, self._dimensions = Step.of(probe), Dimensions.of(probe)
+        ports = [port for port in probe.main.inputs if has_dtype(port.type)]
+        roles = {port.index: step.role(port).value for port in ports}
+        data, weights = (
+            [port.value for port in ports if roles[port.index] is role] for role in (Role.DATA, Role.WEIGHT)
+        )
+        matmuls = [op for op in probe.find(*ops_with(Trait.MATMUL)) if has_dtype(op.results[0].type)]
+        self.is_training = step.is_training
+        self._kinds = self._sorted(step, data, weights, [*matmuls, *probe.find("stablehlo.gather")])
+        self.arguments = {port.index: self._argument(port.value, roles[port.index]) for port in ports}
+        self.matmuls = Counter(map(self._matmul, matmuls))
+        self.classes: list[dict[int, Hashable]] = [
+            {port.index: tuple(self._dimensions[port.value]) for port in side if has_dtype(port.type)}
+            for side in (probe.main.inputs, probe.main.outputs)
+        ]
+        """For the arguments and the results. A weight is in one class with its state and its new value."""
+
+    def _leaves(self, values: Iterable[Value]) -> set[Dimension]:
+        return {each for value in values for dim in self._dimensions[value] for each in dim}
+
+    def _sorted(
+        self, step: Step, data: list[Value], weights: list[Value], readers: list[Op]
+    ) -> dict[Dimension, Kind]:
+        passed_on = Counter(each for layer in step.layers for each in self._leaves([layer.output]))
+        # The first layer may seem to end early, since what comes straight from the data is no activation yet.
+        through = {each for each, count in passed_on.items() if count >= min(2, len(step.layers))}
+        read = [each for op in readers for each in op.operands[:2] if not step.depends_on(each, Role.DATA)]
+        kinds = dict.fromkeys(self._leaves(read) & self._leaves(weights), Kind.OTHER)
+        for dim in (dim for value in weights for dim in self._dimensions[value]) if through else ():
+            # Of heads and their features, only the heads can be computed apart.
+            kinds |= {each: Kind.INNER for each in dim[:-1] or dim if each in kinds and each not in through}
+        tables = [
+            op.operands[1] for op in readers if op.name == _RAGGED_DOT and len(op.operands[1].shape) == 3
+        ]
+        counts = {each.shape[0] for each in tables}
+        for value in weights:
+            if len(value.shape) == 3 and value.shape[0] in counts:
+                kinds |= dict.fromkeys(self._dimensions[value][0], Kind.EXPERTS)
+        kinds |= dict.fromkeys(self._leaves(data) & through - self._leaves(read), Kind.TOKENS)
+        return kinds | ({step.batch.value: Kind.BATCH} if step.batch else {})
+
+    def _argument(self, value: Value, role: Role) -> Argument:
+        def extent(dim: tuple[Dimension, ...]) -> Extent:
+            kind = self._kinds.get(dim[0]) if dim else None
+            counted = (each for each in dim if kind is not Kind.INNER or self._kinds.get(each) is kind)
+            return Extent(kind, math.prod(each.size for each in counted))
+
+        return Argument(role, tuple(map(extent, self._dimensions[value])), byte_size(value.type))
+
+    def _matmul(self, op: Op) -> Matmul:
+        values, result = (*op.operands[:2], op.results[0]), op.results[0]
+        kept = self._leaves([result])
+        summed = self._leaves(values[:1]) & self._leaves(values[1:2]) - kept
+        return Matmul(
+            _flops(op),
+            values[0].dtype.name,
+            byte_size(result.type),
+            min(byte_size(each.type) for each in values),
+            self._extents(kept),
+            self._extents(summed),
+            all(Kind.TOKENS in map(self._kinds.get, self._leaves([each])) for each in values),
+        )
+
+    def _extents(self, dims: set[Dimension]) -> tuple[Extent, ...]:
+        found = (
+            Extent(kind, math.prod(each.size for each in dims if self._kinds.get(each) is kind))
+            for kind in Kind
+        )
+        return tuple(each for each in found if each.parts > 1)
+
+
+def _flops(op: Op) -> int:
+    left, right, result = (math.prod(each.shape) for each in (*op.operands[:2], op.results[0]))
+    if op.name == "stablehlo.dot_general":
+        return 2 * result * math.prod(op.operands[0].shape[dim] for dim in DotSide.both(op)[0].summed)
+    if op.name == "stablehlo.convolution":
+        return 2 * result * right // op.operands[1].shape[op.dimensions.kernel_output_feature_dimension]
+    # The three matrices of a grouped matmul give each of its three sizes twice, and one has the groups too.
+    return 2 * math.isqrt(left * right * result // math.prod(op.operands[2].shape))
+
+
+def _opened(module: Module) -> Module:
+    """Return a copy without calls and composites, in which each matmul is written as often as it runs."""
+    probe = module.copy()
+    while calls := probe.main.find("func.call", "stablehlo.composite"):
+        for each in calls:
+            inline(each)
+    erase_unused_functions(probe)
+    return probe
