@@ -16,13 +16,26 @@ from jaxlib.mlir.dialects import sdy
 
 from hlopass.analysis._analysis import Analysis
 from hlopass.analysis._traits import Trait, ops_with
-from hlopass.analysis._value_graph import Site, ValueGraph
+from hlopass.analysis._value_graph import CALLEES, Site, ValueGraph
 from hlopass.dialects import ir
-from hlopass.ir import Module, Op, Value, is_static, is_tensor
+from hlopass.ir import Function, Module, Op, Value, is_static, is_tensor
 from hlopass.sharding import is_constraint
 
 Mapping = list[list[int]]
 """For each dimension of a tensor, the numbers of its factors, slowest first."""
+_BARRIER = "stablehlo.optimization_barrier"
+# A rule only says how an op can be sharded. A random draw can be, and yet its positions are not alike.
+_DESCRIBED_BY_THEIR_RULES = {
+    *ops_with(Trait.ELEMENTWISE | Trait.REARRANGING | Trait.SUMMARIZING),
+    "chlo.top_k",
+    *(
+        f"stablehlo.{name}"
+        for name in """
+            bitcast_convert cholesky concatenate dynamic_slice dynamic_update_slice fft gather iota pad
+            reduce_window reverse select_and_scatter slice sort triangular_solve
+        """.split()  # noqa: SIM905
+    ),
+}
 
 
 class Dimension:
@@ -83,6 +96,7 @@ class Dimensions(Analysis):
         self._dims: dict[int, list[list[Dimension]]] = {}
         self._factors: dict[Op, tuple[_Rule, list[Dimension]]] = {}
         self._splats: set[int] = set()
+        self._keeping: dict[tuple[Function, Dimension], bool] = {}
         for frame, body in graph.bodies:
             for node in body.nodes[:-1]:
                 self._add(Site(frame, node))
@@ -99,6 +113,9 @@ class Dimensions(Analysis):
         return [index for index, parts in enumerate(self[value]) if dimension in parts]
 
     def treatment(self, op: Op, dimension: Dimension) -> Treatment:
+        """A call or a composite keeps a dimension if each op of its function does."""
+        if op.name == _BARRIER or self._callee(op):
+            return self._treatment_within(op, dimension)
         rule, factors = self._factors.get(op, (_Rule([], []), []))
         found = [index for index, each in enumerate(factors) if dimension in _leaves([each])]
         expected = [
@@ -110,17 +127,52 @@ class Dimensions(Analysis):
             return Treatment.ABSENT
         is_splat = [self._graph.number_of(each) in self._splats for each in (*op.operands, *op.results)]
         agrees = all(free or own == wanted for own, wanted, free in zip(held, expected, is_splat))
-        if len(found) != 1 or not agrees or found[0] in rule.mixed:
+        is_described = op.name in _DESCRIBED_BY_THEIR_RULES or is_constraint(op) or _is_op_as_call(op)
+        if len(found) != 1 or not agrees or not is_described or found[0] in rule.mixed:
             return Treatment.MIXED
         return Treatment.REDUCED if found[0] in rule.reduced else Treatment.KEPT
 
     def operand_places(self, op: Op, dimension: Dimension, position: int) -> list[int]:
         """Do as `places` does for an operand as this op reads it, which also serves for a constant."""
+        if op.name == _BARRIER:
+            return self.places(dimension, op.results[position % len(op.results)])
+        if callee := self._callee(op):
+            return self.places(dimension, [*callee.body.arguments, *op.results][position])
         if op not in self._factors:
             return []
         rule, factors = self._factors[op]
         dims = enumerate(rule.mappings[position])
         return [index for index, own in dims if dimension in _leaves(factors[each] for each in own)]
+
+    def _callee(self, op: Op) -> Function | None:
+        callee = self.module.function(op.attributes[CALLEES[op.name]]) if op.name in CALLEES else None
+        return callee if callee and callee.has_body else None
+
+    def _treatment_within(self, op: Op, dimension: Dimension) -> Treatment:
+        if not any(self.places(dimension, each) for each in (*op.operands, *op.results)):
+            return Treatment.ABSENT
+        if not (callee := self._callee(op)):
+            return Treatment.KEPT
+
+        def pattern(value: Value) -> list[list[tuple[int, bool]]]:
+            return [[(each.size, each is dimension) for each in parts] for parts in self[value]]
+
+        # A function's values are known for its first call, so this one must be like that.
+        is_alike = all(
+            pattern(source) == pattern(target) or self._graph.number_of(source) in self._splats
+            for source, target in zip(
+                (*op.operands, *callee.body.returned), (*callee.body.arguments, *op.results)
+            )
+        )
+        if (key := (callee, dimension)) not in self._keeping:
+            self._keeping[key] = all(self._is_same_at_each_position(each, dimension) for each in callee.ops[:-1])
+        return Treatment.KEPT if is_alike and self._keeping[key] else Treatment.MIXED
+
+    def _is_same_at_each_position(self, op: Op, dimension: Dimension) -> bool:
+        if op.name == "stablehlo.iota" and op.attributes["iota_dimension"] in self.places(dimension, op.result):
+            return False
+        is_captured = any(self.places(dimension, each) for each in op.captures)
+        return not is_captured and self.treatment(op, dimension) in (Treatment.ABSENT, Treatment.KEPT)
 
     def _add(self, site: Site) -> None:
         operands, results = site.operands, site.results
@@ -170,6 +222,10 @@ class Dimensions(Analysis):
         if number not in self._dims:
             self._dims[number] = _fresh(self._graph.value(number))
         return self._dims[number]
+
+
+def _is_op_as_call(op: Op) -> bool:
+    return op.name == "stablehlo.custom_call" and op.target in ("mhlo.erf", "mhlo.tan", "mhlo.topk")
 
 
 def _fresh(value: Value) -> list[list[Dimension]]:

@@ -12,9 +12,9 @@ from hlopass.analysis._dataflow import Body, Dataflow
 from hlopass.analysis._traits import Trait, ops_with
 from hlopass.ir import PALLAS_TARGET, Module, Op, Value
 
-_CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
+CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 _ENCLOSING = ("sdy.manual_computation", "sdy.named_computation", "stablehlo.case", "stablehlo.if")
-_STRUCTURAL = frozenset([*_CALLEES, *_ENCLOSING, "stablehlo.optimization_barrier", "stablehlo.while"])
+_STRUCTURAL = frozenset([*CALLEES, *_ENCLOSING, "stablehlo.optimization_barrier", "stablehlo.while"])
 # A call beyond these limits counts as one op.
 _DEEPEST_CALL, _MOST_VALUES = 64, 2_000_000
 
@@ -148,8 +148,8 @@ class ValueGraph(Analysis):
         if site.name == "stablehlo.optimization_barrier":
             self._pass_on(site.operands, site.results)
             return True
-        if site.name in _CALLEES:
-            callee = self.module.function(site.op.attributes[_CALLEES[site.name]])
+        if site.name in CALLEES:
+            callee = self.module.function(site.op.attributes[CALLEES[site.name]])
             is_too_much = len(frame.calls) >= _DEEPEST_CALL or len(self.sources) > _MOST_VALUES
             if callee is None or not callee.has_body or is_too_much:
                 return False

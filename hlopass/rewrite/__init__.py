@@ -4,7 +4,7 @@ A *rule* is a function that replaces one op. The *driver* offers it ops until it
 """
 
 from hlopass.rewrite._carrying import carry_out
-from hlopass.rewrite._chunking import in_chunks
+from hlopass.rewrite._chunking import chunking_obstacle, in_chunks
 from hlopass.rewrite._dead_code import erase_dead_ops, erase_if_dead, erase_unused_functions
 from hlopass.rewrite._driver import MATCHED_OP as MATCHED_OP
 from hlopass.rewrite._driver import Rewrite, apply_patterns
@@ -26,6 +26,7 @@ __all__ = [
     "Rewrite",
     "apply_patterns",
     "carry_out",
+    "chunking_obstacle",
     "copy_for_each_scope",
     "erase_dead_ops",
     "erase_if_dead",

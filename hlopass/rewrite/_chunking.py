@@ -8,27 +8,36 @@ from typing import Any
 
 import numpy as np
 
-from hlopass.analysis import Dimension, Dimensions, Effects, Treatment
-from hlopass.dialects import ir, stablehlo
-from hlopass.ir import Op, Value, clone_ops, with_shape
+from hlopass.analysis import Constants, Dimension, Dimensions, Effects, Trait, Treatment, ops_with
+from hlopass.dialects import stablehlo
+from hlopass.ir import Op, Value, with_shape
 from hlopass.rewrite._ordering import in_order, restore_order
+from hlopass.rewrite._shrinking import Shrinker
 
-# These attributes list a size for each dimension of the first operand.
-_SIZES = ("limit_indices", "slice_sizes")
+_SUMS_OF_PRODUCTS = ("stablehlo.dot_general", "stablehlo.convolution")
 
 
-def in_chunks(ops: Iterable[Op], dimension: Dimension, count: int) -> Op:
+def in_chunks(
+    ops: Iterable[Op], dimension: Dimension, count: int, *, interleave: bool = False, widen: bool = True
+) -> Op:
     """Replace ops of one region with a loop over `count` chunks of a dimension, and return the loop.
 
     Ops that do not have the dimension stay outside. A result that has it is put together again, and a sum
     over it is added up in float32 or wider. What else mixes its positions is an error, before any edit.
+
+    With `interleave`, a chunk takes each `count`-th position, so a sharded dimension stays on its devices.
+    Without `widen`, a matmul rounds each chunk's sum to its own dtype before that is added.
     """
     given = in_order(ops)
     if not given or any(op.region != given[0].region for op in given):
         raise ValueError("in_chunks takes ops of one region, and at least one")
     if count < 1 or dimension.size % count:
         raise given[0].error(f"a dimension of {dimension.size} cannot be cut into {count} equal chunks")
-    chunking = _Chunking(given, dimension, count)
+    for op in given:
+        if obstacle := chunking_obstacle(op, dimension):
+            notes = ["the pass 'inline' opens calls"] * (op.name == "func.call")
+            raise op.error(f"this '{op.name}' cannot run in chunks: {obstacle}", *notes)
+    chunking = _Chunking(given, dimension, count, interleave=interleave, widen=widen)
     loop = chunking.insert_loop()
     for op in reversed(chunking.ops):
         op.erase()
@@ -36,15 +45,41 @@ def in_chunks(ops: Iterable[Op], dimension: Dimension, count: int) -> Op:
     return loop
 
 
+def chunking_obstacle(op: Op, dimension: Dimension) -> str | None:
+    """Return why `in_chunks` would refuse an op, if it would."""
+    found = _treatment(op, dimension, Dimensions.of(op.module))
+    if found is Treatment.ABSENT:
+        return None
+    if found is Treatment.MIXED or op.captures or op in Effects.of(op.module):
+        return "it may need the whole dimension"
+    return "it combines them, and not by adding" if found is Treatment.REDUCED and not _is_sum(op) else None
+
+
+def _treatment(op: Op, dimension: Dimension, dimensions: Dimensions) -> Treatment:
+    """A constant, and a count along the dimension, stay outside, and each chunk reads its part of them."""
+    if op.name not in ("stablehlo.constant", "stablehlo.iota"):
+        return dimensions.treatment(op, dimension)
+    places = dimensions.places(dimension, op.result) if op.name == "stablehlo.iota" else []
+    is_alike = len(places) == 1 and places != [op.attributes["iota_dimension"]]
+    return Treatment.KEPT if is_alike else Treatment.ABSENT
+
+
 class _Chunking:
-    def __init__(self, given: Sequence[Op], dimension: Dimension, count: int) -> None:
+    def __init__(
+        self, given: Sequence[Op], dimension: Dimension, count: int, *, interleave: bool, widen: bool
+    ) -> None:
         self._dimensions, self._dimension, self._count = Dimensions.of(given[0].module), dimension, count
-        treatments = {op: self._treatment(op) for op in given}
-        self.ops = [op for op in given if treatments[op] is not Treatment.ABSENT]
-        if not self.ops:
+        self._shrinker = Shrinker(self._dimensions, dimension, count)
+        self._interleave, self._widen = interleave, widen
+        treatments = {op: _treatment(op, dimension, self._dimensions) for op in given}
+        self._sums = {op.result for op in given if treatments[op] is Treatment.REDUCED}
+        self._joining = _joining_sums([op for op in given if treatments[op] is Treatment.ABSENT], self._sums)
+        self._sums.update(op.result for op in self._joining)
+        chosen = {op for op in given if treatments[op] is not Treatment.ABSENT}
+        if not chosen:
             raise given[0].error("none of the ops has the dimension that is to be cut into chunks")
-        self._sums = {op.result for op in self.ops if treatments[op] is Treatment.REDUCED}
-        chosen, region = set(self.ops), given[0].region
+        chosen |= self._joining | _between(chosen, given)
+        self.ops, region = [op for op in given if op in chosen], given[0].region
         self._outputs = [
             value
             for op in self.ops
@@ -53,29 +88,13 @@ class _Chunking:
         ]
         self._require_no_way_back(chosen)
 
-    def _treatment(self, op: Op) -> Treatment:
-        if op.name == "stablehlo.constant" or op.name == "stablehlo.iota":
-            counted = [op.attributes.get("iota_dimension")]
-            places = self._dimensions.places(self._dimension, op.result)
-            is_alike = op.name == "stablehlo.iota" and len(places) == 1 and places != counted
-            return Treatment.KEPT if is_alike else Treatment.ABSENT
-        found = self._dimensions.treatment(op, self._dimension)
-        if found is Treatment.ABSENT:
-            return found
-        if found is Treatment.MIXED or op.captures or op in Effects.of(op.module):
-            notes = ["the pass 'inline' opens calls"] * (op.name == "func.call")
-            raise op.error(f"this '{op.name}' cannot run in chunks: it may need the whole dimension", *notes)
-        if found is Treatment.REDUCED and not _is_sum(op):
-            raise op.error(f"this '{op.name}' cannot run in chunks: it combines them, and not by adding")
-        return found
-
     def _require_no_way_back(self, chosen: set[Op]) -> None:
         """The loop's results exist only once it has ended."""
         late = set(self._sums)
         for op in self.ops[0].region.ops:
             if op not in chosen and any(each in late or each.producer in chosen for each in op.reads):
                 late.update(op.results)
-            elif op in chosen and not late.isdisjoint(op.operands):
+            elif op in chosen and op not in self._joining and not late.isdisjoint(op.operands):
                 raise op.error(
                     f"this '{op.name}' cannot run in chunks: it reads what only the last one gives"
                 )
@@ -93,7 +112,7 @@ class _Chunking:
             condition.set_returned([stablehlo.compare(index, limit, less)])
         index, *carried = body.create_body(types)
         with body.terminator.building():
-            updated = self._iterate(index, dict(zip(self._outputs, carried)), loop)
+            updated = self._iterate(index, dict(zip(self._outputs, carried)), body.terminator)
             body.set_returned([stablehlo.add(index, body.terminator.insert_constant(np.int32(1))), *updated])
         with last.building():
             for old, new in zip(self._outputs, loop.results[1:]):
@@ -101,66 +120,57 @@ class _Chunking:
                 old.replace_all_uses_with(restore(old.type, new))
         return loop
 
-    def _start(self, output: Value, before: Op) -> Value:
-        """A scatter goes on adding to its first operand. Every other result starts from zeros."""
-        assert output.producer
-        if output not in self._sums:
-            return before.insert_constant(
-                np.broadcast_to(np.zeros((), output.dtype), self._opened(output)[0])
-            )
-        if output.producer.name == "stablehlo.scatter":
-            return output.producer.operands[0]
-        is_narrow = "float" in output.dtype.name and output.dtype.itemsize < 4
-        zero = np.zeros((), np.float32 if is_narrow else output.dtype)
-        return before.insert_constant(np.broadcast_to(zero, output.shape))
+    def _adds_in_place(self, value: Value) -> bool:
+        """A scatter goes on adding to its first operand, unless the loop itself reads its result."""
+        is_scatter = value in self._sums and value.produced_by("stablehlo.scatter") is not None
+        return is_scatter and self._joining.isdisjoint(value.users)
 
-    def _iterate(self, index: Value, carried: dict[Value, Value], loop: Op) -> list[Any]:
-        end = loop.regions[1].terminator
-        chunks: dict[Value, Any] = {}
+    def _is_a_last_product(self, value: Value) -> bool:
+        is_product = value in self._sums and value.produced_by("stablehlo.dot_general") is not None
+        return is_product and self._joining.isdisjoint(value.users)
+
+    def _start(self, output: Value, before: Op) -> Value:
+        if output.producer and self._adds_in_place(output):
+            return output.producer.operands[0]
+        is_narrow = output in self._sums and "float" in output.dtype.name and output.dtype.itemsize < 4
+        zero = np.zeros((), np.float32 if is_narrow else output.dtype)
+        shape = self._opened(output)[0] if self._is_cut(output) else output.shape
+        return before.insert_constant(np.broadcast_to(zero, shape))
+
+    def _is_cut(self, value: Value) -> bool:
+        return bool(self._dimensions.places(self._dimension, value))
+
+    def _iterate(self, index: Value, carried: dict[Value, Value], end: Op) -> list[Any]:
+        chunks: dict[Value, Value] = {}
+
+        def chunk_of(whole: Value) -> Value:
+            if whole not in chunks:
+                chunks[whole] = self._cut(whole, index, end) if self._is_cut(whole) else whole
+            return chunks[whole]
+
         for op in self.ops:
-            places = self._dimensions.operand_places(op, self._dimension, 0) if op.operands else []
-            operands = [self._operand(op, at, chunks, index, loop) for at in range(len(op.operands))]
-            [copy] = clone_ops([op], end, {})
-            total = carried.get(op.results[0]) if op.results[0] in self._sums else None
-            if total is not None and op.name == "stablehlo.scatter":
-                operands[0] = total
-            for position, each in enumerate(operands):
-                copy.set_operand(position, each)
-            for old, new in zip(op.results, copy.results):
-                is_wide = total is not None and op.name == "stablehlo.dot_general"
-                new.set_type(total.type if total is not None and is_wide else self._chunk_type(old))
-                chunks[old] = new
-            copy.attributes.discard("xla_shape", "result_layout")
-            for name in filter(copy.attributes.__contains__, _SIZES):
-                sizes = list(copy.attributes[name])
-                for place in places:
-                    sizes[place] = min(sizes[place], copy.operands[0].shape[place])
-                copy.attributes[name] = ir.DenseI64ArrayAttr.get(sizes)
+            copy, whole = self._shrinker.copy(op, end, chunk_of), op.results[0]
+            chunks.update(zip(op.results, copy.results))
+            if whole in carried and self._adds_in_place(whole):
+                copy.set_operand(0, carried[whole])
+            elif whole in carried and self._widen and self._is_a_last_product(whole):
+                copy.result.set_type(carried[whole].type)
         return [self._updated(whole, carried[whole], chunks[whole], index, end) for whole in self._outputs]
 
-    def _operand(self, op: Op, position: int, chunks: dict[Value, Any], index: Value, loop: Op) -> Any:
-        whole = op.operands[position]
-        places = self._dimensions.operand_places(op, self._dimension, position)
-        if whole in chunks or not places:
-            return chunks.get(whole, whole)
-        if not self._dimensions.places(self._dimension, whole):  # It repeats one element.
-            rank = len(whole.shape)
-            with loop.building():
-                corner = stablehlo.slice(whole, [0] * rank, [1] * rank, [1] * rank)
-            return stablehlo.broadcast_in_dim(self._chunk_type(whole, places), corner, list(range(rank)))
+    def _cut(self, whole: Value, index: Value, end: Op) -> Value:
         shape, place = self._opened(whole)
         opened = stablehlo.reshape(with_shape(whole.type, shape), whole)
         sizes = [1 if dim == place else size for dim, size in enumerate(shape)]
-        piece = stablehlo.dynamic_slice(
-            opened, _starts(index, place, len(shape), loop.regions[1].terminator), sizes
-        )
-        chunks[whole] = stablehlo.reshape(self._chunk_type(whole), piece)
-        return chunks[whole]
+        piece = stablehlo.dynamic_slice(opened, _starts(index, place, len(shape), end), sizes)
+        return end.module.value(stablehlo.reshape(self._shrinker.type_of(whole), piece))
 
     def _updated(self, whole: Value, total: Value, chunk: Value, index: Value, end: Op) -> Any:
+        if self._adds_in_place(whole):
+            return chunk
         if whole in self._sums:
-            is_scatter = whole.produced_by("stablehlo.scatter")
-            return chunk if is_scatter else stablehlo.add(total, stablehlo.convert(total.type, chunk))
+            return stablehlo.add(total, stablehlo.convert(total.type, chunk))
+        if not self._is_cut(whole):
+            return chunk
         shape, place = self._opened(whole)
         piece = stablehlo.reshape(with_shape(whole.type, [*shape[:place], 1, *shape[place + 1 :]]), chunk)
         return stablehlo.dynamic_update_slice(total, piece, _starts(index, place, len(shape), end))
@@ -170,13 +180,42 @@ class _Chunking:
         [place] = self._dimensions.places(self._dimension, value)
         parts, shape = self._dimensions[value][place], value.shape
         slower = [each.size for each in parts[: parts.index(self._dimension)]]
+        slower += [self._dimension.size // self._count] * self._interleave
         split = [*slower, self._count, shape[place] // math.prod(slower) // self._count]
         return [*shape[:place], *split, *shape[place + 1 :]], place + len(slower)
 
-    def _chunk_type(self, value: Value, places: Sequence[int] | None = None) -> ir.Type:
-        places = places or self._dimensions.places(self._dimension, value)
-        sizes = [size // self._count if dim in places else size for dim, size in enumerate(value.shape)]
-        return with_shape(value.type, sizes)
+
+def _between(chosen: set[Op], given: Sequence[Op]) -> set[Op]:
+    """Return the other ops on a way from one chosen op to another, such as a weight's after a barrier."""
+    after, before = set[Op | None](chosen), set(chosen)
+    for op in given:
+        after.update([op] * any(each.producer in after for each in op.operands))
+    for op in reversed(given):
+        before.update([op] * any(not before.isdisjoint(each.users) for each in op.results))
+    return (before & after) - chosen
+
+
+def _joining_sums(ops: Sequence[Op], sums: set[Value]) -> set[Op]:
+    """Return the ops that add sums to one another, as for a tied weight, so that one total serves them all."""
+    parts, linear = set(filter(_starts_from_zero, sums)), list[Op]()
+    for op in ops:
+        is_cast = op.name == "stablehlo.convert" and all(
+            "float" in each.dtype.name for each in (*op.operands, op.result)
+        )
+        is_linear = is_cast or op.name == "stablehlo.add" or op.name in ops_with(Trait.REARRANGING)
+        if is_linear and parts.issuperset(op.operands):
+            parts.add(op.result)
+            linear.append(op)
+    joining: set[Op] = set()
+    for op in reversed(linear):
+        if op.name == "stablehlo.add" or not joining.isdisjoint(op.result.users):
+            joining.add(op)
+    return joining
+
+
+def _starts_from_zero(total: Value) -> bool:
+    scatter = total.produced_by("stablehlo.scatter")
+    return scatter is None or bool(Constants.of(total.module).element(scatter.operands[0]) == 0)
 
 
 def _starts(index: Value, place: int, rank: int, before: Op) -> list[Value]:
@@ -186,7 +225,7 @@ def _starts(index: Value, place: int, rank: int, before: Op) -> list[Value]:
 
 def _is_sum(op: Op) -> bool:
     if op.name not in ("stablehlo.reduce", "stablehlo.scatter") or len(op.results) != 1:
-        return op.name == "stablehlo.dot_general"
+        return op.name in _SUMS_OF_PRODUCTS
     [region] = op.regions
     added = region.returned[0].produced_by("stablehlo.add")
     return added is not None and set(added.operands) == set(region.arguments)

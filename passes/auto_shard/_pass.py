@@ -36,7 +36,12 @@ class AutoShard(Pass):
 
     requires = Requires.SHARDY | Requires.STATIC_SHAPES
 
+    strategy: Mesh | None = None
+
     def apply(self, module: Module, context: Context) -> bool:
+        if self.strategy:
+            _write(module, Strategy.named_by(self.strategy), Outline(module), {})
+            return True
         if not (mesh := context.mesh):
             raise module.error("auto-shard needs a mesh, such as --mesh x=4,y=4")
         outline, chip = (

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from hlopass.analysis import Role
+from hlopass.errors import unknown_name
 from hlopass.passes.auto_shard._outline import Argument, Kind
 from hlopass.sharding import Mesh
 
@@ -36,6 +37,14 @@ class Strategy:
     def all_on(cls, mesh: Mesh, allowed: Mapping[str, Collection[Use]]) -> Iterator[Strategy]:
         choices = ([use for use in Use if use in allowed[name]] for name in mesh.shape)
         return (cls(mesh, each) for each in itertools.product(*choices))
+
+    @classmethod
+    def named_by(cls, mesh: Mesh) -> Strategy:
+        """Return the strategy in which each axis has the use that it is named after."""
+        uses = {use.name.lower(): use for use in Use}
+        for name in mesh.shape.keys() - uses.keys():
+            raise unknown_name("use of an axis", name, uses)
+        return cls(mesh, tuple(uses[name] for name in mesh.shape))
 
     def axes(self, uses: Collection[Use]) -> list[str]:
         return [name for (name, size), use in zip(self.mesh.axes, self.uses) if use in uses and size > 1]

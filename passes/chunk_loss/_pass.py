@@ -17,6 +17,7 @@ from hlopass.passes.chunk_loss._head import (
     weight_of,
 )
 from hlopass.passes.inline import Inline
+from hlopass.passes.micro_batch import Accumulation
 from hlopass.pipeline import Context, Pass
 from hlopass.rewrite import erase_unused_functions, in_chunks, inline
 
@@ -44,7 +45,11 @@ class ChunkLoss(Pass):
         if not module.entry or not OpIndex.of(module).find("stablehlo.exponential"):
             return False
         is_changed = bool(OpIndex.of(module).find("func.call")) and Inline().apply(module, context)
-        for product in products_for_logits(module):
+        return Accumulation.within(context, self._chunk_all) or is_changed
+
+    def _chunk_all(self, context: Context) -> bool:
+        is_changed = False
+        for product in products_for_logits(context.module):
             try:
                 is_changed |= self._chunk(product, context)
             except HlopassError as error:

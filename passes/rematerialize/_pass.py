@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hlopass.analysis import Step
 from hlopass.ir import Module, has_dtype, is_tensor
+from hlopass.passes.micro_batch import Accumulation
 from hlopass.passes.rematerialize._budget import costliest_within
 from hlopass.passes.rematerialize._fitting import Room, Sizes, loops_pay
 from hlopass.passes.rematerialize._recomputing import Recomputer
@@ -28,9 +29,10 @@ class Rematerialize(Pass):
     fit: bool = False
 
     def apply(self, module: Module, context: Context) -> bool:
-        return rematerialize(
-            context, self.budget or 0, memory=context.memory if self.fit and self.budget is None else 0
-        )
+        def recompute(step: Context) -> bool:
+            return rematerialize(step, self.budget or 0, memory=step.memory if self.fit and self.budget is None else 0)
+
+        return Accumulation.within(context, recompute)
 
 
 def rematerialize(context: Context, budget: int = 0, fewest: int = 1, *, memory: int = 0) -> bool:

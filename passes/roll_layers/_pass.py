@@ -1,7 +1,9 @@
 from dataclasses import dataclass
 
 from hlopass.ir import Module
+from hlopass.passes.micro_batch import Accumulation
 from hlopass.passes.rematerialize import loops_pay, rematerialize
+from hlopass.passes.roll_layers._micro_batches import close_with_stacks
 from hlopass.passes.roll_layers._rolling import roll_layers
 from hlopass.pipeline import Context, Pass
 
@@ -30,15 +32,25 @@ class RollLayers(Pass):
     def apply(self, module: Module, context: Context) -> bool:
         if self.min_layers < 2:
             raise module.error("min-layers must be at least 2")
+        if not (accumulation := Accumulation.find(context)):
+            return self._roll(context, stack_arguments=self.stack_arguments)
+        # The body's arguments are stacked before the loop, which is a copy unless the entry's can be.
+        with accumulation.context.module.scope():
+            self._roll(accumulation.context, stack_arguments=self.stack_arguments or not self.if_it_pays)
+        if (stacks := close_with_stacks(accumulation)).layers:
+            roll_layers(
+                context, self.min_layers, stack_arguments=self.stack_arguments, is_thrifty=True, known=stacks
+            )
+        return True
+
+    def _roll(self, context: Context, *, stack_arguments: bool) -> bool:
         if self.if_it_pays and not loops_pay(context):
             context.remark(
-                module.op, "rolled nothing, because a loop would be slower or larger on this target"
+                context.module.op, "rolled nothing, because a loop would be slower or larger on this target"
             )
             return False
         is_changed = self.recompute and rematerialize(context, fewest=self.min_layers)
         return (
-            roll_layers(
-                context, self.min_layers, stack_arguments=self.stack_arguments, is_thrifty=self.if_it_pays
-            )
+            roll_layers(context, self.min_layers, stack_arguments=stack_arguments, is_thrifty=self.if_it_pays)
             or is_changed
         )

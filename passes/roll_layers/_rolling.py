@@ -26,13 +26,18 @@ class _Terms(NamedTuple):
     may_copy_arguments: bool
 
 
-def roll_layers(context: Context, fewest: int, *, stack_arguments: bool, is_thrifty: bool = False) -> bool:
-    """A thrifty roll makes no loop of cheap ops, and no stack that would be a copy of the arguments."""
-    module, is_changed = context.module, False
+def roll_layers(
+    context: Context, fewest: int, *, stack_arguments: bool, is_thrifty: bool = False, known: Stacks | None = None
+) -> bool:
+    """A thrifty roll makes no loop of cheap ops, and no stack that would be a copy of the arguments.
+
+    `known` holds the stacks that the entry has already.
+    """
+    module, is_changed = context.module, known is not None
     kinds, on_host = Kinds(module), HostValues.of(module).possible()
     partial_sums = PartialSums.of(module).values
     for function in filter(lambda function: function.has_body, module.functions):
-        stacks = Stacks()
+        stacks = known if known and function == module.main else Stacks()
         stacks.adopt(function)
         may_copy = not is_thrifty or (stack_arguments and function == module.main)
         terms = _Terms(fewest, is_thrifty, may_copy)

@@ -11,7 +11,7 @@ from hlopass.passes.roll_layers._stacks import Stacks, stacked_sharding
 from hlopass.rewrite import erase_dead_ops
 from hlopass.sharding import Sharding, Style, set_shardings, sharding_of, shardings_of
 
-_STACKED_FROM, _ROLE = "hlopass.stacked_from", "hlopass.role"
+STACKED_FROM, _ROLE = "hlopass.stacked_from", "hlopass.role"
 # A port with any other attribute, such as a layout, stays as it is.
 _STACKABLE = frozenset(
     {
@@ -30,7 +30,7 @@ def stack_signature(main: Function, stacks: Stacks) -> None:
     """Put the stacks last. Each records in `hlopass.stacked_from` which ports it stands for."""
     for call in Calls.of(main.module).callers(main.symbol):
         raise call.error(f"cannot stack the arguments of @{main.symbol}: it is called here")
-    if any(_STACKED_FROM in port.attributes for port in main.ports):
+    if any(STACKED_FROM in port.attributes for port in main.ports):
         return
     convention = CallingConvention.of(main.module)
     inputs, outputs = _whole_stacks(main.inputs, stacks), _whole_stacks(main.outputs, stacks)
@@ -94,7 +94,7 @@ class _Facts(NamedTuple):
         )
 
     def write_to(self, port: Port) -> None:
-        port.attributes[_STACKED_FROM] = self.indices
+        port.attributes[STACKED_FROM] = self.indices
         port.attributes[_ROLE] = self.role
         if self.is_donated:
             port.donate()

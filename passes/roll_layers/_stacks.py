@@ -104,13 +104,17 @@ class Stacks:
         # Only a stack that depends on nothing can be reused wherever one of its layers could.
         producers = (value.producer for value in values)
         if all(op is None or not op.operands for op in producers) and not any(map(self.spans.get, values)):
-            for index, value in enumerate(values):
-                self._note(value, stack, index)
+            self.know(stack, values)
         return Span(stack, 0, len(values))
 
     def whole(self, values: Sequence[Value], before: Op) -> Value:
         """Return a stack of just these values."""
         return _cut(self.stack(values, before), before)
+
+    def know(self, stack: Value, layers: Sequence[Value]) -> None:
+        """Note that a stack holds just these values."""
+        for index, value in enumerate(layers):
+            self._note(value, stack, index)
 
     def forget_erased(self) -> None:
         for stack in [each for each in self.layers if each.is_erased]:

@@ -15,10 +15,10 @@ W = RANDOM.normal(size=(5, 7)).astype("f4")
 LABELS = RANDOM.integers(0, 7, (2, 12)).astype("i4")
 
 
-def chunked(function, *arrays, dim=1, count=3):
-    module = hlopass.run(exported(function, *arrays), "inline")
+def chunked(function, *arrays, dim=1, count=3, first="inline", **options):
+    module = hlopass.run(exported(function, *arrays), first)
     [dimension] = Dimensions.of(module)[module.main.inputs[0].value][dim]
-    in_chunks(module.main.ops[:-1], dimension, count)
+    in_chunks(module.main.ops[:-1], dimension, count, **options)
     module.verify()
     return module
 
@@ -59,6 +59,34 @@ def test_ops_that_keep_or_sum_the_dimension(function):
     assert_same(chunked(function, X), function, X)
 
 
+def test_interleaved_chunks_are_put_back_in_order():
+    step = jax.value_and_grad(loss, (0, 1))
+    assert_same(chunked(step, X, W, LABELS, interleave=True), step, X, W, LABELS)
+
+
+def test_a_call_gets_a_smaller_function_unless_that_counts_along_the_dimension():
+    inner = jax.jit(lambda x, y: (jnp.where(x > 0, y, 2), jnp.ones_like(x), jnp.arange(5.0)))
+
+    def function(x):
+        first, ones, counted = inner(x, -x)
+        return inner(first + ones, jnp.zeros_like(x))[0], counted
+
+    assert_same(chunked(function, X, first=""), function, X)
+    with pytest.raises(hlopass.HlopassError, match="'func.call' cannot run in chunks"):
+        chunked(lambda x: jax.jit(lambda x: x + jnp.arange(12)[:, None])(x), X, first="")
+
+
+def test_sums_that_are_added_share_a_total_unless_one_starts_from_a_value():
+    def function(x, start):
+        rows = (x[..., 0] > 0).astype("i4")
+        return jnp.full((5, 5), start).at[rows].add(x) + jnp.einsum("btd,bte->de", x, x).T
+
+    for start, totals in ((0.0, 1), (1.0, 2)):
+        module = chunked(lambda x, start=start: function(x, start), X)
+        assert_same(module, lambda x, start=start: function(jnp.asarray(x), start), X)
+        assert len(module.find("stablehlo.while")[0].results) == 1 + totals
+
+
 def test_narrow_floats_are_summed_in_float32():
     x = np.ones((1, 1024, 1), jnp.bfloat16)
     module = chunked(lambda x: jnp.einsum("btd,bte->de", x, x), x, count=1024)
@@ -83,6 +111,7 @@ def test_narrow_floats_are_summed_in_float32():
         lambda x: lax.dynamic_update_slice(x, x[:, :2], (0, 3, 0)),
         lambda x: jnp.fft.fft(x, axis=1),
         lambda x: jnp.concatenate([x, x], 1),
+        lambda x: x * lax.rng_bit_generator(jnp.zeros(4, "u4"), x.shape)[1],
     ],
 )
 def test_what_needs_the_whole_dimension_is_refused_before_any_edit(function):
