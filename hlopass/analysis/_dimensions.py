@@ -165,11 +165,15 @@ class Dimensions(Analysis):
             )
         )
         if (key := (callee, dimension)) not in self._keeping:
-            self._keeping[key] = all(self._is_same_at_each_position(each, dimension) for each in callee.ops[:-1])
+            self._keeping[key] = all(
+                self._is_same_at_each_position(each, dimension) for each in callee.ops[:-1]
+            )
         return Treatment.KEPT if is_alike and self._keeping[key] else Treatment.MIXED
 
     def _is_same_at_each_position(self, op: Op, dimension: Dimension) -> bool:
-        if op.name == "stablehlo.iota" and op.attributes["iota_dimension"] in self.places(dimension, op.result):
+        if op.name == "stablehlo.iota" and op.attributes["iota_dimension"] in self.places(
+            dimension, op.result
+        ):
             return False
         is_captured = any(self.places(dimension, each) for each in op.captures)
         return not is_captured and self.treatment(op, dimension) in (Treatment.ABSENT, Treatment.KEPT)
@@ -235,16 +239,23 @@ def _fresh(value: Value) -> list[list[Dimension]]:
 def _leaves(dimensions: Iterable[Dimension]) -> list[Dimension]:
     """Return the dimensions that these have turned out to be, without those of size 1."""
     leaves = []
-    for each in dimensions:
-        found, pending = [], [each]
-        while pending:
-            current = pending.pop()
-            pending += reversed(current._parts)
-            found += [current] * (not current._parts and current.size != 1)
-        if each._parts:  # The next search is then one step long.
-            each._parts = tuple(found)
-        leaves += found
+    for each in map(_end_of_chain, dimensions):
+        if each._parts:
+            leaves += _leaves(each._parts)
+        elif each.size != 1:
+            leaves.append(each)
     return leaves
+
+
+def _end_of_chain(dimension: Dimension) -> Dimension:
+    """Follow dimensions that are each one other. All then point at the last, so the next search is short."""
+    chain = []
+    while len(dimension._parts) == 1:
+        chain.append(dimension)
+        [dimension] = dimension._parts
+    for each in chain[:-1]:
+        each._parts = (dimension,)
+    return dimension
 
 
 def _identify(first: Sequence[Dimension], second: Sequence[Dimension]) -> None:

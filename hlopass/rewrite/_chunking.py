@@ -196,7 +196,7 @@ def _between(chosen: set[Op], given: Sequence[Op]) -> set[Op]:
 
 
 def _joining_sums(ops: Sequence[Op], sums: set[Value]) -> set[Op]:
-    """Return the ops that add sums to one another, as for a tied weight, so that one total serves them all."""
+    """Return the ops that add sums to one another, as for a tied weight. One total then serves them all."""
     parts, linear = set(filter(_starts_from_zero, sums)), list[Op]()
     for op in ops:
         is_cast = op.name == "stablehlo.convert" and all(

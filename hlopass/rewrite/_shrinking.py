@@ -77,11 +77,14 @@ def _repeated(value: Value, shape: Sequence[int], before: Op, scalar_of: Callabl
         return before.insert_before("stablehlo.broadcast_in_dim", [scalar_of(value)], [type], nowhere).result
     if op.name in ops_with(Trait.REARRANGING) or is_constraint(op):
         return _repeated(op.operands[0], shape, before, scalar_of)
-    operands = {each: _repeated(each, shape, before, scalar_of) if each.shape else scalar_of(each) for each in op.operands}
+    operands = {
+        each: _repeated(each, shape, before, scalar_of) if each.shape else scalar_of(each)
+        for each in op.operands
+    }
     [copy] = clone_ops([op], before, operands)
     copy.result.set_type(type)
     copy.attributes.discard("xla_shape", "result_layout")
     if op.name == "stablehlo.constant":
-        element = op.attributes.raw("value").get_splat_value()
+        element = ir.DenseElementsAttr(op.attributes.raw("value")).get_splat_value()
         copy.attributes["value"] = ir.DenseElementsAttr.get_splat(type, element)
     return copy.result

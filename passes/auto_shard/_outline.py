@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from hlopass.analysis import Dimension, Dimensions, Role, Step, Trait, ops_with
-from hlopass.ir import DotSide, Module, Op, Value, byte_size, has_dtype, inline
+from hlopass.ir import ConvolutionDimensions, DotSide, Module, Op, Value, byte_size, has_dtype, inline
 from hlopass.rewrite import erase_unused_functions
 
 _RAGGED_DOT = "chlo.ragged_dot"
@@ -92,7 +92,7 @@ class Outline:
         for value in weights:
             if len(value.shape) == 3 and value.shape[0] in counts:
                 kinds |= dict.fromkeys(self._dimensions[value][0], Kind.EXPERTS)
-        kinds |= dict.fromkeys(self._leaves(data) & through - self._leaves(read), Kind.TOKENS)
+        kinds |= dict.fromkeys(self._leaves(data) & through - kinds.keys(), Kind.TOKENS)
         return kinds | ({step.batch.value: Kind.BATCH} if step.batch else {})
 
     def _argument(self, value: Value, role: Role) -> Argument:
@@ -129,8 +129,8 @@ def _flops(op: Op) -> int:
     left, right, result = (math.prod(each.shape) for each in (*op.operands[:2], op.results[0]))
     if op.name == "stablehlo.dot_general":
         return 2 * result * math.prod(op.operands[0].shape[dim] for dim in DotSide.both(op)[0].summed)
-    if op.name == "stablehlo.convolution":
-        return 2 * result * right // op.operands[1].shape[op.dimensions.kernel_output_feature_dimension]
+    if op.name == "stablehlo.convolution" and isinstance(numbers := op.dimensions, ConvolutionDimensions):
+        return 2 * result * right // op.operands[1].shape[numbers.kernel_output_feature_dimension]
     # The three matrices of a grouped matmul give each of its three sizes twice, and one has the groups too.
     return 2 * math.isqrt(left * right * result // math.prod(op.operands[2].shape))
 

@@ -87,7 +87,9 @@ class Accumulation:
     def _memory_inside(self) -> int:
         """The optimizer's state takes memory all the while, though the body does not read it."""
         read = set(self.call.operands)
-        others = sum(_bytes_on_a_device(port) for port in self._outer.module.main.inputs if port.value not in read)
+        others = sum(
+            _bytes_on_a_device(port) for port in self._outer.module.main.inputs if port.value not in read
+        )
         return self._outer.memory and max(1, self._outer.memory - others)
 
 
@@ -100,4 +102,6 @@ def _role_of(value: Value, step: Step, *, is_carried: bool) -> Role:
 
 def _bytes_on_a_device(port: Port) -> int:
     sharding = sharding_of(port)
-    return byte_size(port.type) // (math.prod(sharding.tiles) if sharding else 1) if is_static(port.type) else 0
+    return (
+        byte_size(port.type) // (math.prod(sharding.tiles) if sharding else 1) if is_static(port.type) else 0
+    )

@@ -13,7 +13,7 @@ from hlopass.rewrite import chunking_obstacle
 class Division:
     """What needs all examples but no weight, such as the number of labels, is computed before the loop.
 
-    What needs all examples and the weights comes after it, and it is an error if that is a matmul of examples.
+    What needs all examples and the weights comes after it. It is an error if that is a matmul of examples.
     """
 
     def __init__(self, step: Step, batch: Dimension) -> None:
@@ -28,7 +28,11 @@ class Division:
         self.inside = ancestors(self._before_any_total(learned), by_example.__contains__)
         """The ops of the loop."""
         self.early = ancestors(
-            (op for op in self._free if op not in by_example and self._treatments[op] is not Treatment.ABSENT),
+            (
+                op
+                for op in self._free
+                if op not in by_example and self._treatments[op] is not Treatment.ABSENT
+            ),
             self._free.__contains__,
         )
         """The ops that must also run before it."""
@@ -47,7 +51,9 @@ class Division:
             treatment = self._treatments[op]
             total, mixing = (_inherited(op, each) for each in (after_a_sum, after_mixing))
             if treatment is not Treatment.ABSENT and not mixing:
-                mixing = total or (op if chunking_obstacle(op, self._batch) or self._pairs_examples(op) else None)
+                mixing = total or (
+                    op if chunking_obstacle(op, self._batch) or self._pairs_examples(op) else None
+                )
             if mixing and (op.name in ops_with(Trait.MATMUL) or op.find(*ops_with(Trait.COSTLY))):
                 raise _refusal(mixing, op, self._treatments[mixing])
             if mixing:
@@ -101,7 +107,9 @@ def _refusal(cause: Op, reader: Op, treatment: Treatment) -> HlopassError:
             "if it is a kernel or a loop that 'optimize' made, put micro-batch before that",
         )
     if treatment is Treatment.REDUCED:
-        return cause.error(f"the examples interact: this '{cause.name}' combines them, as batch norm does", *notes)
+        return cause.error(
+            f"the examples interact: this '{cause.name}' combines them, as batch norm does", *notes
+        )
     return cause.error(
         f"the examples may interact: this '{cause.name}' takes them all, as a contrastive loss or a sort of"
         " tokens by their experts does",

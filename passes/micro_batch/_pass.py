@@ -62,7 +62,9 @@ class MicroBatch(Pass):
         for port, sharding in batch_shardings(module).items():
             devices = math.prod(sharding.tiles[dim] for dim in dimensions.places(batch, port.value))
             if part % devices:
-                context.warn(port, f"{devices} devices cannot share a part of {part} equally, so some repeat work")
+                context.warn(
+                    port, f"{devices} devices cannot share a part of {part} equally, so some repeat work"
+                )
                 return
 
 

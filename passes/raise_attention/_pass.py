@@ -25,9 +25,9 @@ class RaiseAttention(Pass):
 
     The scores are then never built. Nor is a mask that provably is causal, a sliding window, padding, packed
     sequences, or several of those. Any other mask, and a bias, go to the kernel as data. If an attention has
-    to stay as it is, `--verbose` says why. Calls
-    are inlined first. Results change only by rounding. It writes a composite and runs `lower-attention`,
-    which picks the kernel. With `lower=false`, the composite stays.
+    to stay as it is, `--verbose` says why. Calls are inlined first. Results change only by rounding. It
+    writes a composite and runs `lower-attention`, which picks the kernel. With `lower=false`, the composite
+    stays.
 
     Before:  %s = dot %q, %k;  %p = softmax (%s * scale + mask);  %o = dot %p, %v
     After:   %o, %lse = stablehlo.composite "hlopass.attention" %q, %k, %v, %real_queries, %real_keys

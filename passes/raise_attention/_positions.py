@@ -94,18 +94,22 @@ def _as_listed(value: Value, constants: Constants) -> Value:
 
 def _takes_each_in_turn(op: Op, constants: Constants) -> bool:
     """The indices are joined from one array for each dimension, and are read apart since they may be many."""
-    joined = op.operands[1].produced_by("stablehlo.concatenate") if op.name == "stablehlo.gather" else None
-    if not joined or math.prod(shape := op.operands[0].shape) != math.prod(op.result.shape):
+    if op.name != "stablehlo.gather" or math.prod(shape := op.operands[0].shape) != math.prod(op.result.shape):
         return False
-    dims, last = op.dimensions, len(joined.result.shape) - 1
+    dims, indices = op.dimensions, op.operands[1]
     assert isinstance(dims, GatherDimensions)
-    is_by_element = list(dims.start_index_map) == list(dims.collapsed_slice_dims) == list(range(len(shape)))
-    if not is_by_element or (dims.index_vector_dim, joined.attributes["dimension"]) != (last, last):
+    joined, last = indices.produced_by("stablehlo.concatenate"), len(indices.shape) - 1
+    parts = joined.operands if joined and joined.attributes["dimension"] == last else [indices]
+    if dims.offset_dims or dims.index_vector_dim != last or len(parts) != len(dims.start_index_map):
         return False
-    found = (_unexpanded(each, constants) for each in joined.operands)
-    return len(joined.operands) == len(shape) and all(
-        each is not None and (each.reshape(shape) == wanted).all()
-        for each, wanted in zip(found, np.indices(shape, sparse=True))
+    by_dimension = {dim: _unexpanded(each, constants) for dim, each in zip(dims.start_index_map, parts)}
+    # Along a batching dimension, the index is the position itself.
+    counts = np.indices(op.result.shape, sparse=True)
+    for dim, along in zip(dims.operand_batching_dims, dims.start_indices_batching_dims):
+        by_dimension[dim] = np.broadcast_to(counts[along], op.result.shape)
+    return all(each.shape[last] == 1 for each in parts) and all(
+        (each := by_dimension.get(dim)) is not None and (each.reshape(shape) == wanted).all()
+        for dim, wanted in enumerate(np.indices(shape, sparse=True))
     )
 
 

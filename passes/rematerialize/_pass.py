@@ -30,7 +30,9 @@ class Rematerialize(Pass):
 
     def apply(self, module: Module, context: Context) -> bool:
         def recompute(step: Context) -> bool:
-            return rematerialize(step, self.budget or 0, memory=step.memory if self.fit and self.budget is None else 0)
+            return rematerialize(
+                step, self.budget or 0, memory=step.memory if self.fit and self.budget is None else 0
+            )
 
         return Accumulation.within(context, recompute)
 

@@ -10,7 +10,11 @@ from hlopass.ir import Op, Value, clone_ops, is_transfer
 
 _DRAWS = ("stablehlo.rng", "stablehlo.rng_bit_generator")
 _NEVER_REPEATED = ("stablehlo.optimization_barrier", *_DRAWS)
-_KEEPING_DRAWS = {*ops_with(Trait.ELEMENTWISE | Trait.REARRANGING), "stablehlo.bitcast_convert", "stablehlo.dynamic_slice"}
+_KEEPING_DRAWS = {
+    *ops_with(Trait.ELEMENTWISE | Trait.REARRANGING),
+    "stablehlo.bitcast_convert",
+    "stablehlo.dynamic_slice",
+}
 
 
 class Candidate(NamedTuple):

@@ -37,7 +37,10 @@ def close_with_stacks(accumulation: Accumulation) -> Stacks:
     """Return the stacks that the entry has afterwards."""
     call, function, outside, inside = accumulation.call, accumulation.imported(), Stacks(), Stacks()
     old, body = call.region.op, call.region
-    taken, given = _Grouping.of(function.inputs, len(call.operands)), _Grouping.of(function.outputs, len(call.results))
+    taken, given = (
+        _Grouping.of(function.inputs, len(call.operands)),
+        _Grouping.of(function.outputs, len(call.results)),
+    )
     places = {each: index for index, each in enumerate(body.arguments)}
     totals = [[places.get(call.operands[each], -1) for each in group] for group in taken.groups]
     carried = _Grouping([group for group in totals if min(group) >= 0], len(places))
@@ -57,7 +60,9 @@ def close_with_stacks(accumulation: Accumulation) -> Stacks:
     operands = taken.packed([values.get(each, each) for each in call.operands], inside, new.terminator)
     stacked_call = new.terminator.insert_call(function, operands)
     values |= zip(call.results, given.unpacked(stacked_call.results, inside, new.terminator))
-    new.set_returned(carried.packed([values.get(each, each) for each in body.returned], inside, new.terminator))
+    new.set_returned(
+        carried.packed([values.get(each, each) for each in body.returned], inside, new.terminator)
+    )
 
     old.replace_with(*carried.unpacked(loop.results, outside, old))
     accumulation.close(stacked_call, function)

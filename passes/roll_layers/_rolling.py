@@ -27,7 +27,12 @@ class _Terms(NamedTuple):
 
 
 def roll_layers(
-    context: Context, fewest: int, *, stack_arguments: bool, is_thrifty: bool = False, known: Stacks | None = None
+    context: Context,
+    fewest: int,
+    *,
+    stack_arguments: bool,
+    is_thrifty: bool = False,
+    known: Stacks | None = None,
 ) -> bool:
     """A thrifty roll makes no loop of cheap ops, and no stack that would be a copy of the arguments.
 

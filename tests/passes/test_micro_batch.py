@@ -57,16 +57,23 @@ def exported(step, *, scans=False, mesh=None):
 
     def weights():
         layers = [[normal(WIDTH, WIDTH) for _ in range(2)] for _ in range(LAYERS)]
-        return {"table": normal(WORDS, WIDTH), "layers": tuple(map(np.stack, zip(*layers))) if scans else layers}
+        return {
+            "table": normal(WORDS, WIDTH),
+            "layers": tuple(map(np.stack, zip(*layers))) if scans else layers,
+        }
 
     ids = random.integers(0, WORDS, (BATCH, TOKENS), dtype="i4")
     arguments = [weights(), weights(), ids, np.where(np.tri(BATCH, TOKENS, -3), ids[::-1], -1).astype("i4")]
     module = hlopass.jax.export(step, arguments, donate=(0, 1), platform="cpu")
-    return hlopass.run(module, f"auto-shard{{strategy={mesh}}}") if mesh else module, jax.tree.leaves(arguments)
+    return hlopass.run(module, f"auto-shard{{strategy={mesh}}}") if mesh else module, jax.tree.leaves(
+        arguments
+    )
 
 
 def loop_of(module):
-    [loop] = [op for op in module.main.ops if op.name == "stablehlo.while" and op.find("stablehlo.dot_general")]
+    [loop] = [
+        op for op in module.main.ops if op.name == "stablehlo.while" and op.find("stablehlo.dot_general")
+    ]
     return loop
 
 
@@ -83,7 +90,10 @@ def test_a_mean_over_unequal_numbers_of_labels_is_that_of_the_whole_batch(form, 
 
 def test_a_tied_weight_has_one_total():
     after = hlopass.run(exported(step_of(mean_over_labels))[0], "micro-batch{count=2}")
-    assert [each.shape for each in loop_of(after).results if WORDS in each.shape] in ([(WORDS, WIDTH)], [(WIDTH, WORDS)])
+    assert [each.shape for each in loop_of(after).results if WORDS in each.shape] in (
+        [(WORDS, WIDTH)],
+        [(WIDTH, WORDS)],
+    )
 
 
 def test_an_example_may_index_its_own_row():
@@ -167,7 +177,9 @@ def test_optimize_works_inside_the_loop_and_stacks_the_arguments(mesh):
     inner = [op for op in loop_of(after).regions[1].ops if op.name == "stablehlo.while"]
     assert len(inner) == 3  # They are the two passes and the loss.
     assert loop_of(after).find("stablehlo.optimization_barrier")
-    assert sorted(port.type.shape[0] for port in after.main.inputs) == [LAYERS] * 4 + [BATCH] * 2 + [WORDS] * 2
+    assert (
+        sorted(port.type.shape[0] for port in after.main.inputs) == [LAYERS] * 4 + [BATCH] * 2 + [WORDS] * 2
+    )
     assert hlopass.check(before, after, arrays)
 
 
