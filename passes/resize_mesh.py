@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hlopass.analysis import Survey
@@ -93,3 +93,13 @@ def _redeclare(module: Module, mesh: Mesh) -> None:
             declare_mesh(module, mesh, symbol)
     if symbols:
         set_device_count(module, mesh.size)
+
+
+def factorizations(names: Sequence[str], device_count: int) -> Iterator[dict[str, int]]:
+    """Yield each way to give the axes sizes whose product is the number of devices."""
+    if not names:
+        yield from [{}] if device_count == 1 else []
+        return
+    for size in range(device_count, 0, -1):
+        if device_count % size == 0:
+            yield from ({names[0]: size, **rest} for rest in factorizations(names[1:], device_count // size))

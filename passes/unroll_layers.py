@@ -30,7 +30,7 @@ class UnrollLayers(Pass):
         loops = [op for op in OpIndex.of(module).find("stablehlo.while") if op.parent == module.entry]
         if len(loops) < 2 or not (step := Step.of(module)).is_training:
             return False
-        counts = {op: count for op in loops if _is_over_layers(op, step) and (count := _trip_count(op))}
+        counts = {op: count for op in loops if _is_over_layers(op, step) and (count := trip_count(op))}
         is_backward = {any(step.depends_on(each, Phase.BACKWARD) for each in op.results) for op in counts}
         if is_backward != {False, True} or any(op.find("stablehlo.optimization_barrier") for op in counts):
             return False
@@ -64,7 +64,7 @@ def _counter(loop: Op) -> Value | None:
     return test.operands[0] if test and is_counted else None
 
 
-def _trip_count(loop: Op) -> int | None:
+def trip_count(loop: Op) -> int | None:
     """Return the count of a loop that goes from 0 in steps of 1, if it could be one of layers."""
     if (counter := _counter(loop)) is None or counter.dtype.kind not in "iu":
         return None

@@ -22,16 +22,19 @@ from hlopass.targets import Target
     help="Hardware such as v5e:4x4 or h100:16, or cpu. Repeatable.",
 )
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the cache of estimates.")
+@click.option("--html", type=PATH, metavar="OUT.html", help="Plot time against memory, in one offline page.")
 @jobs_option
 @json_option
-def command(path: str, targets: tuple[str, ...], no_cache: bool, jobs: int | None, as_json: bool) -> int:
+def command(
+    path: str, targets: tuple[str, ...], no_cache: bool, html: str | None, jobs: int | None, as_json: bool
+) -> int:
     """Rank the pods, mesh sizes and amounts of recomputation with which a module fits.
 
-    Each row is the compiler's memory and the modelled time of the module that its pipeline makes. Exits 1
-    if nothing fits.
+    For a module with no shardings, it chooses those and the number of micro-batches too. Each row is the
+    compiler's memory and the modelled time of the module that its pipeline makes. Exits 1 if nothing fits.
     """
     from hlopass.estimating import Plan, Search
-    from hlopass.render import plan_text
+    from hlopass.render import plan_text, write_plan
 
     require_compilers(*targets)
     search = Search(read_module(path), list(map(Target.parse, targets)), cache=not no_cache)
@@ -48,5 +51,7 @@ def command(path: str, targets: tuple[str, ...], no_cache: bool, jobs: int | Non
     ]
     judged = [candidate for each in outcomes if not isinstance(each, Failure) for candidate in each]
     plan = Plan.of([*judged, *search.ruled_out, *failed])
+    if html:
+        write_plan(html, path, plan)
     click.echo(json.dumps({"input": path, **plan.to_json()}) if as_json else plan_text(path, plan))
     return int(not plan.fits)

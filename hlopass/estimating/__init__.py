@@ -2,8 +2,8 @@
 
 The compiler's dump is read into a *ledger*, which names ops only by number. An *estimate* puts that in the
 model's own terms, and a *profile* sets measured times beside it. A *plan* ranks *candidates*, each of which
-is a target, a size for each axis of the mesh, and a limit on memory. This package is not part of the public
-API.
+is a target, a mesh with its shardings, a number of micro-batches and a limit on memory. This package is not
+part of the public API.
 """
 
 from hlopass.estimating._candidates import Candidate as Candidate

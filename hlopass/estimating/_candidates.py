@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from hlopass.estimating._globs import Spec
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Candidate:
     findings: tuple[str, ...]
     known_seconds: float
     """The step time in which a loop of unknown length counts once."""
+    strategy: str = ""
+    """A sentence that says what the pipeline does."""
+    shardings: dict[str, Spec] = field(default_factory=dict)
+    """With `mesh`, these are the settings that give `hlopass.torch` the same shardings."""
 
     @property
     def rank(self) -> tuple[bool, float, int]:

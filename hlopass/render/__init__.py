@@ -4,6 +4,7 @@ It is not part of the public API.
 """
 
 from hlopass.render._html import write_page as write_page
+from hlopass.render._html import write_plan as write_plan
 from hlopass.render._summary import summarize as summarize
 from hlopass.render._text import estimate_text as estimate_text
 from hlopass.render._text import plan_text as plan_text

@@ -1,16 +1,22 @@
-"""The geometry of the page's two charts."""
+"""The geometry of the pages' charts."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hlopass.estimating import Estimate, module_of
+from hlopass.estimating import Candidate, Estimate, module_of
+from hlopass.render._estimates import format_seconds
 
 CHART_WIDTH, CHART_HEIGHT = 640, 280
 _MOST_TILES = 40
+_GIBIBYTE = 1 << 30
+# A scale reaches this many times beyond its first and its last value.
+_MARGIN = 1.15
+_MOST_TICKS = 9
 
 
 class Course(NamedTuple):
@@ -32,6 +38,57 @@ class Tile(NamedTuple):
     y: float
     width: float
     height: float
+
+
+class Plot(NamedTuple):
+    """Step time against memory."""
+
+    points: list[tuple[float, float]]
+    hues: dict[str, int]
+    limits: dict[str, float]
+    """For each target, where its memory ends."""
+    memory_ticks: list[tuple[float, str]]
+    time_ticks: list[tuple[float, str]]
+
+
+class _LogScale:
+    def __init__(self, values: Sequence[float], start: int, end: int) -> None:
+        positive = [each for each in values if each > 0] or [1]
+        self._low, self._high, self._start, self._end = (
+            min(positive) / _MARGIN,
+            max(positive) * _MARGIN,
+            start,
+            end,
+        )
+
+    def __call__(self, value: float) -> float:
+        share = math.log(max(value, self._low) / self._low) / math.log(self._high / self._low)
+        return round(self._start + share * (self._end - self._start), 1)
+
+    def ticks(self) -> list[float]:
+        """Return the most round numbers that leave room for their labels."""
+        decades = range(math.floor(math.log10(self._low)), math.ceil(math.log10(self._high)))
+        for steps in ((1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8), (1, 2, 5), (1,)):
+            rounded = (step * 10.0**decade for decade in decades for step in steps)
+            if len(found := [each for each in rounded if self._low <= each <= self._high]) <= _MOST_TICKS:
+                break
+        return found
+
+
+def plot_of(candidates: Sequence[Candidate]) -> Plot:
+    capacities = {each.target: each.capacity_bytes / _GIBIBYTE for each in candidates}
+    memories, times = (
+        [each.peak_bytes / _GIBIBYTE for each in candidates],
+        [each.known_seconds for each in candidates],
+    )
+    x, y = _LogScale([*memories, *capacities.values()], 0, CHART_WIDTH), _LogScale(times, CHART_HEIGHT, 0)
+    return Plot(
+        list(zip(map(x, memories), map(y, times))),
+        {target: (215 + 360 * index // len(capacities)) % 360 for index, target in enumerate(capacities)},
+        {target: x(each) for target, each in capacities.items()},
+        [(x(each), f"{each:g}") for each in x.ticks()],
+        [(y(each), format_seconds(each)) for each in y.ticks()],
+    )
 
 
 def course_of(estimate: Estimate) -> Course:

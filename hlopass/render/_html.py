@@ -1,4 +1,4 @@
-"""One offline page. Jinja escapes every name from the module, and only the page's own script may run."""
+"""Offline pages. Jinja escapes every name from the module, and only the page's own script may run."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from typing import NamedTuple
 import jinja2
 
 from hlopass.compiling import Report, format_bytes
-from hlopass.estimating import Estimate, Profile, layer_of
-from hlopass.render import _charts, _estimates, _profiles
+from hlopass.estimating import Estimate, Plan, Profile, layer_of
+from hlopass.render import _charts, _estimates, _plans, _profiles
 from hlopass.render._figures import figures, layouts, memory_parts
 from hlopass.render._summary import PortRow, Summary, sharding_text
 from hlopass.sharding import Sharding
@@ -49,35 +49,47 @@ def write_page(
     estimate: Estimate | None,
     profile: Profile | None = None,
 ) -> None:
-    page = render_page(summary, report, estimate, profile)
+    _write(path, render_page(summary, report, estimate, profile))
+
+
+def write_plan(path: str, title: str, plan: Plan) -> None:
+    plot = _charts.plot_of(plan.candidates) if plan.candidates else None
+    _write(path, _template("plan").render(title=title, plan=plan, plans=_plans, plot=plot))
+
+
+def _write(path: str, page: str) -> None:
     with atomic_write(path) as stream:
         stream.write(page.encode(errors="replace"))
 
 
-def render_page(
-    summary: Summary, report: Report | None, estimate: Estimate | None = None, profile: Profile | None = None
-) -> str:
+def _template(name: str) -> jinja2.Template:
     script = Path(__file__).with_name("sorting.js").read_text()
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hlopass.render", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     environment.filters.update(bytes=format_bytes)
+    environment.globals.update(script=script, script_digest=digest, charts=_charts)
+    return environment.get_template(f"{name}.html.jinja")
+
+
+def render_page(
+    summary: Summary, report: Report | None, estimate: Estimate | None = None, profile: Profile | None = None
+) -> str:
     drawable = [
         (each, count) for each, count in summary.shardings.items() if each.mesh.axes and not each.fully_manual
     ]
     boxes = _lay_out(summary.calls)
-    return environment.get_template("page.html.jinja").render(
+    return _template("page").render(
+        title=summary.source,
         summary=summary,
         port_groups=_by_layer(summary.ports),
-        script=script,
-        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         estimate=estimate,
         estimates=_estimates,
         profile=profile,
         profiles=_profiles,
-        charts=_charts,
         format_bytes=format_bytes,
         pictures=list(itertools.starmap(_picture, drawable[:_MOST_PICTURES])),
         undrawn=max(0, len(drawable) - _MOST_PICTURES),

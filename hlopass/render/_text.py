@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from hlopass.compiling import Report, format_bytes
-from hlopass.estimating import Candidate, Estimate, Plan, Profile
+from hlopass.estimating import Estimate, Plan, Profile
+from hlopass.render import _plans
 from hlopass.render._estimates import (
     NO_SCOPE,
     buffer_rows,
     collective_rows,
-    format_seconds,
     memory_by_category,
     time_figures,
     verdict,
@@ -106,35 +106,23 @@ def profile_text(title: str, profile: Profile) -> str:
 
 
 def plan_text(title: str, plan: Plan) -> str:
-    def sizes(mesh: Mapping[str, int]) -> str:
-        return ",".join(f"{name}={size}" for name, size in mesh.items()) or "none"
-
-    def row(each: Candidate) -> list[str]:
-        memory = f"{format_bytes(each.peak_bytes)} of {format_bytes(each.capacity_bytes)}"
-        step = "unknown" if each.step_seconds is None else format_seconds(each.step_seconds)
-        time = [step, f"{each.mfu:.0%}", each.bound] if each.fits else ["does not fit", "", ""]
-        return [each.target, sizes(each.mesh), memory, *time, each.pipeline]
-
-    header = ["pod", "mesh", "memory a chip", "modelled step", "MFU", "bound by", "pipeline"]
-    ruled_out = ((each.target, sizes(each.mesh), each.reason.partition("\n")[0]) for each in plan.ruled_out)
+    numbered = list(enumerate(plan.candidates, 1))
+    by_mesh = {_plans.sizes(each.mesh): _plans.settings(each) for each in plan.candidates}
     tables = [
-        _table(title, [header, *map(row, plan.candidates)] if plan.candidates else []),
-        _table("ruled out", ruled_out),
+        _table(title, [_plans.COLUMNS, *itertools.starmap(_plans.row, numbered)] if numbered else []),
+        _table("pipelines", ((number, each.pipeline) for number, each in numbered)),
+        *(_table(f"shardings for {mesh}", zip(lines)) for mesh, lines in by_mesh.items()),
+        _table("ruled out", _plans.ruled_out_rows(plan)),
     ]
     if plan.fits:
-        best = plan.candidates[0]
-        command = ["hlopass", "run", title, "--passes", best.pipeline, "--target", best.target]
-        tables.append(_table("the best, by the model of time", [[shlex.join(command)]]))
+        tables.append(_table("the best, by the model of time", [[_plans.command(title, plan.candidates[0])]]))
     elif plan.candidates:
         nearest = plan.candidates[0]
         category, size = nearest.largest
-        lacking = format_bytes(nearest.peak_bytes - nearest.capacity_bytes)
-        lines = [
-            f"{nearest.target} with {sizes(nearest.mesh)} needs {lacking} more on each chip",
-            f"the largest part of its peak is {category}, with {format_bytes(size)}",
-            *nearest.findings,
-        ]
-        tables.append(_table("nothing fits; the nearest", ([line] for line in lines)))
+        largest = f"the largest part of its peak is {category}, with {format_bytes(size)}"
+        tables.append(
+            _table("nothing fits; the nearest", zip([_plans.shortfall(nearest), largest, *nearest.findings]))
+        )
     else:
         tables.append("nothing fits: no mesh of these pods suits the module")
     return "\n\n".join(filter(None, tables))

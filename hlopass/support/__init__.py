@@ -10,6 +10,7 @@ from hlopass.support._files import PARTIAL_SUFFIX as PARTIAL_SUFFIX
 from hlopass.support._files import StrPath as StrPath
 from hlopass.support._files import atomic_write as atomic_write
 from hlopass.support._files import reporting_os_errors as reporting_os_errors
+from hlopass.support._globs import matches_glob as matches_glob
 from hlopass.support._limits import MAX_ALIAS_BYTES as MAX_ALIAS_BYTES
 from hlopass.support._limits import MAX_CPU_DEVICES as MAX_CPU_DEVICES
 from hlopass.support._limits import MAX_DEVICES as MAX_DEVICES

@@ -9,9 +9,9 @@ from hlopass.targets._attached import chip_of as chip_of
 from hlopass.targets._attached import memory_limit as memory_limit
 from hlopass.targets._attached import memory_of as memory_of
 from hlopass.targets._chips import CHIPS, Chip, Efficiency, Gpu, Links, Torus
-from hlopass.targets._cuda import CARDS_PER_HOST as CARDS_PER_HOST
+from hlopass.targets._cuda import CARDS_PER_HOST
 from hlopass.targets._cuda import target_config as target_config
 from hlopass.targets._platforms import PLATFORMS as PLATFORMS
 from hlopass.targets._target import Target
 
-__all__ = ["CHIPS", "Chip", "Efficiency", "Gpu", "Links", "Target", "Torus"]
+__all__ = ["CARDS_PER_HOST", "CHIPS", "Chip", "Efficiency", "Gpu", "Links", "Target", "Torus"]

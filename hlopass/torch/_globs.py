@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Literal
 
 from hlopass.errors import HlopassError, unknown_name
 from hlopass.ir import Module
 from hlopass.sharding import SHARDY, Mesh, Sharding, Style, declare_mesh, meshes_of, set_shardings
+from hlopass.support import matches_glob
 from hlopass.torch.tracing import Input
 
 Spec = Sequence[str | Sequence[str] | None]
@@ -48,7 +48,9 @@ def _shardings_by_glob(
         if mesh is None:
             raise HlopassError("shardings name the axes of a mesh, so they need a mesh too")
         matched = [
-            index for index, each in candidates.items() if any(_matches(name, glob) for name in each.names)
+            index
+            for index, each in candidates.items()
+            if any(matches_glob(name, glob) for name in each.names)
         ]
         if not matched:
             raise HlopassError(f"'{glob}' matches no argument or weight{_nearest(glob, inputs)}")
@@ -56,11 +58,6 @@ def _shardings_by_glob(
             index: _sharding(glob, spec, inputs[index], mesh) for index in matched if index not in chosen
         }
     return chosen
-
-
-def _matches(name: str, glob: str) -> bool:
-    """Brackets are also taken as they stand, as in `batch['ids']`."""
-    return fnmatchcase(name, glob) or fnmatchcase(name, glob.replace("[", "[[]"))
 
 
 def _nearest(glob: str, inputs: Sequence[Input]) -> str:

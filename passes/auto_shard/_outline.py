@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from hlopass.analysis import Dimension, Dimensions, Role, Step, Trait, ops_with
+from hlopass.analysis import Dimension, Dimensions, Phase, Role, Step, Trait, ops_with
 from hlopass.ir import ConvolutionDimensions, DotSide, Module, Op, Value, byte_size, has_dtype, inline
+from hlopass.passes.unroll_layers import trip_count
 from hlopass.rewrite import erase_unused_functions
 
 _RAGGED_DOT = "chlo.ragged_dot"
@@ -40,31 +41,45 @@ class Argument(NamedTuple):
     bytes: int
 
 
+class Activation(NamedTuple):
+    bytes: int
+    dims: tuple[Extent, ...]
+
+
 class Matmul(NamedTuple):
     flops: int
     dtype: str
-    result_bytes: int
+    result: Activation
     smallest_bytes: int
-    kept: tuple[Extent, ...]
     summed: tuple[Extent, ...]
+    is_forward: bool
     relates_tokens: bool
     """Whether both operands and the result have the tokens, as in attention."""
+    flattens_tokens: bool
+    """Whether one dimension joins the batch and the tokens."""
+    routes_tokens: bool
+    """Whether its rows are the tokens of all examples, sorted by their experts."""
 
 
 class Outline:
     def __init__(self, module: Module) -> None:
         probe = _opened(module)
-        step, self._dimensions = Step.of(probe), Dimensions.of(probe)
+        step = self._step = Step.of(probe)
+        self._dimensions = Dimensions.of(probe)
         ports = [port for port in probe.main.inputs if has_dtype(port.type)]
         roles = {port.index: step.role(port).value for port in ports}
         data, weights = (
             [port.value for port in ports if roles[port.index] is role] for role in (Role.DATA, Role.WEIGHT)
         )
         matmuls = [op for op in probe.find(*ops_with(Trait.MATMUL)) if has_dtype(op.results[0].type)]
-        self.is_training = step.is_training
+        self.is_training, self.batch = step.is_training, step.batch.value.size if step.batch else 1
         self._kinds = self._sorted(step, data, weights, [*matmuls, *probe.find("stablehlo.gather")])
         self.arguments = {port.index: self._argument(port.value, roles[port.index]) for port in ports}
-        self.matmuls = Counter(map(self._matmul, matmuls))
+        self.matmuls, self.between_layers = Counter[Matmul](), Counter[Activation]()
+        for op in matmuls:
+            self.matmuls[self._matmul(op)] += _runs_within(op)
+        for layer in step.layers:
+            self.between_layers[self._activation(layer.output)] += _runs_within(layer.output.region.op)
         self.classes: list[dict[int, Hashable]] = [
             {port.index: tuple(self._dimensions[port.value]) for port in side if has_dtype(port.type)}
             for side in (probe.main.inputs, probe.main.outputs)
@@ -103,18 +118,23 @@ class Outline:
 
         return Argument(role, tuple(map(extent, self._dimensions[value])), byte_size(value.type))
 
+    def _activation(self, value: Value) -> Activation:
+        return Activation(byte_size(value.type), self._extents(self._leaves([value])))
+
     def _matmul(self, op: Op) -> Matmul:
         values, result = (*op.operands[:2], op.results[0]), op.results[0]
-        kept = self._leaves([result])
-        summed = self._leaves(values[:1]) & self._leaves(values[1:2]) - kept
+        summed = self._leaves(values[:1]) & self._leaves(values[1:2]) - self._leaves([result])
+        joined = (set(map(self._kinds.get, dim)) for each in values for dim in self._dimensions[each])
         return Matmul(
             _flops(op),
             values[0].dtype.name,
-            byte_size(result.type),
+            self._activation(result),
             min(byte_size(each.type) for each in values),
-            self._extents(kept),
             self._extents(summed),
-            all(Kind.TOKENS in map(self._kinds.get, self._leaves([each])) for each in values),
+            is_forward=self._step.phase(op).value is Phase.FORWARD,
+            relates_tokens=all(Kind.TOKENS in map(self._kinds.get, self._leaves([each])) for each in values),
+            flattens_tokens=any(each >= {Kind.BATCH, Kind.TOKENS} for each in joined),
+            routes_tokens=op.name == _RAGGED_DOT,
         )
 
     def _extents(self, dims: set[Dimension]) -> tuple[Extent, ...]:
@@ -135,8 +155,14 @@ def _flops(op: Op) -> int:
     return 2 * math.isqrt(left * right * result // math.prod(op.operands[2].shape))
 
 
+def _runs_within(op: Op) -> int:
+    """Multiply the trip counts of the op and of the loops around it. One that is not known counts as 1."""
+    own = (op.name == "stablehlo.while" and trip_count(op)) or 1
+    return own * (_runs_within(op.parent) if op.parent else 1)
+
+
 def _opened(module: Module) -> Module:
-    """Return a copy without calls and composites, in which each matmul is written as often as it runs."""
+    """Return a copy without calls and composites, in which each matmul is written as often as it is called."""
     probe = module.copy()
     while calls := probe.main.find("func.call", "stablehlo.composite"):
         for each in calls:

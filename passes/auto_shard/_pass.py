@@ -28,7 +28,8 @@ class AutoShard(Pass):
 
     Each axis of the mesh gets one use: data parallelism, FSDP, the sequence, or tensor parallelism. A rough
     model of the target, or else of a v5e, picks the fastest choice whose state fits. `--verbose` says which.
-    It writes only shardings, and `optimize` then has the activations follow.
+    It writes only shardings, and `optimize` then has the activations follow. A `strategy` makes the choice
+    yourself: it is a mesh whose axes are named `data`, `fsdp`, `sequence`, `tensor` or `idle`.
 
     Before:  func.func @main(%ids: tensor<8x512xi32>, %w: tensor<64x256xf32>)
     After:   func.func @main(%ids {sdy.sharding = [{"x"}, {}]}, %w {sdy.sharding = [{"x"}, {"y"}]})
@@ -39,59 +40,48 @@ class AutoShard(Pass):
     strategy: Mesh | None = None
 
     def apply(self, module: Module, context: Context) -> bool:
-        if self.strategy:
-            _write(module, Strategy.named_by(self.strategy), Outline(module), {})
-            return True
-        if not (mesh := context.mesh):
+        if not (mesh := self.strategy or context.mesh):
             raise module.error("auto-shard needs a mesh, such as --mesh x=4,y=4")
-        outline, chip = (
-            Outline(module),
-            context.chip if context.chip and context.chip.memory else CHIPS["v5e"],
-        )
+        outline = Outline(module)
         written = {port.index: sharding for port in module.main.inputs if (sharding := sharding_of(port))}
-        possible = (
-            each
-            for each in Strategy.all_on(mesh, _allowed(mesh, outline, written))
-            if _divides(each, outline)
-        )
-        strategy = min(possible, key=Pricing(outline, chip, context.memory or chip.memory))
-        context.remark(module.main, f"chose that {strategy}")
-        for axis in strategy.axes([Use.IDLE]):
-            context.warn(
-                module.main,
-                f"the axis '{axis}' only replicates, since its size divides nothing that could be split",
-            )
+        if not self.strategy:
+            strategy = _cheapest(mesh, outline, written, context)
+        elif context.mesh and context.mesh.axes and context.mesh != mesh and written:
+            raise module.error(f"the module has shardings on the mesh {context.mesh}, and not on {mesh}")
+        elif not (strategy := Strategy.named_by(mesh)).suits(outline):
+            raise module.error(f"the sizes of {mesh} do not divide the dimensions that they are to split")
         _write(module, strategy, outline, written)
         return True
+
+
+def _cheapest(mesh: Mesh, outline: Outline, written: dict[int, Sharding], context: Context) -> Strategy:
+    chip, main = context.chip if context.chip and context.chip.memory else CHIPS["v5e"], context.module.main
+    possible = (
+        each for each in Strategy.all_on(mesh, _allowed(mesh, outline, written)) if each.suits(outline)
+    )
+    strategy = min(possible, key=Pricing(outline, chip, context.memory or chip.memory))
+    context.remark(main, f"chose that {strategy}")
+    for axis in strategy.axes([Use.IDLE]):
+        context.warn(
+            main, f"the axis '{axis}' only replicates, since its size divides nothing that could be split"
+        )
+    return strategy
 
 
 def _allowed(mesh: Mesh, outline: Outline, written: dict[int, Sharding]) -> dict[str, set[Use]]:
     """Where the data has a sharding, an axis splits the batch or the tokens exactly if it does so there."""
     allowed = {name: set(Use) if size > 1 else {Use.IDLE} for name, size in mesh.axes}
-    for index, sharding in written.items():
-        if (argument := outline.arguments.get(index)) and argument.role is Role.DATA:
-            for (kind, _), dim in zip(argument.dims, sharding.dims):
-                for name in allowed if kind in (Kind.BATCH, Kind.TOKENS) and not dim.is_open else ():
-                    uses = set(SPLITTING[kind]) if kind else set()
-                    is_there = any(axis.name == name for axis in dim.axes)
-                    allowed[name] = (allowed[name] & uses if is_there else allowed[name] - uses) or allowed[
-                        name
-                    ]
+    decided = (
+        (set(SPLITTING[kind]), {axis.name for axis in dim.axes})
+        for index, sharding in written.items()
+        if (argument := outline.arguments.get(index)) and argument.role is Role.DATA
+        for (kind, _), dim in zip(argument.dims, sharding.dims)
+        if kind in (Kind.BATCH, Kind.TOKENS) and not dim.is_open
+    )
+    for uses, axes in decided:
+        for name, before in allowed.items():
+            allowed[name] = (before & uses if name in axes else before - uses) or before
     return allowed
-
-
-def _divides(strategy: Strategy, outline: Outline) -> bool:
-    """Whether each axis that has a use also splits some argument for it. An idle one is always possible."""
-    for kind, uses in SPLITTING.items():
-        holders = {
-            each
-            for each in outline.arguments.values()
-            if (each.role is Role.DATA) == (kind is not Kind.INNER)
-        }
-        parts = {dim.parts for each in holders for dim in each.dims if dim.kind is kind}
-        if (size := strategy.size(strategy.axes(uses))) > 1 and all(each % size for each in parts):
-            return False
-    return True
 
 
 def _write(module: Module, strategy: Strategy, outline: Outline, written: dict[int, Sharding]) -> None:

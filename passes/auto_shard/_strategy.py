@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from hlopass.analysis import Role
-from hlopass.errors import unknown_name
-from hlopass.passes.auto_shard._outline import Argument, Kind
+from hlopass.errors import HlopassError, suggestion
+from hlopass.passes.auto_shard._outline import Argument, Kind, Outline
+from hlopass.passes.resize_mesh import factorizations
 from hlopass.sharding import Mesh
 
 
@@ -26,12 +27,22 @@ SPLITTING = {Kind.BATCH: (Use.FSDP, Use.DATA), Kind.TOKENS: (Use.SEQUENCE,), Kin
 """For each kind of dimension, these uses split the work along it."""
 GATHERING = (Use.FSDP, Use.SEQUENCE)
 """These split a weight only while it is stored."""
+# The inner axes of a mesh join the nearest devices, so the uses that talk the most go there.
+_OUTERMOST_FIRST = (Use.IDLE, Use.DATA, Use.FSDP, Use.SEQUENCE, Use.TENSOR)
+_NAMES = {
+    Use.FSDP: "FSDP",
+    Use.DATA: "data parallelism",
+    Use.SEQUENCE: "sequence parallelism",
+    Use.TENSOR: "tensor parallelism",
+    Use.IDLE: "replication",
+}
 
 
 @dataclass(frozen=True)
 class Strategy:
     mesh: Mesh
     uses: tuple[Use, ...]
+    micro_batches: int = 1
 
     @classmethod
     def all_on(cls, mesh: Mesh, allowed: Mapping[str, Collection[Use]]) -> Iterator[Strategy]:
@@ -43,8 +54,27 @@ class Strategy:
         """Return the strategy in which each axis has the use that it is named after."""
         uses = {use.name.lower(): use for use in Use}
         for name in mesh.shape.keys() - uses.keys():
-            raise unknown_name("use of an axis", name, uses)
+            raise HlopassError(
+                f"an axis of a strategy is named after its use, and not '{name}'{suggestion(name, uses)}"
+            )
         return cls(mesh, tuple(uses[name] for name in mesh.shape))
+
+    @classmethod
+    def all_of(cls, device_count: int) -> Iterator[Strategy]:
+        """Yield each way to share the devices among the uses, on a mesh whose axes are named after those."""
+        for sizes in factorizations([use.name.lower() for use in _OUTERMOST_FIRST], device_count):
+            yield cls.named_by(Mesh({name: size for name, size in sizes.items() if size > 1}))
+
+    def suits(self, outline: Outline) -> bool:
+        """Whether each axis that has a use also splits some argument for it. An idle one always suits."""
+        for kind, uses in SPLITTING.items():
+            is_of_data = kind is not Kind.INNER
+            holders = {each for each in outline.arguments.values() if (each.role is Role.DATA) == is_of_data}
+            parts = {dim.parts for each in holders for dim in each.dims if dim.kind is kind}
+            size = self.size(self.axes(uses)) * (self.micro_batches if kind is Kind.BATCH else 1)
+            if size > 1 and all(each % size for each in parts):
+                return False
+        return True
 
     def axes(self, uses: Collection[Use]) -> list[str]:
         return [name for (name, size), use in zip(self.mesh.axes, self.uses) if use in uses and size > 1]
@@ -76,6 +106,15 @@ class Strategy:
             for axis in self.axes(GATHERING):
                 place(axis, Kind.EXPERTS, Kind.INNER, Kind.OTHER)
         return spec
+
+    @property
+    def summary(self) -> str:
+        """Such as "4-way FSDP and 2-way tensor parallelism, in 8 micro-batches"."""
+        *first, last = [f"{size}-way {_NAMES[use]}" for (_, size), use in zip(self.mesh.axes, self.uses)] or [
+            "one device"
+        ]
+        parts = f", in {self.micro_batches} micro-batches" * (self.micro_batches > 1)
+        return " and ".join(filter(None, [", ".join(first), last])) + parts
 
     def __str__(self) -> str:
         return ", and ".join(

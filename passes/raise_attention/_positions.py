@@ -94,7 +94,9 @@ def _as_listed(value: Value, constants: Constants) -> Value:
 
 def _takes_each_in_turn(op: Op, constants: Constants) -> bool:
     """The indices are joined from one array for each dimension, and are read apart since they may be many."""
-    if op.name != "stablehlo.gather" or math.prod(shape := op.operands[0].shape) != math.prod(op.result.shape):
+    if op.name != "stablehlo.gather" or math.prod(shape := op.operands[0].shape) != math.prod(
+        op.result.shape
+    ):
         return False
     dims, indices = op.dimensions, op.operands[1]
     assert isinstance(dims, GatherDimensions)

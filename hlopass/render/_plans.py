@@ -1,0 +1,51 @@
+"""A plan's rows, as the terminal and the page both show them."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+
+from hlopass.compiling import format_bytes
+from hlopass.estimating import Candidate, Plan
+from hlopass.render._estimates import format_seconds
+
+COLUMNS = ("row", "pod", "mesh", "memory a chip", "modelled step", "MFU", "bound by", "strategy")
+
+
+def sizes(mesh: Mapping[str, int]) -> str:
+    return ",".join(f"{name}={size}" for name, size in mesh.items()) or "none"
+
+
+def row(number: int, candidate: Candidate) -> list[str]:
+    memory = f"{format_bytes(candidate.peak_bytes)} of {format_bytes(candidate.capacity_bytes)}"
+    step = "unknown" if candidate.step_seconds is None else format_seconds(candidate.step_seconds)
+    time = [step, f"{candidate.mfu:.0%}", candidate.bound] if candidate.fits else ["does not fit", "", ""]
+    return [str(number), candidate.target, sizes(candidate.mesh), memory, *time, candidate.strategy]
+
+
+def ruled_out_rows(plan: Plan) -> list[tuple[str, str, str]]:
+    return [(each.target, sizes(each.mesh), each.reason.partition("\n")[0]) for each in plan.ruled_out]
+
+
+def command(path: str, candidate: Candidate) -> str:
+    return shlex.join(["hlopass", "run", path, "--passes", candidate.pipeline, "--target", candidate.target])
+
+
+def settings(candidate: Candidate) -> list[str]:
+    """Return lines of Python, which are arguments for `hlopass.torch`."""
+    globs = [f"    {glob!r}: {spec!r}," for glob, spec in candidate.shardings.items()]
+    return [f"mesh={candidate.mesh!r}, shardings={{", *globs, "}"] if globs else []
+
+
+def verdict(plan: Plan) -> str:
+    if not plan.candidates:
+        return "Nothing fits: no mesh of these pods suits the module."
+    first = plan.candidates[0]
+    if first.fits:
+        return f"The best is on {first.target}. {first.strategy}"
+    return f"Nothing fits. The nearest: {shortfall(first)}."
+
+
+def shortfall(candidate: Candidate) -> str:
+    lacking = format_bytes(candidate.peak_bytes - candidate.capacity_bytes)
+    return f"{candidate.target} with {sizes(candidate.mesh)} needs {lacking} more on each chip"
