@@ -19,7 +19,7 @@ _SAVED_PER_RESULT, _LIVE_PER_RESULT = 2, 4
 # Micro-batches add up their gradients in float32, which is twice a usual weight.
 _TOTALS_PER_WEIGHT = 2
 # Traffic that overlaps with the matmuls still takes some of their time.
-_EXPOSED_SHARE = 0.1
+_EXPOSED_SHARE = 0.25
 
 
 class Price(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hlopass.passes.auto_shard._outline import Outline
 from hlopass.passes.auto_shard._pricing import Pricing
-from hlopass.passes.auto_shard._strategy import Strategy
+from hlopass.passes.auto_shard._strategy import Strategy, Use
 from hlopass.targets import Chip
 
 _LENGTH = 4
@@ -35,7 +35,14 @@ def shortlist(
     by_mesh = {each.mesh: each for each in sorted(prices, key=prices.__getitem__, reverse=True)}
     ranked = sorted(by_mesh.values(), key=prices.__getitem__)
     best = prices[ranked[0]]
-    chosen = [each for each in ranked if prices[each].seconds <= _HOPELESS * best.seconds][:_LENGTH]
+    hopeful = [each for each in ranked if prices[each].seconds <= _HOPELESS * best.seconds]
+    chosen = _varied(hopeful)[:_LENGTH]
     if all(prices[each].least_bytes > _SAFE_SHARE * chip.memory for each in chosen):
         chosen[_LENGTH - 1 :] = [min(prices, key=lambda each: prices[each].least_bytes)]
     return list(dict.fromkeys(chosen))
+
+
+def _varied(ranked: list[Strategy]) -> list[Strategy]:
+    """The model errs alike for strategies that split a layer's work alike, so the best of each goes first."""
+    leaders = {frozenset(each.uses) & {Use.SEQUENCE, Use.TENSOR}: each for each in reversed(ranked)}
+    return sorted(ranked, key=lambda each: each not in leaders.values())

@@ -66,6 +66,7 @@ class Sizes(Analysis):
         self._shardings = Shardings.of(module)
         batches = batch_shardings(module).values()
         self.batch_parts = max((math.prod(each.tiles) for each in batches), default=1)
+        self._batch_axes = {axis for each in batches for dim in each.dims for axis in dim.axes}
 
     def __getitem__(self, value: Value) -> int:
         sharding = self._shardings[value]
@@ -75,6 +76,13 @@ class Sizes(Analysis):
             else 0
         )
 
+    def gathered(self, weight: Value) -> int:
+        """Return a weight's bytes once the axes that also split the data are gathered, or 0 if it has none."""
+        if not (sharding := self._shardings[weight]):
+            return 0
+        axes = [axis for dim in sharding.dims for axis in dim.axes if axis in self._batch_axes]
+        return self[weight] * sharding.mesh.size_along(axes) if axes else 0
+
 
 class Room:
     """What is left of the memory if every layer is recomputed."""
@@ -82,12 +90,11 @@ class Room:
     def __init__(self, step: Step, recomputer: Recomputer, memory: int) -> None:
         self._step, self._flow, self._sizes = step, recomputer.flow, Sizes.of(step.module)
         self._layers, inputs = recomputer.candidates, step.module.main.inputs
-        self._weights = sum(
-            self._sizes[port.value] for port in inputs if step.role(port).value is Role.WEIGHT
-        )
+        weights = [port.value for port in inputs if step.role(port).value is Role.WEIGHT]
+        self._weights = sum(map(self._sizes.__getitem__, weights))
         self.spare = int(_USABLE_SHARE * memory) - self._least()
         """It may be negative."""
-        self.prefetched = 2 * self._gathered(self._weights)
+        self.prefetched = 2 * sum(map(self._sizes.gathered, weights))
         """Without a loop, XLA's scheduler may hold all gathered weights and their whole gradients at once."""
 
     def read_by_the_backward_pass(self) -> int:
@@ -119,13 +126,9 @@ class Room:
             self._unarranged(each) for node in costly for each in (*flow.inputs[node], *flow.results[node])
         }
         activations = {each for each in values if self._step.depends_on(flow.values[each], Role.DATA)}
-        weights = self._total(values - activations)
-        return (
-            _WITH_GRADIENTS * self._total(activations) + weights + _GATHERED_LAYERS * self._gathered(weights)
-        )
-
-    def _gathered(self, weights: int) -> int:
-        return weights * self._sizes.batch_parts if self._sizes.batch_parts > 1 else 0
+        weights = values - activations
+        gathered = sum(self._sizes.gathered(flow.values[each]) for each in weights)
+        return _WITH_GRADIENTS * self._total(activations) + self._total(weights) + _GATHERED_LAYERS * gathered
 
     def _is_forward_and_costly(self, node: int) -> bool:
         is_costly = self._flow.names[node] in ops_with(Trait.COSTLY)

@@ -5,6 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from hlopass.analysis import (
+    PartialSums,
     Role,
     Roles,
     Shardings,
@@ -13,7 +14,8 @@ from hlopass.analysis import (
     batch_shardings,
     ops_with,
 )
-from hlopass.ir import Module, Value
+from hlopass.dialects import ir
+from hlopass.ir import Module, Op, Value, is_static
 from hlopass.passes.constrain_op_shardings import constrain_readers
 from hlopass.passes.shard_activations._saved import split_what_is_saved
 from hlopass.pipeline import Context, Pass
@@ -21,6 +23,8 @@ from hlopass.sharding import Axis, Dim, Sharding, has_sharding, is_constraint, s
 
 # Pinning these is enough, since it is only here that a weight's sharding meets an activation's.
 _READING_WEIGHTS = (*ops_with(Trait.MATMUL), "stablehlo.gather")
+_MANUAL = "sdy.manual_computation"
+_NO_DIRECTION = 0
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,9 @@ class ShardActivations(Pass):
     """Keep the batch's sharding on the activations, so that FSDP gathers weights and not activations.
 
     It propagates the data's shardings alone, and pins the batch's axes on the result of each matmul and
-    lookup. The other dimensions stay open. An op that has a sharding or a constraint of its own keeps that.
-    Where memory is short, what a layer saves for its backward pass is split over the other axes too.
+    lookup, and the tokens' if those are split. The other dimensions stay open. An op that has a sharding or a
+    constraint of its own keeps that. Where memory is short, what a layer saves for its backward pass is split
+    over the other axes too.
 
     Before:  %y = stablehlo.dot_general %x, %w, where both %x and %w are split over "fsdp"
     After:   %y = sdy.sharding_constraint (stablehlo.dot_general %x, %w) <@mesh, [{"fsdp", ?}, {?}]>
@@ -47,16 +52,25 @@ class ShardActivations(Pass):
 
 def _pin_the_batch(module: Module, axes: Container[Axis], context: Context) -> bool:
     step, probe = Step.of(module), _with_only_data_sharded(module)
+    twins = [
+        (op.result, twin.result)
+        for op, twin in zip(module.find(*_READING_WEIGHTS), probe.find(*_READING_WEIGHTS), strict=True)
+    ]
+    if any(size > 1 for each in batch_shardings(module).values() for size in each.tiles[1:]):
+        for op, twin in zip(module.find(_MANUAL), probe.find(_MANUAL), strict=True):
+            values = [*op.operands, *op.results]
+            if all(is_static(each.type) and each not in PartialSums.of(module) for each in values):
+                twins += zip(op.results, _isolate(twin))
     shardings, pins = Shardings(probe), dict[Value, Sharding]()
-    for op, twin in zip(module.find(*_READING_WEIGHTS), probe.find(*_READING_WEIGHTS), strict=True):
-        found = shardings[twin.result]
-        if not found or not step.depends_on(op.result, Role.DATA):
+    for value, twin_value in twins:
+        found, op = shardings[twin_value], value.producer
+        if not found or not op or not step.depends_on(value, Role.DATA):
             continue
         dims = [tuple(itertools.takewhile(axes.__contains__, dim.axes)) for dim in found.dims]
-        if has_sharding(op) or any(map(is_constraint, op.result.users)):
+        if (has_sharding(op) and op.name != _MANUAL) or any(map(is_constraint, value.users)):
             context.remark(op, "left this op, which has a sharding of its own")
         elif any(dims):
-            pins[op.result] = Sharding(found.mesh, tuple(Dim(each, is_open=True) for each in dims))
+            pins[value] = Sharding(found.mesh, tuple(Dim(each, is_open=True) for each in dims))
     for value, sharding in pins.items():
         constrain_readers(value, sharding)
     context.remark(module.op, f"pinned the batch's sharding on {len(pins)} ops")
@@ -72,7 +86,7 @@ def _with_only_data_sharded(module: Module) -> Module:
     others = [
         op
         for op in probe.find()
-        if op.name != "sdy.manual_computation"
+        if op.name != _MANUAL
         and (has_sharding(op) or is_constraint(op))
         and not any(roles.depends_on_data(each) and roles.feeds_a_matmul(each) for each in op.results)
     ]
@@ -85,3 +99,18 @@ def _with_only_data_sharded(module: Module) -> Module:
         elif not op.name.startswith("sdy."):
             set_shardings(op, [])
     return probe
+
+
+def _isolate(region: Op) -> list[Value]:
+    """Let no sharding spread into a manual region or out of it. Return what its readers now read.
+
+    Attention's kernel moves the tokens' axes to its heads, and the matmuls around it must not follow.
+    """
+
+    def barrier(value: Value, before: Op) -> Value:
+        direction = {"allowed_direction": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), _NO_DIRECTION)}
+        return before.insert_before("sdy.propagation_barrier", [value], [value.type], direction).result
+
+    for position, operand in enumerate(region.operands):
+        region.set_operand(position, barrier(operand, region))
+    return [each.wrap(barrier) for each in region.results]
