@@ -83,6 +83,12 @@ class Survey(IndexedAnalysis):
         return [sharding for sharding, _ in self._first_holders.values()]
 
     @property
+    def only_replicates(self) -> bool:
+        """Whether every device would do all of the work."""
+        is_split = any(size > 1 for each in self.shardings for size in each.tiles)
+        return not (is_split or self.collectives or self._has_partial_sums)
+
+    @property
     def _has_partial_sums(self) -> bool:
         return any(each.unreduced or each.fully_unreduced for each in self.shardings)
 

@@ -27,8 +27,8 @@ _MEBIBYTE = 1 << 20
 def plan(module: Module, targets: Sequence[str], *, cache: bool = True) -> Plan:
     """Rank the targets, mesh sizes and amounts of recomputation with which a module fits, best first.
 
-    For a module with no shardings, it chooses those and the number of micro-batches too. Each candidate has the
-    compiler's memory and the modelled time of the module that its `pipeline` makes.
+    For a module with no shardings, it chooses those and the number of micro-batches too. Each candidate has
+    the compiler's memory and the modelled time of the module that its `pipeline` makes.
     """
     require_module(module)
     names = [targets] if isinstance(targets, str) else targets

@@ -36,7 +36,7 @@ class Sizing(NamedTuple):
 
 
 class Sizings:
-    """A module with shardings keeps them, and gets other sizes. One without gets the best by a rough model."""
+    """A module with shardings keeps them, on other sizes. One without gets the best by a rough model."""
 
     def __init__(self, module: Module, targets: Sequence[Target]) -> None:
         self._module = run(module, "normalize-shardings{sharding=shardy}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from hlopass.errors import HlopassError
 from hlopass.jax._cudnn import cudnn_attention, cudnn_gradients
 from hlopass.jax._emit import emit
 from hlopass.jax._export import NamedArguments as NamedArguments
@@ -48,19 +49,28 @@ def jit(
     bind: Mapping[str, Binding] | None = None,
     memory: int | str | None = None,
     verbose: bool = False,
+    mesh: Any = None,
+    shardings: Literal["auto"] | None = None,
     **options: Any,
 ) -> Callable[..., Any]:
     """Do as `jax.jit` does with these `options`, and run passes that may stack the arguments of layers.
 
     The function takes and returns its own pytrees. A result that is a row of a stack is copied out only when
-    it is read, so a loop that passes its state back in pays for no stacking after the first step.
+    it is read, so a loop that passes its state back in pays for no stacking after the first step. With
+    `shardings="auto"`, `auto-shard` places the arguments that are on no mesh yet. `mesh` is JAX's, or a dict
+    of axis sizes.
     """
+    if shardings not in (None, "auto") or (mesh and not shardings):
+        raise HlopassError('a mesh goes with shardings="auto"', notes=["give other shardings as to jax.jit"])
     if function is None:
-        return functools.partial(jit, pipeline=pipeline, bind=bind, memory=memory, verbose=verbose, **options)
+        options |= {"pipeline": pipeline, "bind": bind, "memory": memory, "verbose": verbose}
+        return functools.partial(jit, mesh=mesh, shardings=shardings, **options)
     from hlopass.jax._jit import Jitted
+    from hlopass.jax._placing import Placing
 
-    def rewrite(module: Module, target: str) -> Module:
-        passes = functools.partial(run, pipeline=pipeline, bind=bind, target=target, memory=memory)
+    def rewrite(module: Module, pipeline: PipelineSpec = pipeline, **settings: Any) -> Module:
+        passes = functools.partial(run, pipeline=pipeline, memory=memory, **settings)
         return Showing(verbose, None).around(passes, module)
 
-    return Jitted(function, rewrite, options)
+    placing = Placing(mesh, functools.partial(rewrite, pipeline="auto-shard")) if shardings else None
+    return Jitted(function, functools.partial(rewrite, bind=bind), options, placing)

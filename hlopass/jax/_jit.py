@@ -16,6 +16,7 @@ from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, Module, Port
 from hlopass.jax._call import as_function
 from hlopass.jax._export import NamedArguments
+from hlopass.jax._placing import Placing, placement
 from hlopass.jax._rows import Row, plain, rows_of, stack_of
 from hlopass.kernels import static_key
 from hlopass.runtime import numbers_before_stacking
@@ -24,10 +25,14 @@ from hlopass.targets import Target
 
 class Jitted:
     def __init__(
-        self, function: Callable[..., Any], rewrite: Callable[..., Module], options: Mapping[str, Any]
+        self,
+        function: Callable[..., Any],
+        rewrite: Callable[..., Module],
+        options: Mapping[str, Any],
+        place: Placing | None,
     ) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._rewrite = function, rewrite
+        self._function, self._rewrite, self._place = function, rewrite, place
         self._compiler_options = dict(options.get("compiler_options") or {})
         self._statics = [
             options[name] for name in ("static_argnums", "static_argnames") if options.get(name) is not None
@@ -51,29 +56,30 @@ class Jitted:
         if any(isinstance(each, jax.core.Tracer) for each in leaves):
             return self._jitted(*args, **kwargs)
         fixed = {name: each for name, each in arguments.values.items() if name in statics}
-        key = (
-            tree,
-            *names,
-            static_key(fixed),
-            jax.sharding.get_abstract_mesh(),
-            tracing_context(),
-            *map(_kind, leaves),
-        )
-        if key not in self._programs:
-            abstract = dict(zip(names, tree.unflatten(map(_abstract, leaves))))
-            with tracing_settings(x64=jax.config.jax_enable_x64):
-                lowered = arguments.call(self._jitted.trace, abstract).lower()
-            if has_callbacks(lowered):
-                raise HlopassError(
-                    "the function calls back into Python, which a module cannot carry",
-                    notes=["hlopass.jax.intercept keeps callbacks"],
-                )
-            target = Target.parse(_target_of(leaves))
+        call = (tree, *names, static_key(fixed), jax.sharding.get_abstract_mesh(), tracing_context())
+
+        def lower() -> Any:
+            return self._lower(arguments, dict(zip(names, tree.unflatten(map(_abstract, leaves)))))
+
+        if self._place:
+            leaves = self._place(leaves, (*call, *map(_type, leaves)), lambda: parse(lower()))
+        if (key := (*call, *map(_kind, leaves))) not in self._programs:
+            lowered, target = lower(), Target.parse(_target_of(leaves))
             options = {**advised_options(target), **self._compiler_options}
             self._programs[key] = _Program(
                 self._rewrite(parse(lowered), target=target.name), lowered.out_info, options
             )
         return self._programs[key](leaves)
+
+    def _lower(self, arguments: NamedArguments, abstract: Mapping[str, Any]) -> Any:
+        with tracing_settings(x64=jax.config.jax_enable_x64):
+            lowered = arguments.call(self._jitted.trace, abstract).lower()
+        if has_callbacks(lowered):
+            raise HlopassError(
+                "the function calls back into Python, which a module cannot carry",
+                notes=["hlopass.jax.intercept keeps callbacks"],
+            )
+        return lowered
 
 
 class _Program:
@@ -124,21 +130,21 @@ def _as(wanted: Any, array: Any) -> Any:
     return jax.random.wrap_key_data(plain(array), impl=jax.random.key_impl(jax.numpy.zeros((), wanted.dtype)))
 
 
-def _placement(leaf: Any) -> Any:
-    sharding = getattr(leaf, "sharding", None)
-    return sharding if isinstance(sharding, jax.NamedSharding) else None
+def _type(leaf: Any) -> Hashable:
+    aval = jax.typeof(leaf)
+    return aval.shape, aval.dtype, aval.weak_type
 
 
 def _kind(leaf: Any) -> Hashable:
     """A result's spec may be spelled with or without its last Nones, and that must not compile again."""
-    aval, sharding = jax.typeof(leaf), _placement(leaf)
+    sharding = placement(leaf)
     spec = sharding and {dim: axes for dim, axes in enumerate(sharding.spec) if axes}
-    return aval.shape, aval.dtype, aval.weak_type, *((sharding.mesh, *spec.items()) if spec else ())
+    return _type(leaf), *((sharding.mesh, *spec.items()) if spec else ())
 
 
 def _abstract(leaf: Any) -> Any:
     aval = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=_placement(leaf), weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=placement(leaf), weak_type=aval.weak_type)
 
 
 def _target_of(leaves: Sequence[Any]) -> str:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from hlopass.analysis import Survey
 from hlopass.dialects import ir
 from hlopass.errors import HlopassError
 from hlopass.ir import Module
@@ -89,6 +91,8 @@ def export_call(call: Call, mesh: Any, globs: Globs, platform: str, target: Targ
         _choose_shardings(module, recording.mesh, target or _TYPICAL.get(platform))
     else:
         shard_inputs(module, traced.inputs, globs, recording.mesh)
+        if recording.mesh and not recording.kernels:
+            _warn_if_only_replicated(module, recording.mesh)
     keep_state_in_place(module, traced.updates)
     _nest_kernels(module, recording.kernels)
     module.verify()
@@ -100,6 +104,12 @@ def _choose_shardings(module: Module, mesh: Mesh | None, target: Target | None) 
         raise HlopassError('shardings="auto" chooses among the axes of a mesh, so it needs a mesh too')
     with module.scope():
         AutoShard().apply(module, Context(module, target, requested_mesh=mesh))
+
+
+def _warn_if_only_replicated(module: Module, mesh: Mesh) -> None:
+    if mesh.size > 1 and Survey.of(module).only_replicates:
+        message = f'nothing is sharded, so the mesh {mesh} only replicates; try shardings="auto"'
+        warnings.warn(message, stacklevel=1)
 
 
 def _trace(call: Call, platform: str, mesh: Mesh | None) -> tuple[Traced, Recording]:

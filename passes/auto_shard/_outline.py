@@ -162,7 +162,7 @@ def _runs_within(op: Op) -> int:
 
 
 def _opened(module: Module) -> Module:
-    """Return a copy without calls and composites, in which each matmul is written as often as it is called."""
+    """Return a copy without calls and composites, with each matmul written as often as it is called."""
     probe = module.copy()
     while calls := probe.main.find("func.call", "stablehlo.composite"):
         for each in calls:

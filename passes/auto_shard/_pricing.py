@@ -67,7 +67,7 @@ class Pricing:
         return computing, waiting
 
     def _activations(self, strategy: Strategy) -> tuple[int, int]:
-        """Return the bytes on a device if every layer is recomputed, and how many more it takes if none is."""
+        """Return the bytes on a device if every layer is recomputed, and how many more if none is."""
         outline = self._outline
         # A kernel takes the place of attention's matmuls, and never holds their scores.
         results = sum(

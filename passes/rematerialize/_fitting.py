@@ -77,7 +77,7 @@ class Sizes(Analysis):
         )
 
     def gathered(self, weight: Value) -> int:
-        """Return a weight's bytes once the axes that also split the data are gathered, or 0 if it has none."""
+        """Return a weight's bytes once the axes that also split the data are gathered, or 0 without any."""
         if not (sharding := self._shardings[weight]):
             return 0
         axes = [axis for dim in sharding.dims for axis in dim.axes if axis in self._batch_axes]

@@ -10,6 +10,7 @@ from hlopass.analysis import (
     Roles,
     Shardings,
     Step,
+    Survey,
     Trait,
     batch_shardings,
     ops_with,
@@ -44,6 +45,10 @@ class ShardActivations(Pass):
         batches = batch_shardings(module) if module.entry else {}
         if not batches:
             context.remark(module.op, "pinned nothing, because no data argument is sharded")
+            if (mesh := context.requested_mesh) and mesh.size > 1 and Survey.of(module).only_replicates:
+                context.warn(
+                    module.op, f"the mesh {mesh} only replicates; the pass 'auto-shard' would use it"
+                )
             return False
         axes = {axis for sharding in batches.values() for dim in sharding.dims for axis in dim.axes}
         is_pinned = _pin_the_batch(module, axes, context)
@@ -63,12 +68,12 @@ def _pin_the_batch(module: Module, axes: Container[Axis], context: Context) -> b
                 twins += zip(op.results, _isolate(twin))
     shardings, pins = Shardings(probe), dict[Value, Sharding]()
     for value, twin_value in twins:
-        found, op = shardings[twin_value], value.producer
-        if not found or not op or not step.depends_on(value, Role.DATA):
+        found, maker = shardings[twin_value], value.producer
+        if not found or not maker or not step.depends_on(value, Role.DATA):
             continue
         dims = [tuple(itertools.takewhile(axes.__contains__, dim.axes)) for dim in found.dims]
-        if (has_sharding(op) and op.name != _MANUAL) or any(map(is_constraint, value.users)):
-            context.remark(op, "left this op, which has a sharding of its own")
+        if (has_sharding(maker) and maker.name != _MANUAL) or any(map(is_constraint, value.users)):
+            context.remark(maker, "left this op, which has a sharding of its own")
         elif any(dims):
             pins[value] = Sharding(found.mesh, tuple(Dim(each, is_open=True) for each in dims))
     for value, sharding in pins.items():

@@ -1,6 +1,8 @@
 """`hlopass plan` with the real compilers, on steps that are large only in their shapes."""
 
 import json
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +15,22 @@ from support import cli
 MESH = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
 
 
-def training_step(width, rows=4096, dtype="bfloat16"):
+def training_step(width, rows=4096, dtype="bfloat16", *, is_sharded=True, batch=2, layer=lambda x: x):
     def loss(weights, x):
         for up, down in weights:
-            x = x + jnp.tanh(x @ up) @ down
+            x = x + jnp.tanh(layer(x) @ up) @ down
         return x.sum()
 
     def step(weights, x):
         return jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights, x))
 
     def array(shape, *spec):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(MESH, jax.P(*spec)))
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=jax.NamedSharding(MESH, jax.P(*spec)) if is_sharded else None
+        )
 
-    layer = (array((width, 2 * width), "data", "model"), array((2 * width, width), "model", "data"))
-    return hlopass.jax.export(step, ([layer] * 4, array((2, rows, width), "data")), donate=0)
+    pair = (array((width, 2 * width), "data", "model"), array((2 * width, width), "model", "data"))
+    return hlopass.jax.export(step, ([pair] * 4, array((batch, rows, width), "data")), donate=0)
 
 
 def search(module, *targets):
@@ -82,3 +86,50 @@ def test_when_nothing_fits_it_names_the_nearest(tmp_path):
     assert (text.status, data.status, nearest["fits"], nearest["target"]) == (1, 1, False, "v5e:2x2")
     assert "nothing fits; the nearest" in text.out
     assert "the arguments alone take" in text.out
+
+
+def test_a_module_without_shardings_gets_a_varied_short_list():
+    found = search(training_step(4096, rows=8192, is_sharded=False), "h100:8", "a100:8")
+    assert len(found.sizings) <= 5  # The pods share most of theirs.
+    assert all(
+        math.prod(each.sizes.values()) == 8 and "micro-batch" not in str(each) for each in found.sizings
+    )
+    assert all(any(use in each.sizes for each in found.sizings) for use in ("sequence", "tensor"))
+
+
+def test_micro_batches_come_in_where_the_activations_do_not_fit_unless_examples_interact():
+    settings = {"width": 4096, "rows": 8192, "batch": 256, "is_sharded": False}
+    [sizing] = search(training_step(**settings), "h100:1").sizings
+    assert re.fullmatch(r"one device, in \d+ micro-batches", sizing.summary)
+    found = search(training_step(**settings, layer=lambda x: x - x.mean(0)), "h100:1")
+    assert [each.passes for each in found.sizings] == [()]
+    assert "the examples interact" in found.ruled_out[0].reason
+
+
+@pytest.mark.cuda
+def test_the_compiler_agrees_that_micro_batches_fit():
+    module = training_step(4096, rows=8192, batch=256, is_sharded=False)
+    best = hlopass.plan(module, ["h100:1"]).candidates[0]
+    assert best.fits and "micro-batch" in best.pipeline
+    assert not hlopass.estimate(hlopass.run(module, "optimize", target="h100:1"), "h100:1").fits
+
+
+@pytest.mark.cuda
+def test_a_row_for_a_module_without_shardings_says_all_that_it_did():
+    module = training_step(1024, rows=8192, is_sharded=False)
+    found = search(module, "h100:2")
+    [sizing] = [each for each in found.sizings if each.sizes == {"tensor": 2}] or found.sizings[:1]
+    best = Plan.of(found.judge(sizing)).candidates[0]
+    assert best.strategy.startswith("Run it with 2-way") and best.shardings
+    assert hlopass.estimate(hlopass.run(module, best.pipeline), "h100:2").peak_bytes == best.peak_bytes
+
+
+def test_the_page_plots_each_row_and_keeps_names_as_text(tmp_path):
+    module = training_step(64, rows=64)
+    module.main.inputs[0].name = "<script>"
+    module.save(tmp_path / "in.mlir")
+    done = cli("plan", tmp_path / "in.mlir", "--target", "cpu", "--html", tmp_path / "plan.html", "--json")
+    rows, page = json.loads(done.out)["candidates"], (tmp_path / "plan.html").read_text()
+    assert rows[0]["shardings"]["weights[*][1]"] and "<script>" in rows[0]["shardings"]
+    assert page.count("<circle") == len(rows) > 0
+    assert "&lt;script&gt;" in page and "<script" not in page and "http" not in page.replace("http-equiv", "")

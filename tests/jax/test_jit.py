@@ -101,3 +101,28 @@ def test_a_large_constant_is_baked_in_and_a_callback_is_refused():
     assert hlopass.jax.jit(lambda x: (table * x)[5])(2.0) == 10
     with pytest.raises(hlopass.HlopassError, match="calls back into Python"):
         hlopass.jax.jit(lambda x: jax.debug.print("{}", x) or x)(1.0)
+
+
+@pytest.mark.parametrize("mesh", [{"x": 2, "y": 4}, "JAX's own"])
+def test_automatic_shardings_are_chosen_and_compiled_once(mesh, capsys):
+    mesh = mesh if isinstance(mesh, dict) else jax.make_mesh((2, 4), ("x", "y"))
+    options = {"donate_argnums": (0, 1), "static_argnames": "rate"}
+    expected = train(jax.jit(step, **options), None)
+    found = train(hlopass.jax.jit(step, mesh=mesh, shardings="auto", verbose=True, **options), None)
+    said = capsys.readouterr().err
+    assert said.count("remark: chose that") == said.count("remark: recomputed") == 1
+    assert "pinned the batch" in said
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected))):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+        assert len(ours.sharding.device_set) == 8
+
+
+def test_automatic_shardings_keep_what_was_placed_and_need_a_mesh():
+    mesh, params = jax.sharding.Mesh(jax.devices()[:4], ("x",)), weights()
+    gradient, x = hlopass.jax.jit(jax.grad(loss), shardings="auto"), np.ones((16, 8), "f4")
+    with pytest.raises(hlopass.HlopassError, match="needs a mesh"):
+        gradient(params, x)
+    placed = params | {"head": jax.device_put(params["head"], jax.NamedSharding(mesh, jax.P("x")))}
+    np.testing.assert_allclose(gradient(placed, x)["head"], jax.grad(loss)(params, x)["head"], rtol=1e-4)
+    with pytest.raises(hlopass.HlopassError, match='goes with shardings="auto"'):
+        hlopass.jax.jit(loss, mesh=mesh)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import hlopass
+from hlopass.passes.auto_shard import Outline
 from hlopass.sharding import sharding_of
 
 
@@ -70,3 +71,38 @@ def test_it_needs_a_mesh():
 def test_the_results_stay():
     module = training_step(batch=2, tokens=3, width=8)
     assert hlopass.check(module, hlopass.run(module, "auto-shard,optimize", mesh="x=2,y=4", target="cpu"))
+
+
+def test_a_mesh_without_shardings_is_a_warning(caplog):
+    with caplog.at_level(logging.WARNING, "hlopass.passes"):
+        hlopass.run(training_step(batch=2), "auto-shard,shard-activations", mesh="x=2")
+        assert not caplog.text
+        hlopass.run(training_step(batch=2), "shard-activations", mesh="x=2")
+    assert "the mesh x=2 only replicates" in caplog.text
+
+
+def test_a_strategy_is_followed_or_refused():
+    module = training_step(batch=4)
+    inputs = hlopass.run(module, "auto-shard{strategy=data=2,sequence=2,tensor=4}").main.inputs
+    assert [str(sharding_of(inputs[each])) for each in (0, -1)] == [
+        "[sequence, tensor]",
+        "[data, sequence, -]",
+    ]
+    for passes, message in {
+        "auto-shard{strategy=tenser=2}": "did you mean 'tensor'",
+        "auto-shard{strategy=data=8}": "do not divide",
+        "auto-shard{strategy=data=2},auto-shard{strategy=fsdp=4}": "has shardings on the mesh data=2",
+    }.items():
+        with pytest.raises(hlopass.HlopassError, match=message):
+            hlopass.run(module, passes)
+
+
+def test_a_scan_is_priced_as_its_layers_are():
+    def infer(first, second, x):
+        return jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w[0]) @ w[1], None), x, (first, second))[0]
+
+    shapes = (12, 64, 256), (12, 256, 64), (4, 32, 64)
+    outline = Outline(hlopass.jax.export(infer, [jax.ShapeDtypeStruct(each, "f4") for each in shapes]))
+    assert (
+        sum(count * each.flops for each, count in outline.matmuls.items()) == 12 * 2 * 2 * 4 * 32 * 64 * 256
+    )

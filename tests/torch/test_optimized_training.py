@@ -7,7 +7,10 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from hlopass.torch import jit
+import hlopass
+from hlopass.analysis import Survey
+from hlopass.estimating._globs import globs_of
+from hlopass.torch import export, jit
 
 pytestmark = pytest.mark.transformers
 LENGTH = 128
@@ -84,3 +87,43 @@ def test_the_losses_and_weights_are_eager_pytorchs(name, capsys):
     said = capsys.readouterr().err
     assert remark in said
     assert all("too few" in line for line in said.splitlines() if "left this softmax" in line)  # A router's.
+
+
+def llama(**settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("llama", **DECODER | settings, vocab_size=64, use_cache=False)
+    return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+def test_micro_batches_of_split_tokens_keep_the_losses_and_the_causal_kernel(capsys):
+    model = llama(num_hidden_layers=2)
+    (step, state), (eager, (reference, _)) = training(model), training(copy.deepcopy(model))
+    settings = {
+        "mesh": {"x": 2, "y": 2},
+        "shardings": {"batch*": ("x", "y")},
+        "cache": False,
+        "verbose": True,
+    }
+    step = jit(step, state=state, pipeline="micro-batch{count=2},optimize", **settings)
+    ids = torch.cat([IDS, IDS.flip(1)])
+    batch = {
+        "input_ids": ids,
+        "labels": ids.masked_fill(torch.arange(LENGTH) < 30 * torch.arange(4)[:, None], -100),
+    }
+    for _ in range(2):
+        assert_close(step(batch), eager(batch), atol=1e-3, rtol=1e-3)
+    assert_close(model.state_dict(), reference.state_dict(), atol=1e-3, rtol=1e-3)
+    assert "raised attention, causal" in capsys.readouterr().err
+
+
+def test_the_globs_of_a_plan_give_its_shardings():
+    (step, state), batch = training(llama(num_hidden_layers=3)), {"input_ids": IDS, "labels": IDS}
+    mesh = {"fsdp": 2, "sequence": 2, "tensor": 2}
+    with pytest.warns(UserWarning, match="only replicates"):
+        unsharded = export(step, (batch,), state=state, mesh={"x": 8})
+    chosen = hlopass.run(unsharded, "auto-shard{strategy=fsdp=2,sequence=2,tensor=2}")
+    globs = globs_of(chosen)
+    assert globs["batch['input_ids']"] == ("fsdp", "sequence")
+    assert globs["model.layers.*.mlp.up_proj.weight"] == ("tensor", ("fsdp", "sequence"))
+    assert globs_of(export(step, (batch,), state=state, mesh=mesh, shardings=globs)) == globs
+    assert Survey.of(hlopass.run(chosen, "bridge")).mesh.shape == mesh

@@ -1,0 +1,63 @@
+"""Puts the arguments that are on no mesh yet where `auto-shard` wants them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+
+from hlopass.errors import HlopassError
+from hlopass.ir import Module, Port
+from hlopass.sharding import sharding_of
+
+
+class Placing:
+    """`choose(module, mesh=, target=)` returns the module with a sharding on each argument."""
+
+    def __init__(self, mesh: Any, choose: Callable[..., Module]) -> None:
+        self._mesh, self._choose = mesh, choose
+        self._chosen: dict[Hashable, list[Any]] = {}
+
+    def __call__(self, leaves: Sequence[Any], key: Hashable, export: Callable[[], Module]) -> list[Any]:
+        """The choice is made once for each key. A step's results then come back in place, at no cost."""
+        placed = list(leaves)
+        if not (unplaced := [index for index, each in enumerate(leaves) if placement(each) is None]):
+            return placed
+        if key not in self._chosen:
+            mesh = self._jax_mesh(leaves)
+            module = self._choose(export(), mesh=dict(mesh.shape), target=mesh.devices.flat[0].platform)
+            self._chosen[key] = [jax.NamedSharding(mesh, _spec(port)) for port in module.main.inputs]
+        wanted = [self._chosen[key][index] for index in unplaced]
+        for index, array in zip(unplaced, jax.device_put([leaves[index] for index in unplaced], wanted)):
+            placed[index] = array
+        return placed
+
+    def _jax_mesh(self, leaves: Sequence[Any]) -> Any:
+        """The compiler is to shard the activations, so the axes are automatic even if the user's are not."""
+        mesh = self._mesh or next((each.mesh for each in map(placement, leaves) if each), None)
+        if mesh is None:
+            raise HlopassError('shardings="auto" chooses among the axes of a mesh, so it needs a mesh too')
+        if not isinstance(mesh, Mapping):
+            return jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+        if (count := math.prod(mesh.values())) > jax.device_count():
+            raise HlopassError(f"the mesh has {count} devices, and JAX has only {jax.device_count()}")
+        return jax.sharding.Mesh(
+            mesh_utils.create_device_mesh([*mesh.values()], jax.devices()[:count]), [*mesh]
+        )
+
+
+def placement(leaf: Any) -> Any:
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, jax.NamedSharding) else None
+
+
+def _spec(port: Port) -> Any:
+    """The last Nones are left out, since a typed key has one dimension fewer than its port."""
+    sharding = sharding_of(port)
+    entries = [tuple(axis.name for axis in dim.axes) or None for dim in (sharding.dims if sharding else ())]
+    while entries and not entries[-1]:
+        entries.pop()
+    return jax.P(*entries)
