@@ -14,7 +14,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import calls, compiling, corpus, gpus, models, passes, pytorch, scaling, stock, time_model
+from benchmarks import (
+    calls,
+    compiling,
+    corpus,
+    gpus,
+    models,
+    passes,
+    planning,
+    pytorch,
+    scaling,
+    stock,
+    time_model,
+)
 
 SECTIONS = {
     "optimize": models.optimize,
@@ -25,6 +37,8 @@ SECTIONS = {
     "own-steps": time_model.own_runs,
     "estimate": models.estimate,
     "plan": models.plan,
+    "plan-unsharded": planning.unsharded,
+    "auto-shard": planning.auto_shard,
     "passes": passes.against_the_floor,
     "scaling": scaling.scaling,
     "scaling-compiles": scaling.scaling_of_compiles,

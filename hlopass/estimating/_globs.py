@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 
 from hlopass.analysis import Role, Roles
 from hlopass.ir import Module
@@ -10,6 +11,7 @@ from hlopass.sharding import Sharding, sharding_of
 from hlopass.support import matches_glob
 
 Spec = tuple[str | tuple[str, ...] | None, ...]
+_NUMBER = re.compile(r"\d+(?![^\W_])")
 
 
 def globs_of(module: Module) -> dict[str, Spec]:
@@ -21,14 +23,17 @@ def globs_of(module: Module) -> dict[str, Spec]:
             for port in module.main.inputs
             if roles[port] is not Role.OPTIMIZER_STATE
         }
-    by_glob = dict[str, list[str]]()
-    for name in filter(specs.__getitem__, specs):
-        by_glob.setdefault(re.sub(r"\d+(?![^\W_])", "*", name), []).append(name)
-    globs: dict[str, Spec] = {}
-    for glob, names in by_glob.items():
-        agree = len({spec for name, spec in specs.items() if matches_glob(name, glob)}) == 1
-        globs |= {glob: specs[names[0]]} if agree and names[1:] else {name: specs[name] for name in names}
-    return globs
+
+    @cache
+    def serves(glob: str) -> bool:
+        matched = [spec for name, spec in specs.items() if matches_glob(name, glob)]
+        return len(matched) > 1 and len(set(matched)) == 1
+
+    def widest(name: str) -> str:
+        """The first number is the layer's, and a later one may tell its weights apart."""
+        return next(filter(serves, [_NUMBER.sub("*", name), _NUMBER.sub("*", name, count=1)]), name)
+
+    return {widest(name): spec for name, spec in specs.items() if spec}
 
 
 def _spec(sharding: Sharding | None) -> Spec:

@@ -128,7 +128,17 @@ def test_the_page_plots_each_row_and_keeps_names_as_text(tmp_path):
     module = training_step(64, rows=64)
     module.main.inputs[0].name = "<script>"
     module.save(tmp_path / "in.mlir")
-    done = cli("plan", tmp_path / "in.mlir", "--target", "cpu", "--html", tmp_path / "plan.html", "--json")
+    done = cli(
+        "plan",
+        tmp_path / "in.mlir",
+        "--target",
+        "cpu",
+        "--html",
+        tmp_path / "plan.html",
+        "--json",
+        "--jobs",
+        "1",
+    )
     rows, page = json.loads(done.out)["candidates"], (tmp_path / "plan.html").read_text()
     assert rows[0]["shardings"]["weights[*][1]"] and "<script>" in rows[0]["shardings"]
     assert page.count("<circle") == len(rows) > 0

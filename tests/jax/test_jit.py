@@ -111,7 +111,7 @@ def test_automatic_shardings_are_chosen_and_compiled_once(mesh, capsys):
     found = train(hlopass.jax.jit(step, mesh=mesh, shardings="auto", verbose=True, **options), None)
     said = capsys.readouterr().err
     assert said.count("remark: chose that") == said.count("remark: recomputed") == 1
-    assert "pinned the batch" in said
+    assert not found[0][0]["layers"][0]["up"].sharding.is_fully_replicated
     for ours, theirs in zip(*map(jax.tree.leaves, (found, expected))):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
         assert len(ours.sharding.device_set) == 8

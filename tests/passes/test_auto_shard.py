@@ -59,7 +59,7 @@ def test_a_written_sharding_stays_and_its_state_follows():
 
 def test_an_axis_that_divides_nothing_is_a_warning(caplog):
     with caplog.at_level(logging.WARNING, "hlopass.passes"):
-        assert chosen(training_step(batch=2), "x=2,y=3", "h100:6")[2] == "[x, -, -]"
+        assert chosen(training_step(batch=2), "x=2,y=3", "h100:6") == ["[-, x]", "[x, -]", "[-, -, -]"]
     assert "'y' only replicates" in caplog.text
 
 

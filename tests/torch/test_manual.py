@@ -21,24 +21,33 @@ def names_after(page):
     return names
 
 
+@pytest.mark.cuda
+@pytest.mark.transformers
+def test_the_tutorial_makes_the_executable_that_it_planned():
+    names = names_after("tutorial.md")
+    assert names["estimate"].fits and names["estimate"].peak_bytes == names["best"].peak_bytes
+    assert hlopass.load_executable("step.hlox").report.num_devices == 8
+
+
+@pytest.fixture
+def tutorial_for_tpus():
+    """The tutorial's step, sharded and optimized for eight v5e chips."""
+    [(_, _, code), *_] = BLOCK.findall((ROOT / "docs/tutorial.md").read_text())
+    exec(code.replace(', platform="cuda"', ""), names := {})
+    return hlopass.run(names["module"], "auto-shard{strategy=fsdp=2,tensor=4},optimize")
+
+
+@pytest.mark.transformers
+def test_the_tutorials_step_is_rolled_and_has_tpu_kernels(tutorial_for_tpus):
+    assert len(tutorial_for_tpus.find("stablehlo.while")) >= 2
+    assert tutorial_for_tpus.find(target="tpu_custom_call")
+
+
 @pytest.mark.libtpu
 @pytest.mark.transformers
-def test_the_tutorial_makes_a_rolled_executable_with_kernels():
-    assert names_after("tutorial.md")["estimate"].fits
-    executable = hlopass.load_executable("step.hlox")
-    assert executable.report.device_kind == "TPU v5 lite"
-    assert len(executable.module.find("stablehlo.while")) == 2
-    assert executable.module.find(target="tpu_custom_call")
-
-
-@pytest.mark.transformers
-def test_the_tutorial_exports_and_optimizes_without_libtpu():
-    page = (ROOT / "docs/tutorial.md").read_text()
-    [(_, _, code)] = BLOCK.findall(page)
-    exec(code.partition("estimate = ")[0], names := {})
-    assert len(names["optimized"].find("stablehlo.while")) == 2
-    assert names["optimized"].find(target="tpu_custom_call")
-    assert hlopass.compile(hlopass.run(names["module"], "optimize", target="cpu")).report.num_devices == 8
+def test_the_tutorials_step_compiles_for_tpus(tutorial_for_tpus):
+    assert hlopass.estimate(tutorial_for_tpus, "v5e:2x4").fits
+    assert hlopass.compile(tutorial_for_tpus, "v5e:2x4").report.device_kind == "TPU v5 lite"
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,8 @@ def test_the_globs_of_a_plan_give_its_shardings():
     (step, state), batch = training(llama(num_hidden_layers=3)), {"input_ids": IDS, "labels": IDS}
     mesh = {"fsdp": 2, "sequence": 2, "tensor": 2}
     with pytest.warns(UserWarning, match="only replicates"):
-        unsharded = export(step, (batch,), state=state, mesh={"x": 8})
+        export(step, (batch,), state=state, mesh=mesh)
+    unsharded = export(step, (batch,), state=state)
     chosen = hlopass.run(unsharded, "auto-shard{strategy=fsdp=2,sequence=2,tensor=2}")
     globs = globs_of(chosen)
     assert globs["batch['input_ids']"] == ("fsdp", "sequence")

@@ -1,5 +1,7 @@
 """Times whole processes."""
 
+import importlib
+import io
 import json
 import os
 import statistics
@@ -8,6 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +59,18 @@ def means(*commands, rounds=7):
         )
         for costs, output in zip(zip(*samples), outputs)
     ]
+
+
+def workloads_beside(corpus):
+    sys.path.append(str(corpus.parent))
+    return importlib.import_module("workloads")
+
+
+def export_workload(workloads, work, path):
+    """Return the step's useful FLOPs."""
+    with redirect_stdout(io.StringIO()) as said:
+        workloads.export(work, path)
+    return json.loads(said.getvalue())["useful_flops"]
 
 
 def bridge_command(case, pipeline="bridge"):

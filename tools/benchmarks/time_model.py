@@ -3,10 +3,10 @@
 import importlib.util
 import itertools
 import os
-import sys
 from dataclasses import replace
 
 from benchmarks.gpus import has_a_card
+from benchmarks.measuring import export_workload, workloads_beside
 
 # Each is a model, its batch and length, the hardware, the memory for `optimize`, and the published seconds.
 _PUBLISHED = (
@@ -21,7 +21,7 @@ _PUBLISHED = (
 def published(corpus, scratch):
     import hlopass
 
-    workloads = _workloads(corpus)
+    workloads = workloads_beside(corpus)
     sizes = {
         "Llama-2-7B": workloads.WORKLOADS["llama2_7b"].settings,
         "Llama-3.1-8B": workloads.LLAMA_8B,
@@ -47,7 +47,7 @@ def published(corpus, scratch):
 def own_runs(corpus, scratch):
     import hlopass
 
-    workloads, target = _workloads(corpus), "gpu" if has_a_card() else "cpu"
+    workloads, target = workloads_beside(corpus), "gpu" if has_a_card() else "cpu"
     if target == "gpu":
         del os.environ["JAX_PLATFORMS"]
         steps = {name: workloads.WORKLOADS[name] for name in ("llama_1b", "qwen3_600m")}
@@ -77,18 +77,10 @@ def _compared(measured, modelled):
     return f"{measured:.3g} s", f"{modelled:.3g} s", f"{modelled / measured:.2f}"
 
 
-def _workloads(corpus):
-    sys.path.append(str(corpus.parent))
-    return importlib.import_module("workloads")
-
-
 def _exported(workloads, work, scratch):
-    from contextlib import redirect_stdout
-
     import hlopass
 
-    with redirect_stdout(None):
-        workloads.export(work, scratch / "step.mlirbc")
+    export_workload(workloads, work, scratch / "step.mlirbc")
     return hlopass.load(scratch / "step.mlirbc")
 
 
