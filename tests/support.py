@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import jax
 import numpy as np
 
 import hlopass
@@ -85,6 +86,12 @@ def run_python_in_two_processes(code):
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(run, range(2)))
+
+
+def automatic_mesh(**sizes):
+    """The axes of an `AbstractMesh` are explicit by default from jax 0.12 on."""
+    kinds = (jax.sharding.AxisType.Auto,) * len(sizes)
+    return jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types=kinds)
 
 
 def exported(function, *arrays):

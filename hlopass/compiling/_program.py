@@ -40,7 +40,7 @@ Observer = Callable[[PassRecord], None]
 # XLA calls these back while it compiles. The executable is then free of them.
 PARTITIONING_HOOKS = ("CustomSPMDPartitioning", "InspectSharding")
 _CALLBACK = re.compile(r"python.*callback|^xla_\w*callback|^(SendToHost|RecvFromHost)$")
-_ABORTS_ON_UNREDUCED_RESULTS = jaxlib.version.__version_info__ >= (0, 12, 2)
+_ABORTS_ON_UNREDUCED = jaxlib.version.__version_info__ >= (0, 12, 2)
 _CPU_KNOWS_TRANSFERS = jaxlib.version.__version_info__ >= (0, 10)
 
 
@@ -61,6 +61,7 @@ class Program:
         self.style = self.survey.style
         self.main = module.main
         self._check_signature()
+        self._check_partial_sums()
         self._check_body()
 
     def _check_signature(self) -> None:
@@ -75,9 +76,12 @@ class Program:
                 raise port.error(f"{port} is a {port.type}", "hlopass run --arg-types makes its shape static")
             if leaf_types([port.type]) != [port.type]:
                 raise port.error(f"{port} is a tuple; export the module with flat arguments")
-        for port in self.main.outputs if _ABORTS_ON_UNREDUCED_RESULTS else ():
-            if any(each.unreduced for each in shardings_of(port)):
-                raise port.error(f"{port} is unreduced, which this jaxlib cannot return", "jax 0.12.1 can")
+
+    def _check_partial_sums(self) -> None:
+        for holder, shardings in self.survey.annotated if _ABORTS_ON_UNREDUCED else ():
+            is_imported = isinstance(holder, Port) or holder.name.startswith("sdy.")
+            if is_imported and any(each.unreduced for each in shardings):
+                raise holder.error("this jaxlib cannot compile an unreduced value", "jax 0.12.1 can")
 
     def _check_body(self) -> None:
         if OPTIMIZED in self.module.attributes and (fused := self.module.find("mhlo.fusion", "mhlo.bitcast")):

@@ -135,7 +135,7 @@ def test_a_result_that_is_unreduced_everywhere():
     }"""
     module = parse(typed(text, "tensor<2x2xf32>"))
     if not (0, 8) <= jax.__version_info__ < (0, 12, 2):
-        with pytest.raises(hlopass.HlopassError, match="is unreduced, which this jaxlib cannot return"):
+        with pytest.raises(hlopass.HlopassError, match=r"this jaxlib cannot (return|compile)"):
             hlopass.compile(module)
         return
     executable = hlopass.compile(module)

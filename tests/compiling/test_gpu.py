@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import hlopass
-from support import cli
+from support import automatic_mesh, cli
 
-MESH = jax.sharding.AbstractMesh((16,), ("data",))
+MESH = automatic_mesh(data=16)
 
 
 def matmul(rows=1024, *, sharded=True):

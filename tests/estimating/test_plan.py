@@ -10,9 +10,9 @@ import pytest
 
 import hlopass
 from hlopass.estimating import Plan, Search
-from support import cli
+from support import automatic_mesh, cli
 
-MESH = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+MESH = automatic_mesh(data=2, model=2)
 
 
 def training_step(width, rows=4096, dtype="bfloat16", *, is_sharded=True, batch=2, layer=lambda x: x):

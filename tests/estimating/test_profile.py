@@ -9,9 +9,9 @@ import pytest
 
 import hlopass
 from hlopass.estimating._traces import Span, shared_out
-from support import cli
+from support import automatic_mesh, cli
 
-MESH = jax.sharding.AbstractMesh((4,), ("data",))
+MESH = automatic_mesh(data=4)
 
 
 def step(w, x):

@@ -9,6 +9,7 @@ import pytest
 import hlopass
 from hlopass.passes.auto_shard import Outline
 from hlopass.sharding import sharding_of
+from support import automatic_mesh
 
 
 def training_step(batch, tokens=1024, width=2048, layers=4, up=None):
@@ -52,7 +53,7 @@ def test_one_long_example_is_split_by_its_tokens():
 
 
 def test_a_written_sharding_stays_and_its_state_follows():
-    mesh = jax.sharding.AbstractMesh((2, 4), ("x", "y"))
+    mesh = automatic_mesh(x=2, y=4)
     module = training_step(batch=64, up=jax.NamedSharding(mesh, jax.P("y")))
     assert chosen(module, None, "h100:8")[0] == "[y, -]"
 

@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 import hlopass
+from support import automatic_mesh
 
 ROWS, DEPTH, WIDTH, EXPERTS = 203, 24, 130, 8
 ROUTINGS = {
@@ -25,7 +26,7 @@ def step(rows, experts, sizes, gradient):
 
 
 def module(mesh=None, spec=(), dtype="f4", rows=ROWS):
-    on = mesh and jax.NamedSharding(jax.sharding.AbstractMesh(mesh, ("data", "expert")), jax.P(*spec))
+    on = mesh and jax.NamedSharding(automatic_mesh(data=mesh[0], expert=mesh[1]), jax.P(*spec))
     shapes = [
         ((rows, DEPTH), dtype, None),
         ((EXPERTS, DEPTH, WIDTH), dtype, on),

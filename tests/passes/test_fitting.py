@@ -6,7 +6,7 @@ import pytest
 
 import hlopass
 from hlopass.analysis import Shardings
-from support import cli
+from support import automatic_mesh, cli
 
 LAYERS, GIB = 6, 1 << 30
 
@@ -21,7 +21,7 @@ def training_step(width=1024, rows=1 << 16, mesh=None, dtype="bfloat16"):
         return jax.tree.map(lambda w, g: w - 1e-3 * g, weights, jax.grad(loss)(weights, x))
 
     def array(shape, *spec):
-        on = mesh and jax.NamedSharding(jax.sharding.AbstractMesh(mesh, ("data", "model")), jax.P(*spec))
+        on = mesh and jax.NamedSharding(automatic_mesh(data=mesh[0], model=mesh[1]), jax.P(*spec))
         return jax.ShapeDtypeStruct(shape, dtype, sharding=on)
 
     layer = (array((width, 4 * width), "data", "model"), array((4 * width, width), "model", "data"))
