@@ -29,6 +29,7 @@ def traced_spans(run: Callable[[], object], names: Container[str]) -> list[Span]
 
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
+    options.host_tracer_level = 2  # jax 0.7 defaults to a level that leaves out a CPU's instructions.
     with tempfile.TemporaryDirectory(prefix="hlopass-") as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "builtin type .* has no __module__")
         try:

@@ -63,6 +63,7 @@ def test_no_row_is_dropped_whatever_the_routing(mesh, spec):
     assert_agrees(hlopass.compile(after, cache=False))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="this jax expands a ragged dot by itself")
 def test_a_tpu_keeps_its_own_kernel_and_gets_the_rows_sent():
     after = hlopass.run(module((1, 8), ("expert",)), "lower-ragged-dots")
     assert [op.operands[2].shape for op in after.find("chlo.ragged_dot")] == [(1,)] * 3
