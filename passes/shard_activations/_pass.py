@@ -65,7 +65,7 @@ def _pin_the_batch(module: Module, axes: Container[Axis], context: Context) -> b
         for op, twin in zip(module.find(_MANUAL), probe.find(_MANUAL), strict=True):
             values = [*op.operands, *op.results]
             if all(is_static(each.type) and each not in PartialSums.of(module) for each in values):
-                twins += zip(op.results, _isolate(twin))
+                twins += zip(values, _isolate(twin), strict=True)
     shardings, pins = Shardings(probe), dict[Value, Sharding]()
     for value, twin_value in twins:
         found, maker = shardings[twin_value], value.producer
@@ -107,7 +107,7 @@ def _with_only_data_sharded(module: Module) -> Module:
 
 
 def _isolate(region: Op) -> list[Value]:
-    """Let no sharding spread into a manual region or out of it. Return what its readers now read.
+    """Let no sharding spread into a manual region or out of it. Return the values on its outer side.
 
     Attention's kernel moves the tokens' axes to its heads, and the matmuls around it must not follow.
     """
@@ -116,6 +116,7 @@ def _isolate(region: Op) -> list[Value]:
         direction = {"allowed_direction": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), _NO_DIRECTION)}
         return before.insert_before("sdy.propagation_barrier", [value], [value.type], direction).result
 
-    for position, operand in enumerate(region.operands):
+    operands = list(region.operands)
+    for position, operand in enumerate(operands):
         region.set_operand(position, barrier(operand, region))
-    return [each.wrap(barrier) for each in region.results]
+    return [*operands, *(each.wrap(barrier) for each in region.results)]

@@ -60,6 +60,18 @@ def test_activations_keep_the_batch_axis():
     assert_same_results(before, after)
 
 
+def test_a_kernels_split_of_the_heads_does_not_reach_what_feeds_it():
+    by_heads = P("fsdp", None, "tp")
+    kernel = jax.shard_map(lambda y: y.cumsum(1), mesh=MESH, in_specs=by_heads, out_specs=by_heads)
+    w = jax.ShapeDtypeStruct((16, 16), "f4")
+    x = jax.ShapeDtypeStruct((2, 8, 16), "f4", sharding=NamedSharding(MESH, P("fsdp", "tp")))
+    before = hlopass.jax.export(lambda w, x: kernel(jnp.sin(jnp.tanh(x @ w))) @ w, (w, x))
+    after = hlopass.run(before, "shard-activations")
+    [fed] = after.find("stablehlo.sine")
+    assert Shardings.of(after)[fed.result].tiles == (2, 4, 1)
+    assert_same_results(before, after)
+
+
 def test_the_users_own_constraint_wins():
     before = training_step(
         inside=lambda x: jax.lax.with_sharding_constraint(x, NamedSharding(MESH, P(None, "fsdp")))
