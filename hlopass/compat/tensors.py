@@ -60,12 +60,6 @@ def tensors_on_storage_of(tensor: Any) -> int:
     return _references(tensor) - _references(torch.empty(1, device="cpu")) + 1
 
 
-def refuse_reads(tensor: Any, message: str) -> None:
-    """Make each access to the tensor's storage raise, for good. PyTorch's CPU builds cannot do that."""
-    if refuse := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        refuse(storage_id(tensor), message)
-
-
 def versions_of(tensors: Iterable[Any]) -> list[int]:
     """Return numbers that grow with each change in place. A tensor of inference mode has none."""
     return [0 if each.is_inference() else each._version for each in tensors]

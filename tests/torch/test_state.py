@@ -148,9 +148,17 @@ READS = {
     "a copy": copy.deepcopy,
     "a saved parameter": saved_and_loaded,
     "a source": lambda weight: torch.zeros(8, 8).copy_(weight),
+    "a new parameter": nn.Parameter,
+    # These bypass `__torch_function__`.
+    "a constructor": torch.tensor,
+    "TorchScript": lambda weight: torch.jit.CompilationUnit("def f(x):\n  return x * 2\n").f(weight),
+    "vmap": torch.vmap(torch.sin),
+    "a gradient": lambda weight: torch.autograd.grad(x := X.T @ X.detach().requires_grad_(), x, weight)[0],
+    "another tensor's data": lambda weight: setattr(other := torch.empty(0), "data", weight) or other,
 }
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_every_read_gives_the_current_value_or_raises():
     step, ours, eager = trained_pair()
     for read in READS.values():
@@ -159,11 +167,25 @@ def test_every_read_gives_the_current_value_or_raises():
         assert_close(ours.model[0].weight, eager.model[0].weight)
         expected = read(ours.model[0].weight)
         assert (type(found), str(found)) == (type(expected), str(expected))
+        del found, expected  # An alias would keep the weight on the host.
     step(X)
-    with pytest.raises(RuntimeError, match="call sync"):
+    with pytest.raises(RuntimeError, match=r"call sync|Cannot access data pointer"):
         torch.utils.dlpack.to_dlpack(ours.model[0].weight)
     step.sync()
     assert torch.from_dlpack(torch.utils.dlpack.to_dlpack(ours.model[0].weight)).isfinite().all()
+
+
+def test_a_result_is_read_as_a_number_by_native_code():
+    step, _, eager = trained_pair()
+    assert_close(torch.full((2,), step(X)), torch.full((2,), eager.step(X)))
+
+
+def test_a_backward_pass_fails_if_a_step_has_changed_what_it_saved():
+    step, ours, _ = trained_pair()
+    loss = ours.model[0].weight.square().sum()
+    step(X)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_metadata_leaves_the_state_on_the_devices():

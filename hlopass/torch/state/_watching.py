@@ -1,21 +1,22 @@
 """Notices the first use that eager code makes of a tensor whose value is kept on the devices.
 
 A *watched* tensor has a subclass of its own class, whose `__torch_function__` fetches the value and gives the
-tensor its class back before the use goes ahead.
+tensor its class back before the use goes ahead. Once its memory is out of date it is a blank too, so that a
+use by native code does the same.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import math
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from hlopass.compat import tensors
+from hlopass.compat import blanks, tensors
 from hlopass.torch.state._snapshots import Memo
 from hlopass.torch.state._turns import turn, uninterrupted
 
@@ -29,7 +30,6 @@ _METADATA = frozenset(
     """.split()  # noqa: SIM905
 )
 _SETTING = ("__set__", "register_hook", "register_post_accumulate_grad_hook", "requires_grad_")
-_UNREADABLE = "this tensor's value is on the devices, and this read bypasses hlopass; call sync() first"
 
 
 @dataclass(eq=False)
@@ -54,6 +54,25 @@ def _before_use(_class: type, function: Any, types: Any, args: Any = (), kwargs:
         return function(*args, **(kwargs or {}))
 
 
+def _before_native_use(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with turn():
+        release(*(used := list(_tensors_in((args, kwargs)))))
+        if any(map(blanks.is_blank, used)):  # Native code has made an alias without any op.
+            raise RuntimeError(blanks.UNREADABLE)
+        with tensors.as_plain():
+            return op(*args, **kwargs)
+
+
+blanks.on_each_use(_before_native_use)
+
+
+def _detached(tensor: Any) -> Any:
+    """`nn.Parameter(weight)` takes a watched weight for a subclass, whose `detach` must keep its class."""
+    value = torch.Tensor.detach(tensor)
+    is_asked = inspect.currentframe().f_back.f_code is torch.nn.Parameter.__new__.__code__  # type: ignore[union-attr]
+    return value.as_subclass(type(tensor)) if is_asked else value
+
+
 def _before_saving(tensor: Any, protocol: int) -> Any:
     with turn():
         release(tensor)
@@ -73,6 +92,7 @@ def _watching_class(own: type) -> type:
         # A parameter is saved and copied without any call to `__torch_function__`.
         "__reduce_ex__": _before_saving,
         "__deepcopy__": _before_copying,
+        "detach": _detached,
         "__len__": lambda tensor: tensor.size(0),
         "__module__": own.__module__,
         _OWN_CLASS: own,
@@ -104,12 +124,9 @@ def watch(tensor: Any, fetch: Callable[[], None]) -> Watch:
 
 def hide(tensor: Any) -> None:
     """Take the outdated memory from a watched tensor, so that native code cannot read it unnoticed."""
-    with tensors.as_plain(), tensors.in_mode_of(tensor):
-        blank = torch.full(
-            (), math.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype, device=tensor.device
-        )
-        tensor.data = blank.expand(tensor.shape)
-        tensors.refuse_reads(blank, _UNREADABLE)
+    blanks.empty_out(tensor)
+    # A backward pass that saved the old value must fail, as it does after an eager step.
+    torch.autograd.graph.increment_version(tensor)
 
 
 def release(*values: Any) -> None:
@@ -122,8 +139,7 @@ def _release(watched: list[Any]) -> None:
     for tensor in watched:
         if found := watch_of(tensor):
             found.fetch()
-            with tensors.as_plain(), tensors.in_mode_of(tensor):
-                tensor.data = found.memory
+            blanks.fill(tensor, found.memory)
             del vars(tensor)[_WATCH]
         tensor.__class__ = getattr(type(tensor), _OWN_CLASS, type(tensor))
         if tensor.is_leaf:  # Autograd adds to a gradient without asking.
