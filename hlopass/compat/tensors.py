@@ -90,5 +90,5 @@ def hook_tables(tensors: Iterable[Any], optimizers: Iterable[Any]) -> list[dict[
             for each in optimizers
             for table in (each._optimizer_step_pre_hooks, each._optimizer_step_post_hooks)
         ),
-        *(table for each in tensors for table in gradient_hooks(each)),
+        *(table for each in tensors for table in gradient_hooks(each) if table),
     ]

@@ -160,6 +160,16 @@ def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[
     return handler
 
 
+def sender(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[[Any], Any]:
+    """Return what sends this process's shards of such a NumPy array. JAX's way finds them at each call."""
+    aval = jax.core.ShapedArray(tuple(shape), dtype)
+    places = sharding.addressable_devices_indices_map(aval.shape)
+    devices, indices = list(places), list(places.values())
+    return lambda array: pxla.batched_device_put(
+        aval, sharding, [array[*each, ...] for each in indices], devices
+    )
+
+
 drop_sent_arrays = _jax.collect_garbage
 """JAX lets go of the host's arrays that it has sent only at its next call, or at this one."""
 layout_of = operator.attrgetter("_pjrt_layout")
@@ -199,7 +209,9 @@ def native_dispatcher(
 
 
 def with_layout(array: Any, pjrt_layout: Any) -> Any:
-    actual, wanted = map(Layout.from_pjrt_layout, (layout_of(array), pjrt_layout))
+    if (own := layout_of(array)) == pjrt_layout:
+        return array
+    actual, wanted = map(Layout.from_pjrt_layout, (own, pjrt_layout))
     if (actual.major_to_minor, actual.tiling) == (wanted.major_to_minor, wanted.tiling):
         return array
     return jax.device_put(array, Format(wanted, array.sharding))

@@ -53,9 +53,11 @@ def host_array(value: Any, dtype: np.dtype[Any], label: str) -> Array:
 def from_torch(tensor: Any) -> Array:
     import torch
 
-    tensor = getattr(tensor, "global_tensor", tensor).detach().cpu().resolve_conj().resolve_neg()
-    raw: Array = tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-    return raw.view(dtype_named(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
+    tensor = getattr(tensor, "global_tensor", tensor)
+    dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
+    if dtype.type.__module__ != "numpy":  # PyTorch converts only to NumPy's own types.
+        tensor = tensor.detach().cpu().resolve_neg().view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    return np.asarray(tensor.numpy(force=True), order="C").view(dtype)
 
 
 def to_torch(array: Array) -> Any:

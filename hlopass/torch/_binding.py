@@ -169,9 +169,12 @@ class Binding:
             at_home |= {key: self._groups[key] for key in gone}
             stale += gone
         numbers = [number for key in at_home for number in self.step.arguments[key].numbers]
-        shared = self.step.sharing_memory({number: self._inputs[number] for number in numbers})
-        if stale:
-            self._take([key for key in at_home if key in self._groups], shared, stale)
+        if stale or not self.step.updates.keys().isdisjoint(
+            numbers
+        ):  # Inputs that are only read may overlap.
+            shared = self.step.sharing_memory({number: self._inputs[number] for number in numbers})
+            if stale:
+                self._take([key for key in at_home if key in self._groups], shared, stale)
         return any(self.step.is_state[number] for number in numbers)
 
     def _take(self, at_home: Sequence[int], shared: set[int], stale: Sequence[int]) -> None:

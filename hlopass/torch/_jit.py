@@ -15,7 +15,6 @@ from hlopass.compat import tensors, torch_tracing
 from hlopass.compiling import compiler_versions
 from hlopass.errors import HlopassError
 from hlopass.executables import compile
-from hlopass.kernels import static_key
 from hlopass.pipeline import PipelineSpec, Showing
 from hlopass.running import run
 from hlopass.runtime import Executable, from_torch
@@ -27,14 +26,12 @@ from hlopass.torch._export import export_call, naming_arguments, state_of, torch
 from hlopass.torch._globs import Globs
 from hlopass.torch._step import CompiledStep
 from hlopass.torch.state import (
-    LEARNING_RATE,
     Entry,
     Guards,
-    Hyperparameter,
+    HyperparameterWatch,
     Memo,
     born_on_the_devices,
     bring_home,
-    hyperparameters,
     initial_states,
     turn,
     uninterrupted,
@@ -105,8 +102,7 @@ class Jitted:
         self._memory = memory
         self._variants: dict[Hashable, deque[_Variant]] = defaultdict(lambda: deque(maxlen=_MOST_VARIANTS))
         """For each key, these are the steps that were traced with different attributes, latest first."""
-        self._first_values: dict[str, float] = {}
-        self._varying: set[str] = set()
+        self._numbers = HyperparameterWatch(self._state)
         self._name_arguments = naming_arguments(function)
         self._ready = Memo[_Ready]()
         self._unread = WeakIdKeyDictionary()
@@ -115,21 +111,20 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call(args, kwargs)
         with turn():
-            numbers = self._hyperparameters()
-            key = self._key(call, numbers)
+            key = self._key(call)
             known = self._ready.get(key)
-            if known and (done := uninterrupted(lambda: self._run(known, call, numbers))):
+            if known and (done := uninterrupted(lambda: self._run(known, call))):
                 return done[0]
             if known or len(self._ready) >= _MOST_VARIANTS:
                 self._ready.clear()  # The others may keep tensors alive that have left the state.
             ready = self._ready[key] = self._prepare(call, key)
-            return uninterrupted(lambda: self._run(ready, call, numbers, is_new=True))[0]
+            return uninterrupted(lambda: self._run(ready, call, is_new=True))[0]
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:
         """Return the executable for such arguments, without running it. Meta tensors will do."""
         call = self._call(args, kwargs)
         with turn():
-            key = self._key(call, self._hyperparameters())
+            key = self._key(call)
             return self._variant_for(call, (key, self._state_key(self._state.entries()))).step.executable
 
     def sync(self) -> None:
@@ -137,13 +132,12 @@ class Jitted:
         with turn():
             bring_home([*(each.tensor for each in self._state.entries()), *self._unread])
 
-    def _run(
-        self, ready: _Ready, call: Call, numbers: Mapping[str, Hyperparameter], *, is_new: bool = False
-    ) -> list[Any]:
+    def _run(self, ready: _Ready, call: Call, *, is_new: bool = False) -> list[Any]:
         """Return a list of what the function returns, which is empty if `ready` is out of date."""
         if not (is_new or ready.is_unchanged()) or (stale := ready.binding.stale_positions()) is None:
             return []
         ready.guards.repeat_writes()
+        numbers = self._numbers.by_name
         given = {number: np.float32(float(numbers[name].value)) for number, name in ready.numbers.items()}
         returned = ready.binding(stale, dict(enumerate(call.given)) | given, call.objects)
         self._unread.update((leaf.value, None) for leaf in call.tree_of(returned, "result").tensors)
@@ -169,16 +163,12 @@ class Jitted:
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         return Call(
-            self._function, self._name_arguments(args, kwargs), self._state, True, varying=self._varying
+            self._function,
+            self._name_arguments(args, kwargs),
+            self._state,
+            True,
+            varying=self._numbers.varying,
         )
-
-    def _hyperparameters(self) -> dict[str, Hyperparameter]:
-        """Return them by name, and note those that have begun to vary."""
-        numbers = {each.name: each for each in hyperparameters(self._state)}
-        for name, each in numbers.items():
-            if isinstance(value := each.value, float) and self._first_values.setdefault(name, value) != value:
-                self._varying.add(name)
-        return numbers
 
     def _variant_for(self, call: Call, key: Hashable) -> _Variant:
         variants = self._variants[key]
@@ -223,16 +213,13 @@ class Jitted:
                 home = weight.device if tensor.ndim else "cpu"
                 [optimizer.state[weight][key]] = born_on_the_devices(array, tensor.dtype, home, f"'{key}'")
 
-    def _key(self, call: Call, numbers: Mapping[str, Hyperparameter]) -> Hashable:
+    def _key(self, call: Call) -> Hashable:
         """Return all that a trace depends on, but for the state and for what its guards cover."""
+        self._numbers.refresh()
         return (
             *((name, tree.structure.key()) for name, tree in call.trees.items()),
             *((each.shape, each.dtype, each.requires_grad) for each in call.given),
-            *(
-                (name, each.value > 0, each.value < 0) if name in self._varying else static_key(each.value)
-                for name, each in numbers.items()
-                if each.key != LEARNING_RATE
-            ),
+            self._numbers.key,
             torch.is_grad_enabled(),
             torch.get_default_dtype(),
             torch_tracing.autocast_dtype(),

@@ -23,6 +23,7 @@ from hlopass.sharding import Mesh, Sharding, to_gspmd, to_jax
 _NOTHING = object()
 # Up to so many elements, sending an array takes less time than compiling a program that fills one.
 _LARGEST_SENT_FILLING = 1 << 18
+_sender = functools.lru_cache(maxsize=256)(xla.sender)
 
 
 class Slot:
@@ -151,10 +152,7 @@ class Slot:
             )
         elif array.size > _LARGEST_SENT_FILLING and _repeats_one_element(array):
             return _filling(self._shape, self._sharding)(array.flat[0])
-        # The callback is asked only for this process's shards.
-        return jax.make_array_from_callback(
-            self.padded_shape, self._sharding, lambda index: array[*index, ...]
-        )
+        return _sender(self.padded_shape, self.dtype, self._sharding)(array)
 
 
 def _repeats_one_element(array: np.ndarray[Any, Any]) -> bool:

@@ -14,6 +14,7 @@ from hlopass.torch.state._holdings import regroup as regroup
 from hlopass.torch.state._holdings import take_to_devices as take_to_devices
 from hlopass.torch.state._hyperparameters import LEARNING_RATE as LEARNING_RATE
 from hlopass.torch.state._hyperparameters import Hyperparameter as Hyperparameter
+from hlopass.torch.state._hyperparameters import HyperparameterWatch as HyperparameterWatch
 from hlopass.torch.state._hyperparameters import hyperparameters as hyperparameters
 from hlopass.torch.state._initial_state import initial_states as initial_states
 from hlopass.torch.state._overlaps import overlapping_pairs as overlapping_pairs

@@ -37,6 +37,19 @@ class Group(NamedTuple):
 
 
 class Holding:
+    # Each call goes through all of them, which is faster when they are small.
+    __slots__ = (
+        "_unwritten",
+        "_update",
+        "_versions",
+        "_watches",
+        "array",
+        "is_alone",
+        "is_stacked",
+        "memories",
+        "user",
+    )
+
     def __init__(self, watches: Sequence[Watch], array: Any, *, is_stacked: bool) -> None:
         self.array, self.is_stacked = array, is_stacked
         self.user: object = None

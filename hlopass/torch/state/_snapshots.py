@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import itertools
 import operator
@@ -16,6 +17,11 @@ def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
+def _addresses(objects: tuple[Any, ...]) -> bytes:
+    """Return the pointers that a tuple holds. Comparing them at once is ten times as fast as `are_same`."""
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
+
+
 class Snapshot:
     """The objects that some dictionaries, lists and sets hold. Comparing them runs no Python for each."""
 
@@ -25,16 +31,17 @@ class Snapshot:
         # A container that is empty only has to stay so, and most of a module's are.
         self._empty = [each for each in distinct if not each]
         self._filled, self._keyed = list(filter(None, distinct)), list(filter(None, keyed))
-        self._sizes, self._contents = self._look()
+        self._kept = self._contents()  # No other object can take the address of one that is alive.
+        self._sizes, self._addresses = list(map(len, self._filled)), _addresses(self._kept)
 
-    def _look(self) -> tuple[list[int], list[Any]]:
+    def _contents(self) -> tuple[Any, ...]:
         contents = gc.get_referents(*self._filled)
         contents += itertools.chain.from_iterable(self._keyed)
-        return list(map(len, self._filled)), contents
+        return tuple(contents)
 
     def is_current(self) -> bool:
-        sizes, contents = self._look()
-        return sizes == self._sizes and are_same(contents, self._contents) and not any(self._empty)
+        has_same_sizes = list(map(len, self._filled)) == self._sizes and not any(self._empty)
+        return has_same_sizes and _addresses(self._contents()) == self._addresses
 
 
 class Memo(dict[Hashable, T]):
