@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from hlopass.analysis import OpIndex
-from hlopass.ir import Module, Op, Region, Value
+from hlopass.ir import Module, Region, Value
 from hlopass.pipeline import Context, Pass, Requires
 from hlopass.sharding import Sharding, is_constraint, sharding_of, shardings_of
 
@@ -23,23 +23,25 @@ class MergeConstraints(Pass):
         earlier: dict[tuple[Value, Sharding, Region], Value] = {}
         is_changed = False
         for op in OpIndex.of(module).find("sdy.sharding_constraint", "stablehlo.custom_call"):
-            if not is_constraint(op) or any(map(_needs_this_spelling, op.result.users)):
+            if not is_constraint(op):
                 continue
             [value], [sharding], twin = op.operands, shardings_of(op), op.result
             follows_constraint = value.producer is not None and is_constraint(value.producer)
             if sharding_of(value) == sharding and (follows_constraint or not sharding.is_open):
                 twin = value
             elif op.is_used:
-                twin = earlier.setdefault((value, sharding, op.region), twin)
-            if twin != op.result:
+                twin = earlier.setdefault(key := (value, sharding, op.region), twin)
+                if twin != op.result and _must_stay(twin):
+                    twin = earlier[key] = op.result
+            if twin != op.result and not _must_stay(op.result):
                 op.replace_with(twin)
                 is_changed = True
         return is_changed
 
 
-def _needs_this_spelling(user: Op) -> bool:
-    """GSPMD's manual markers take their sharding from the constraint, and Shardy's collectives check its
-    axes."""
-    return (
+def _must_stay(constrained: Value) -> bool:
+    """GSPMD's manual markers take a constraint's sharding, and Shardy's collectives check its axes."""
+    return any(
         user.target in ("SPMDFullToShardShape", "SPMDShardToFullShape") or "out_sharding" in user.attributes
+        for user in constrained.users
     )

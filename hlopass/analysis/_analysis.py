@@ -16,4 +16,4 @@ class Analysis:
     @classmethod
     def of(cls, module: Module) -> Self:
         """Return the module's current analysis of this kind, which any edit outdates."""
-        return module._remember(cls, module._history.revision, lambda: cls(module))
+        return module._remember_until_edited(cls, lambda: cls(module))

@@ -48,9 +48,7 @@ class Dataflow:
     def of(cls, function: Function) -> Dataflow:
         """Return the function's current graph, which any edit to its module outdates."""
         module = function.module
-        return module._remember(
-            (cls, function), module._history.revision, lambda: cls(function, OpIndex.of(module))
-        )
+        return module._remember_until_edited((cls, function), lambda: cls(function, OpIndex.of(module)))
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -67,6 +65,14 @@ class Dataflow:
     def values(self) -> list[Value]:
         module = self.function.module
         return [Value(value, module, self._live_at) for value in self._numbers]
+
+    def value_of(self, number: int) -> Value:
+        """Return one value, without the cost of listing them all."""
+        return Value(self._raw_values[number], self.function.module, self._live_at)
+
+    @cached_property
+    def _raw_values(self) -> list[ir.Value]:
+        return list(self._numbers)
 
     def number_of(self, value: ir.Value) -> int | None:
         return self._numbers.get(value)

@@ -17,12 +17,13 @@ class OpIndex(Analysis):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self._ops = {function: walk(function.raw) for function in module.functions}
+        self._live_at = len(module._erased)
         self._names = {function: [op.name for op in ops] for function, ops in self._ops.items()}
 
     def find(self, *names: str, target: str | None = None) -> list[Op]:
         """Return the ops in the functions that have one of `names` (any, if none is given) and `target`."""
         found = (
-            Op(op, self.module)
+            Op(op, self.module, self._live_at)
             for function, ops in self._ops.items()
             for op, name in zip(ops[1:], self._names[function][1:])
             if name in names or not names
@@ -43,4 +44,4 @@ class IndexedAnalysis(Analysis):
 
     @classmethod
     def of(cls, module: Module) -> Self:
-        return module._remember(cls, module._history.revision, lambda: cls(module, OpIndex.of(module)))
+        return module._remember_until_edited(cls, lambda: cls(module, OpIndex.of(module)))

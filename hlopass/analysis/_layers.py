@@ -62,8 +62,8 @@ class LayerFinder:
             values = (value for node in nodes for value in flow.results[node] if value != end)
             readers = {user for value in values for user in flow.users[value]}
             stage = min((stages[node] for node in readers & self._backward), default=-1)
-            gradient = flow.values[waists[stage]] if stage >= 0 else None
-            layers += [Layer([flow.ops[node] for node in nodes], flow.values[end], gradient)] * bool(nodes)
+            gradient = flow.value_of(waists[stage]) if stage >= 0 else None
+            layers += [Layer([flow.ops[node] for node in nodes], flow.value_of(end), gradient)] * bool(nodes)
         return layers
 
     def _layers_inside(self, node: int) -> list[Layer]:
@@ -73,7 +73,7 @@ class LayerFinder:
             return inner.layers()
         carried = (each for each in frame.flow.operands[body.nodes[-1]] if inner._is_activation(each))
         return [
-            Layer([frame.flow.ops[each] for each in inner._nodes], frame.flow.values[value], None)
+            Layer([frame.flow.ops[each] for each in inner._nodes], frame.flow.value_of(value), None)
             for value in itertools.islice(carried, 1)
         ]
 
@@ -157,7 +157,7 @@ class LayerFinder:
             if (
                 len(live) == 1
                 and (only := next(iter(live))) in readers
-                and flow.values[only] not in self._unusable
+                and flow.value_of(only) not in self._unusable
             ):
                 yield only
             # What every layer reads, such as rotary angles or an encoder's output, must not hide the waists.
@@ -175,7 +175,7 @@ class LayerFinder:
 
     def _rank(self, value: int) -> tuple[int, bool]:
         """Of the waists between two layers, the smallest is the end, and then the residual stream."""
-        type = self._flow.values[value].type
+        type = self._flow.value_of(value).type
         return byte_size(type) if has_dtype(type) else 0, not self._is_forked(value)
 
     def _is_forked(self, value: int) -> bool:

@@ -39,7 +39,7 @@ class Shardings(Analysis):
             op.attributes[_TAG] = number
         for nested in copy.children("builtin.module"):
             nested.erase()
-        copy.run_native_passes("sdy-propagation-pipeline")
+        copy = copy._after_native_passes("sdy-propagation-pipeline")
         for op in copy.find():
             if (tag := op.attributes.get(_TAG)) is not None and ops[tag].name == op.name:
                 shardings, results = shardings_of(op), ops[tag].results

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 from jaxlib.mlir import ir
 
 from hlopass.analysis._index import IndexedAnalysis, OpIndex
+from hlopass.compat.mlir import attributes_of
 from hlopass.errors import HlopassError
-from hlopass.ir import FRONTEND_ATTRIBUTES, Function, Module, Op, Port, is_transfer, types_of
+from hlopass.ir import FRONTEND_ATTRIBUTES, MEMORY_KIND, Function, Module, Op, Port, is_transfer, types_of
 from hlopass.sharding import (
     COLLECTIVES,
     ENTER_MANUAL,
@@ -32,6 +33,7 @@ CARRIED_PREFIX = "xla.sdy."
 DATA_FLOW_EDGES = ("sdy.data_flow_edge", "sdy.func_data_flow_edge")
 
 _PARTITION_ID, _RAGGED_DOT = "stablehlo.partition_id", "chlo.ragged_dot"
+_OF_PORTS = (SHARDY, GSPMD, FRONTEND_ATTRIBUTES, MEMORY_KIND)
 _HOST_EXCHANGES = frozenset(f"stablehlo.{name}" for name in ("infeed", "outfeed", "recv", "send"))
 
 
@@ -72,6 +74,7 @@ class Survey(IndexedAnalysis):
         self.carriers: list[Op | Port] = [module.op] if _carries_shardy(module.op) else []
         """The ops and ports on which Shardy was carried through HLO, and is still to be restored."""
         self._first_holders: dict[int, tuple[Sharding, Op | Port]] = {}
+        self._recorded: dict[Hashable, tuple[Sharding, ...]] = {}
         for function in module.functions:
             self._visit_function(function)
         self.device_count = self._count_devices()
@@ -124,14 +127,14 @@ class Survey(IndexedAnalysis):
     def _visit_function(self, function: Function) -> None:
         if "arg_attrs" in function.attributes or "res_attrs" in function.attributes:
             with function.batch():  # So that each port's attributes are fetched once.
-                for port in filter(lambda port: port.attributes, function.ports):
-                    self._record(port, self._reader.of_port(port))
-                    port.memory_kind  # noqa: B018  Reading it validates it.
+                for port in function.ports:
+                    written = tuple(map(port.attributes.raw, _OF_PORTS))
+                    if any(each is not None for each in written):
+                        self._record_once(port, (port.type, *written))
         named = self.index._named(function)
         for raw in [op for op, name in named if _IS_ALWAYS_OF_INTEREST[name] or _may_be_annotated(op)]:
             op = Op(raw, self.module)
-            shardings = self._reader.of_results(op)
-            self._record(op, shardings)
+            shardings = self._record_once(op, (op.name, attributes_of(raw), *raw.results.types))
             if op.name.startswith("sdy."):
                 self.styles.add(Style.SHARDY)
                 self.shardy_ops.append(op)
@@ -161,6 +164,21 @@ class Survey(IndexedAnalysis):
             self.manual_markers.append(op)
         elif op.raw.operands[0].type != op.raw.results[0].type:
             raise op.error("@Sharding must return the type of its operand")
+
+    def _record_once(self, holder: Op | Port, key: Hashable) -> tuple[Sharding, ...]:
+        """Return a holder's shardings. Most holders only repeat an earlier one, whose `key` they share."""
+        if shardings := self._recorded.get(key):
+            self.annotated.append((holder, shardings))
+            return shardings
+        shardings = (
+            self._reader.of_port(holder) if isinstance(holder, Port) else self._reader.of_results(holder)
+        )
+        self._record(holder, shardings)
+        if isinstance(holder, Port):
+            holder.memory_kind  # noqa: B018  Reading it validates it.
+        if not (self.carriers and self.carriers[-1] is holder):
+            self._recorded[key] = shardings
+        return shardings
 
     def _record(self, holder: Op | Port, shardings: tuple[Sharding, ...]) -> None:
         attributes = holder.attributes

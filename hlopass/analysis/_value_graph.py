@@ -91,7 +91,7 @@ class ValueGraph(Analysis):
 
     def value(self, number: int) -> Value:
         frame = self._frame_of[number]
-        return frame.flow.values[number - frame.start]
+        return frame.flow.value_of(number - frame.start)
 
     def origin(self, number: int) -> int | None:
         """Return the value that this one is, outside a call, a region or a barrier."""

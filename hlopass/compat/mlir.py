@@ -136,9 +136,11 @@ def write_portable(scratch: ir.Module) -> bytes:
     return artifact
 
 
-def run_native_passes(scratch: ir.Module, pipeline: str) -> None:
+def run_native_passes(scratch: ir.Module, pipeline: str, *, verifies: bool = True) -> None:
     """Run jaxlib's own passes. Every handle into `scratch` dangles afterwards, so pass a copy."""
-    parse_native_pipeline(pipeline, scratch.context).run(scratch.operation)
+    manager = parse_native_pipeline(pipeline, scratch.context)
+    manager.enable_verifier(verifies)
+    manager.run(scratch.operation)
 
 
 def parse_native_pipeline(pipeline: str, context: ir.Context) -> Any:

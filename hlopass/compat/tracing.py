@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init, config, core, distributed, mesh, shard_map, xla_bridge
+from jax._src import api, cloud_tpu_init, config, core, distributed, mesh, shard_map, xla_bridge
 
 from hlopass.compat.mlir import native_bytecode
 from hlopass.errors import HlopassError
@@ -52,9 +52,7 @@ def off_the_accelerators(device_count: int = 1) -> Iterator[None]:
                 yield
         finally:
             if backends_are_open():
-                from jax.extend.backend import clear_backends
-
-                clear_backends()
+                api.clear_backends()
             for name, value in previous.items():
                 jax.config.update(name, value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
@@ -61,7 +62,7 @@ _ATTRIBUTE_CLASSES: dict[type[Dimensions], Any] = {
 def read_dimensions(attribute: ir.Attribute | None) -> Dimensions | None:
     for plain, native in _ATTRIBUTE_CLASSES.items() if attribute is not None else ():
         if native.isinstance(attribute):
-            fields: list[Any] = [getattr(native(attribute), name) for name in plain._fields]
+            fields: tuple[Any, ...] = operator.attrgetter(*plain._fields)(native(attribute))
             return plain._make(each if isinstance(each, int) else tuple(each) for each in fields)
     return None
 

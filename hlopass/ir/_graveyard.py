@@ -20,14 +20,17 @@ class Graveyard:
         self._context = context
         self._owners: list[Any] = []
 
-    def bury(self, op: ir.Operation) -> None:
-        """Take an op out of its block. It stops being a user of the values that it read."""
-        nothing = self._nothing
-        for nested in walk(op) if len(op.regions) else (op,):
+    def bury(self, op: ir.Operation, address: int = 0) -> None:
+        """Take an op out of its block. It stops being a user of the values that it read.
+
+        A caller that knows the op's address saves finding it again.
+        """
+        nothing, inside = self._nothing, walk(op)[1:] if len(op.regions) else ()
+        for nested in (op, *inside):
             operands = nested.operands
             for index in range(len(operands)):
                 operands[index] = nothing
-            self.erased.add(address_of(nested))
+        self.erased.update([address or address_of(op), *map(address_of, inside)])
         self._block.append(op)
 
     def bury_block(self, block: ir.Block) -> None:

@@ -136,7 +136,7 @@ class Module:
     def value(self, raw: ir.Value) -> Value:
         """Wrap a value that a builder from `hlopass.dialects` returned."""
         self._require_live_value(raw)
-        return Value(raw, self)
+        return Value(raw, self, len(self._erased))
 
     def symbol_users(self) -> dict[str, list[Op]]:
         """For each function's name, the ops that refer to it."""
@@ -265,6 +265,12 @@ class Module:
         """The `"dataflow"` graph of ops and arguments, or the `"calls"` graph of function names."""
         return released_alias("to_networkx")(self, graph)
 
+    def _after_native_passes(self, pipeline: str) -> Module:
+        """Return what they make of a scratch module, which they use up. Nothing is verified on the way."""
+        with reporting_diagnostics(self.context, self.source):
+            mlir.run_native_passes(self._owner, pipeline, verifies=False)
+        return Module(self._owner, self.source)
+
     def _verified_text(self, *, locations: bool) -> str:
         """For IR that was verified just now: printing would otherwise do it again."""
         return str(self._root.get_asm(enable_debug_info=locations, assume_verified=True)).rstrip("\n") + "\n"
@@ -305,6 +311,13 @@ class Module:
         kept: T = self._remembered[key][1]
         return kept
 
+    def _remember_until_edited(self, key: object, make: Callable[[], T]) -> T:
+        """All that an edit has outdated goes at once, so that what is made next can reuse its memory."""
+        current = self._remember(History, self._history.revision, dict[object, T])
+        if key not in current:
+            current[key] = make()
+        return current[key]
+
     def _symbols(self) -> SymbolTable:
         def read() -> SymbolTable:
             named = (op for op in ops_in(self.body) if "sym_name" in op.attributes)
@@ -324,15 +337,13 @@ class Module:
             self._history.meshes += op_name != "func.func"
             self._history.symbols += attribute == "sym_name"
 
-    def _op(self, raw: ir.Operation) -> Op:
-        return Op(raw, self)
+    def _op(self, raw: ir.Operation, live_at: int = 0) -> Op:
+        return Op(raw, self, live_at)
 
     def _live_ops(self, raws: Iterable[ir.Operation]) -> list[Op]:
         """Wrap ops that were just reached from a live one, which spares each its first check."""
-        ops, count = [Op(raw, self) for raw in raws], len(self._erased)
-        for op in ops:
-            op._live_at = count
-        return ops
+        count = len(self._erased)
+        return [Op(raw, self, count) for raw in raws]
 
     def _function(self, raw: ir.Operation) -> Function:
         """Each function has one handle, so that its ports' attributes are read once."""
@@ -346,7 +357,9 @@ class Module:
 
     def _region(self, block: ir.Block) -> Region:
         owner = block.owner.operation
-        return Region(Op(owner, self), [each == block.region for each in owner.regions].index(True))
+        regions = owner.regions
+        index = 0 if len(regions) == 1 else [each == block.region for each in regions].index(True)
+        return Region(Op(owner, self, len(self._erased)), index)
 
     def _raw_copy(self) -> ir.Module:
         copy = empty_like(self._root)
@@ -361,12 +374,12 @@ class Module:
         self._owner, self._root = raw, raw.operation
         self.note_raw_edits()
 
-    def _bury(self, op: ir.Operation) -> None:
+    def _bury(self, op: ir.Operation, address: int = 0) -> None:
         if (name := op.name) in _SYMBOL_OPS and "sym_name" in op.attributes and op.parent == self._root:
             self._symbols().forget(op.attributes["sym_name"].value)
         self._history.revision += 1
         self._history.meshes += name == "sdy.mesh"
-        self._graveyard.bury(op)
+        self._graveyard.bury(op, address)
 
     def _require_live_value(self, value: ir.Value) -> None:
         if isinstance(value, Value) and value._module is self and value._live_at == len(self._erased):

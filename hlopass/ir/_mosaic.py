@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
@@ -36,6 +37,7 @@ class PallasKernel(NamedTuple):
         return bool(communicates) or "tpu.device_id" in canonical_payload(config, None)
 
 
+@lru_cache(maxsize=16)
 def canonical_payload(backend_config: str, kernel_name: str | None) -> str:
     """The config with the kernel as text, without locations or its name. An unreadable one is kept."""
     try:

@@ -41,12 +41,13 @@ def target_of(op: ir.Operation) -> str | None:
 class Op:
     """An operation. Once it is erased, every use of it raises."""
 
-    __slots__ = ("_address", "_live_at", "_raw", "module")
+    __slots__ = ("_address", "_live_at", "_name", "_raw", "module")
 
-    def __init__(self, raw: ir.Operation, module: Module) -> None:
+    def __init__(self, raw: ir.Operation, module: Module, _live_at: int = 0) -> None:
         self._raw = raw
         self._address = 0
-        self._live_at = 0  # The op is live for as long as just this many things have been erased.
+        self._name = ""
+        self._live_at = _live_at  # The op is live for as long as just this many things have been erased.
         self.module = module
 
     def __eq__(self, other: object) -> bool:
@@ -78,8 +79,9 @@ class Op:
 
     @property
     def name(self) -> str:
-        name: str = self.raw.name
-        return name
+        if not self._name or self._live_at != len(self.module._erased):
+            self._name = self.raw.name
+        return self._name
 
     @property
     def target(self) -> str | None:
@@ -148,7 +150,7 @@ class Op:
     def parent(self) -> Op | None:
         """The op whose region holds this one."""
         parent = self.raw.parent
-        return None if parent is None else Op(parent.operation, self.module)
+        return None if parent is None else Op(parent.operation, self.module, self._live_at)
 
     @property
     def region(self) -> Region:
@@ -311,7 +313,7 @@ class Op:
             for value in inputs_of(self.raw):
                 before._require_in_scope(value)
         self.module._note_edit(self.name)
-        return Op(self.raw.clone(ip=(before or self)._just_before()).operation, self.module)
+        return Op(self.raw.clone(ip=(before or self)._just_before()).operation, self.module, self._live_at)
 
     def replace_with(self, *values: ir.Value) -> None:
         """Make the users of this op's results read `values`, and erase it."""
@@ -336,6 +338,6 @@ class Op:
         if self.is_used:
             user = next(user for result in self.results for user in result.users)
             raise self.error(f"cannot erase '{self.name}': '{user.name}' at {user.location} still uses it")
-        if self._raw.name in TERMINATORS or self._raw.parent is None:
+        if self.name in TERMINATORS or self._raw.parent is None:
             raise self.error(f"cannot erase '{self.name}': its parent needs it")
-        self.module._bury(self._raw)
+        self.module._bury(self._raw, self._address)

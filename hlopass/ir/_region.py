@@ -34,7 +34,7 @@ class Region:
 
     @property
     def arguments(self) -> list[Value]:
-        return [Value(each, self.op.module) for each in self._block.arguments]
+        return [Value(each, self.op.module, self.op._live_at) for each in self._block.arguments]
 
     @property
     def ops(self) -> list[Op]:
@@ -122,7 +122,7 @@ def clone_ops(ops: Iterable[Op], before: Op, values: dict[Any, Any]) -> list[Op]
     for op in ops:
         if op.module.context is not module.context:
             raise op.error("cannot clone an op into a module that was read apart; use Module.copy_into")
-        copy = Op(op.raw.clone(ip=at).operation, module)
+        copy = Op(op.raw.clone(ip=at).operation, module, len(module._erased))
         remap_inputs(copy._raw, values)
         values.update(zip(op.results, copy.results))
         copies.append(copy)

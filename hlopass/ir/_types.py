@@ -28,6 +28,7 @@ _DTYPE_NAMES = {
     "complex<f64>": "complex128",
 }
 _ELEMENT_TYPES = {name: element for element, name in _DTYPE_NAMES.items()}
+_COMMON_FLOATS = {ir.F32Type: "f32", ir.BF16Type: "bf16", ir.F16Type: "f16"}
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -61,11 +62,16 @@ def dtype_of(type: ir.Type) -> np.dtype[Any]:
 
 def dtype_name_of(type: ir.Type) -> str:
     """Where the name is enough, this saves importing ml_dtypes, which can take seconds."""
-    element = str(type.element_type) if isinstance(type, ir.ShapedType) else str(type)
+    element = _spelled(type.element_type if isinstance(type, ir.ShapedType) else type)
     name = "int64" if element == "index" else _DTYPE_NAMES.get(element)
     if name is None:
         raise HlopassError(f"{type} has no NumPy dtype")
     return name
+
+
+def _spelled(element: ir.Type) -> str:
+    """Printing a type is slow, so the common ones are told by their class."""
+    return _COMMON_FLOATS.get(type(element)) or str(element)
 
 
 def item_size(dtype: str) -> int:
@@ -76,7 +82,7 @@ def item_size(dtype: str) -> int:
 
 def has_dtype(type: ir.Type) -> bool:
     """Whether the type is a tensor of static shape whose elements NumPy can hold."""
-    return is_static(type) and str(type.element_type) in _DTYPE_NAMES
+    return is_static(type) and _spelled(type.element_type) in _DTYPE_NAMES
 
 
 def tensor_type(shape: Sequence[int], dtype: Any, context: ir.Context | None = None) -> ir.Type:

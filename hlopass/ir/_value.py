@@ -35,6 +35,8 @@ class Use(NamedTuple):
 class Value(ir.Value):  # type: ignore[misc]
     """An SSA value. It is an MLIR value too, so the builders in `hlopass.dialects` take it."""
 
+    __slots__ = ("__dict__", "__weakref__", "_live_at", "_module")
+
     def __init__(self, raw: ir.Value, module: Module, _live_at: int = 0) -> None:
         ir.Value.__init__(self, raw)
         self._module = module
@@ -51,9 +53,7 @@ class Value(ir.Value):  # type: ignore[misc]
     def producer(self) -> Op | None:
         """The op that defines this value, or None for an argument."""
         raw = defining_op(self)
-        op = None if raw is None else self._module._op(raw)
-        if op is not None:
-            op._live_at = self._live_at
+        op = None if raw is None else self._module._op(raw, self._live_at)
         if op is None or op.is_erased:
             self._module._require_live_value(self)
         return op

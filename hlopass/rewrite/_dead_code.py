@@ -24,7 +24,7 @@ def erase_if_dead(ops: Iterable[Op], effects: Effects | None = None) -> bool:
             pending += [
                 Op(each, op.module) for each in map(defining_op, inputs_of(op._raw)) if each is not None
             ]
-            op.module._bury(op._raw)
+            op.module._bury(op._raw, op._address)
             is_changed = True
     return is_changed
 

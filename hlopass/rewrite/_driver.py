@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -48,13 +48,19 @@ class Rewrite(NamedTuple):
 
 
 def apply_patterns(
-    module: Module, patterns: Sequence[type[Pattern]], *, max_rounds: int = DEFAULT_MAX_ROUNDS
+    module: Module,
+    patterns: Sequence[type[Pattern]],
+    *,
+    max_rounds: int = DEFAULT_MAX_ROUNDS,
+    tidy: Callable[[Module], object] | None = None,
 ) -> list[Rewrite]:
     """Rewrite `module` in place until no pattern matches, and return what matched.
 
     Rules that never end are an error: those that rewrite one place more than `max_rounds` times, and those
     that keep adding ops, to more than `max_rounds` times the module's size, or to their own output for more
     than `max_rounds` generations and then as many eighths of a second.
+
+    `tidy(module)` runs after each sweep that rewrote something, and the rules then see what it did.
     """
     require_module(module)
     _check(patterns, module, max_rounds)
@@ -63,7 +69,8 @@ def apply_patterns(
     shown = {each.name: None for each in patterns if not each.name.startswith("_")}
     with gathering_remarks():
         while driver.sweep():
-            pass
+            if tidy:
+                tidy(module)
         for each in driver.rewrites if is_heard(LOG) else ():
             if each.pattern in shown:
                 remark(LOG, each.location, f"{each.pattern} rewrote this {each.op}")

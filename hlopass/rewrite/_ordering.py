@@ -26,11 +26,12 @@ def restore_order(region: Region) -> None:
     """
     ops = region.ops
     effects, last_effect = Effects(ops[-1].module), -1
-    unplaced = {value: position for position, op in enumerate(ops) for value in op.raw.results}
+    makers = {value: position for position, op in enumerate(ops) for value in op.raw.results}
     missing: dict[int, int] = {}
     waiting: dict[int, list[int]] = {}
     for position, op in enumerate(ops[:-1]):
-        awaited = {unplaced[value] for value in inputs_of(op.raw) if value in unplaced}
+        made_at = (each for each in map(makers.get, inputs_of(op.raw)) if each is not None)
+        awaited = {each for each in made_at if each >= position or each in missing}
         if (awaited or last_effect in missing) and op in effects:
             awaited, last_effect = awaited | ({last_effect} & missing.keys()), position
         missing[position] = len(awaited)
@@ -39,8 +40,6 @@ def restore_order(region: Region) -> None:
         ready = [] if awaited else [position]
         while ready:  # The earliest goes first, so that the ops which waited keep their order.
             del missing[placed := heapq.heappop(ready)]
-            for value in ops[placed].raw.results:
-                del unplaced[value]
             if placed != position:
                 ops[placed].move_before(ops[position + 1])
             for reader in waiting.pop(placed, ()):

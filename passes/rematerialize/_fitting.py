@@ -125,9 +125,9 @@ class Room:
         values = {
             self._unarranged(each) for node in costly for each in (*flow.inputs[node], *flow.results[node])
         }
-        activations = {each for each in values if self._step.depends_on(flow.values[each], Role.DATA)}
+        activations = {each for each in values if self._step.depends_on(flow.value_of(each), Role.DATA)}
         weights = values - activations
-        gathered = sum(self._sizes.gathered(flow.values[each]) for each in weights)
+        gathered = sum(self._sizes.gathered(flow.value_of(each)) for each in weights)
         return _WITH_GRADIENTS * self._total(activations) + self._total(weights) + _GATHERED_LAYERS * gathered
 
     def _is_forward_and_costly(self, node: int) -> bool:
@@ -144,4 +144,4 @@ class Room:
         return value
 
     def _total(self, values: Iterable[int]) -> int:
-        return sum(self._sizes[self._flow.values[each]] for each in set(values))
+        return sum(self._sizes[self._flow.value_of(each)] for each in set(values))

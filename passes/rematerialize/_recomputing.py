@@ -33,7 +33,6 @@ class Recomputer:
     def __init__(self, step: Step) -> None:
         self.flow, self._step = Dataflow.of(step.module.main), step
         self._effects, self._partial_sums = Effects.of(step.module), PartialSums.of(step.module)
-        self._nodes = {self.flow.ops[node]: node for node in self.flow.body.nodes}
         self._masks, self._after_masks = _random_masks(self.flow)
         self._gradients: dict[Value, Value] = {}
         """What stands for a gradient that has been through a barrier already."""
@@ -41,9 +40,11 @@ class Recomputer:
 
     def _candidate(self, layer: Layer) -> Candidate:
         flow, end = self.flow, layer.output.producer
-        nodes = {
-            self._nodes[op] for op in layer.ops if op in self._nodes and op != end and self._is_repeatable(op)
-        }
+        results = (
+            each for op in layer.ops if op != end and self._is_repeatable(op) for each in op.raw.results
+        )
+        numbers = (number for number in map(flow.number_of, results) if number is not None)
+        nodes = {node for node in map(flow.producers.__getitem__, numbers) if node in flow.body.nodes}
         nodes = (nodes | self.needed(nodes, self._after_masks)) - self._masks
         users = {user for node in nodes for value in flow.results[node] for user in flow.users[value]} - nodes
         return Candidate(nodes, sorted(filter(self._follows_a_gradient, users)), layer.gradient)
@@ -74,10 +75,10 @@ class Recomputer:
             and flow.producers[each] <= flow.producers[waist]
             and self._is_own(each, layer)
         ]
-        if any(flow.values[each] in self._partial_sums for each in held):
+        if any(flow.value_of(each) in self._partial_sums for each in held):
             return False
         first = min(flow.users[waist])
-        copies = self._tie(layer.gradient, [flow.values[each] for each in held], flow.ops[first])
+        copies = self._tie(layer.gradient, [flow.value_of(each) for each in held], flow.ops[first])
         weights = (each for each in held if not self._depends_on(each, Role.DATA))
         users = {user for each in weights for user in flow.users[each] if user >= first}
         done: set[int] = set()
@@ -86,7 +87,7 @@ class Recomputer:
             done.update(fresh)
             clone_ops([flow.ops[node] for node in fresh], flow.ops[reader], copies)
             for value in flow.inputs[reader]:
-                _redirect(flow.ops[reader], flow.values[value], copies)
+                _redirect(flow.ops[reader], flow.value_of(value), copies)
         return True
 
     def _tie(self, gradient: Value, held: list[Value], before: Op) -> dict[Value, Value]:
@@ -130,7 +131,7 @@ class Recomputer:
         )
 
     def _depends_on(self, value: int, source: Role | Phase) -> bool:
-        return self._step.depends_on(self.flow.values[value], source)
+        return self._step.depends_on(self.flow.value_of(value), source)
 
 
 def _random_masks(flow: Dataflow) -> tuple[set[int], set[int]]:
@@ -157,7 +158,7 @@ def _random_masks(flow: Dataflow) -> tuple[set[int], set[int]]:
 
 
 def _reads_only(flow: Dataflow, node: int, values: Container[int]) -> bool:
-    return all(each in values or flow.values[each].constant is not None for each in flow.operands[node])
+    return all(each in values or flow.value_of(each).constant is not None for each in flow.operands[node])
 
 
 def _redirect(reader: Op, value: Value, copies: Mapping[Value, Value]) -> None:

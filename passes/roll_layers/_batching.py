@@ -50,7 +50,7 @@ def batch(run: Run, stacks: Stacks) -> None:
 
     def stacked(values: Column) -> Value:
         if values not in known:
-            layers = [graph.values[value] for value in values]
+            layers = [graph.value_of(value) for value in values]
             known[values] = (
                 _repeated(layers[0], run.length, end) if len(set(values)) == 1 else stacks.whole(layers, end)
             )

@@ -32,18 +32,20 @@ class LayerGraph:
         count = len(flow.body.nodes)
         self.function = function
         self.ops, self.results = flow.ops[:count], flow.results[:count]
-        self.values, self.producers = flow.values, flow.producers
-        self.argument_shardings = [shardings_of(port) for port in function.inputs]
+        self.producers = flow.producers
+        with function.batch():  # So that each port's attributes are fetched once.
+            self.argument_shardings = [shardings_of(port) for port in function.inputs]
         self.partial_sums = set(map(flow.number_of, partial_sums))
         self.labels: list[int] = []
         self.inputs: list[list[int]] = []
-        self.users: list[list[int]] = [[] for _ in self.values]
+        self.users: list[list[int]] = [[] for _ in self.producers]
         self.predecessors: list[list[int]] = []
         """The producers of an op's inputs and, for a side effect, the one before it."""
         self.sources = {NO_OP}
         """What feeds a layer and is no part of it: arguments, constants, and the layers of stacks."""
         self._replacements: dict[Value, int] = {}
-        self._number_as_read = flow.number_of
+        self._added: dict[int, Value] = {}
+        self._flow = flow
         self._rolled: set[int] = set()
         self._last_rolled = NO_OP
         self._label(flow, kinds, set(map(flow.number_of, on_host)), set(map(flow.number_of, opaque)))
@@ -60,8 +62,8 @@ class LayerGraph:
         interned: dict[Hashable, int] = {}
         constants: dict[int, range] = {}
         first_copies: dict[int, int] = {}
-        types = [kinds.number_of(each.type) for each in self.values[: len(flow.body.arguments)]]
-        types += [NO_OP] * (len(self.values) - len(types))
+        types = [kinds.number_of(each.type) for each in self.function.body.arguments]
+        types += [NO_OP] * (len(self.producers) - len(types))
         last_effect = NO_OP
         for node, op in enumerate(self.ops):
             inputs, results = (
@@ -108,17 +110,20 @@ class LayerGraph:
         return self.labels[node] >= 0 and self._label_counts[self.labels[node]] > 1
 
     def number_of(self, value: Value) -> int | None:
-        return self._replacements.get(value, self._number_as_read(value))
+        return self._replacements.get(value, self._flow.number_of(value))
+
+    def value_of(self, number: int) -> Value:
+        return self._added[number] if number in self._added else self._flow.value_of(number)
 
     def redirect(self, value: int, replacement: Value, readers: list[int], producer: int) -> None:
         """Have these ops read another value, both here and in the function."""
-        number = self._replacements[replacement] = len(self.values)
-        self.values.append(replacement)
+        number = self._replacements[replacement] = len(self.producers)
+        self._added[number] = replacement
         self.producers.append(producer)
         self.users.append(readers)
         self.users[value] = [user for user in self.users[value] if user not in readers]
         chosen = {self.ops[user]: user for user in readers}
-        for use in self.values[value].readers:
+        for use in self.value_of(value).readers:
             if use.op in chosen:
                 self.inputs[chosen[use.op]][use.position] = number
             elif (outer := self.function.body.op_around(use.op)) in chosen:

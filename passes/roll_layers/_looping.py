@@ -64,7 +64,7 @@ class Loop:
         ]
         state = [
             _index(0, place),
-            *(graph.values[values[0]] for values in self._carried),
+            *(graph.value_of(values[0]) for values in self._carried),
             *(_zeros(self._example(values), (), place) for values in self._last),
             *(_zeros(self._example(values), (run.length,), place) for values in self.filled),
         ]
@@ -100,7 +100,7 @@ class Loop:
                 known[values] = stablehlo.reshape(example.type, layer)
             for column in sorted(run.columns):
                 inputs = [
-                    known[values] if values in known else graph.values[values[0]]
+                    known[values] if values in known else graph.value_of(values[0])
                     for values in run.inputs_of(column)
                 ]
                 known.update(zip(run.results_of(column), _cloned(graph.ops[column[0]], inputs, end).results))
@@ -136,10 +136,10 @@ class Loop:
             graph.redirect(value, replacement, readers, producer)
 
     def _values(self, column: Column) -> list[Value]:
-        return [self._graph.values[value] for value in column]
+        return [self._graph.value_of(value) for value in column]
 
     def _example(self, column: Column) -> Value:
-        return self._graph.values[column[0]]
+        return self._graph.value_of(column[0])
 
 
 def _derived_from_outside(run: Run) -> list[Column]:

@@ -30,11 +30,12 @@ def stack_signature(main: Function, stacks: Stacks) -> None:
     """Put the stacks last. Each records in `hlopass.stacked_from` which ports it stands for."""
     for call in Calls.of(main.module).callers(main.symbol):
         raise call.error(f"cannot stack the arguments of @{main.symbol}: it is called here")
-    if any(STACKED_FROM in port.attributes for port in main.ports):
-        return
+    with main.batch():  # So that each port's attributes are fetched once.
+        if any(STACKED_FROM in port.attributes for port in main.ports):
+            return
+        inputs, outputs = _whole_stacks(main.inputs, stacks), _whole_stacks(main.outputs, stacks)
+        input_facts, output_facts = (list(map(_Facts.of, each.values())) for each in (inputs, outputs))
     convention = CallingConvention.of(main.module)
-    inputs, outputs = _whole_stacks(main.inputs, stacks), _whole_stacks(main.outputs, stacks)
-    input_facts, output_facts = (list(map(_Facts.of, each.values())) for each in (inputs, outputs))
 
     main.add_outputs(list(outputs))
     main.drop_outputs(*(port.index for ports in outputs.values() for port in ports))

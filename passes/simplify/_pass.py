@@ -28,13 +28,13 @@ class Simplify(Pass):
 
     def apply(self, module: Module, context: Context) -> bool:
         rules = [*CONSTANT_RULES, *SHAPE_RULES, *ALGEBRA_RULES, *BOOLEAN_RULES, *DOT_RULES]
-        is_changed = erase_dead_ops(module) | merge_equal_ops(module)
-        # Merging equal ops lets more rules match, and each round leaves fewer ops.
-        applied = Counter[str]()
-        while rewrites := apply_patterns(module, rules):
-            applied.update(each.pattern.lstrip("_") for each in rewrites)
-            if not erase_dead_ops(module) | merge_equal_ops(module):
-                break
+        is_changed = _tidy(module)
+        applied = Counter(each.pattern.lstrip("_") for each in apply_patterns(module, rules, tidy=_tidy))
         counts = ", ".join(f"{name} {count} times" for name, count in applied.most_common())
         context.remark(module.op, f"applied {counts or 'no rule'}")
         return is_changed or bool(applied)
+
+
+def _tidy(module: Module) -> bool:
+    """Merging equal ops lets more rules match."""
+    return erase_dead_ops(module) | merge_equal_ops(module)

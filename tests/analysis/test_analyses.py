@@ -8,6 +8,7 @@ import hlopass
 from hlopass.analysis import (
     Calls,
     Constants,
+    Dataflow,
     Effects,
     EqualOps,
     ManualScopes,
@@ -22,6 +23,15 @@ from hlopass.dialects import ir, stablehlo
 from support import exported, unary
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 4), ("data", "model"))
+
+
+def test_a_dataflow_finds_each_value_by_its_number_and_back():
+    module = hlopass.parse(unary("%0 = stablehlo.sine %x : T\n%y = stablehlo.add %0, %x : T"))
+    flow = Dataflow.of(module.main)
+    sine, add = module.main.ops[:2]
+    assert [flow.value_of(number) for number in flow.operands[1]] == add.operands
+    assert flow.value_of(flow.number_of(sine.result)).producer == sine
+    assert [flow.value_of(number) for number in range(3)] == flow.values
 
 
 def test_an_analysis_is_kept_until_an_edit():

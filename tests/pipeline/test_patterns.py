@@ -9,6 +9,7 @@ import pytest
 import hlopass
 from hlopass import HlopassError, apply_patterns, parse, pattern
 from hlopass.dialects import stablehlo
+from hlopass.passes.cse import merge_equal_ops
 from hlopass.testing import assert_same_results
 from support import unary
 
@@ -38,6 +39,27 @@ def test_matches_through_producers_to_a_fixed_point_and_explains(caplog):
         == "in.mlir:5:6: remark: double-negation rewrote this stablehlo.negate (2 times, also at in.mlir:7:6)"
     )
     assert caplog.messages[-1] == "double-negation: 2 rewritten, 1 declined"
+
+
+def test_patterns_match_what_a_tidying_between_sweeps_uncovers():
+    @pattern("stablehlo.negate")
+    def double_negation(op):
+        inner = op.operands[0].produced_by("stablehlo.negate")
+        return inner and inner.operands[0]
+
+    @pattern("stablehlo.maximum")
+    def maximum_of_one_value(op):
+        return op.operands[0] if op.operands[0] == op.operands[1] else None
+
+    text = unary(
+        "%0 = stablehlo.negate %x : T\n%1 = stablehlo.negate %0 : T\n"
+        "%2 = stablehlo.sine %1 : T\n%3 = stablehlo.sine %x : T\n%y = stablehlo.maximum %2, %3 : T"
+    )
+    plain, tidied, rules = parse(text), parse(text), [double_negation, maximum_of_one_value]
+    apply_patterns(plain, rules)
+    apply_patterns(tidied, rules, tidy=merge_equal_ops)
+    assert (names(plain), names(tidied)) == (["sine", "sine", "maximum"], ["sine"])
+    assert_same_results(plain, tidied)
 
 
 def test_reads_a_constant_and_builds_at_the_matched_location():
