@@ -338,6 +338,6 @@ class Op:
         if self.is_used:
             user = next(user for result in self.results for user in result.users)
             raise self.error(f"cannot erase '{self.name}': '{user.name}' at {user.location} still uses it")
-        if self.name in TERMINATORS or self._raw.parent is None:
+        if self.name in TERMINATORS or self._raw == self.module._root:
             raise self.error(f"cannot erase '{self.name}': its parent needs it")
         self.module._bury(self._raw, self._address)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -70,20 +71,27 @@ class _Surroundings:
     """What a function that is emitted into a module has to fit."""
 
     def __init__(self, survey: Survey, mesh: Mesh | None) -> None:
-        self._survey, self._mesh, self._scopes = survey, mesh, ManualScopes.of(survey.module)
+        self._survey, self._mesh, self._entry = survey, mesh, survey.module.entry
         self._fitted: dict[Module, Module] = {}
+
+    @cached_property
+    def _scopes(self) -> ManualScopes:
+        return ManualScopes.of(self._survey.module)
 
     def request(self, before: Op, types: list[ir.Type]) -> KernelRequest:
         """The function sees the mesh and the manual axes of the place where it goes, if those are certain.
 
         GSPMD's markers do not say which ops are between them, so a module that has any gives no mesh.
         """
-        context, scopes = before.module.context, self._scopes
         is_wide = KernelRequest.any_is_wide([*types, *before.result_types])
-        if self._survey.manual_markers or not scopes.is_certain(before):
-            return KernelRequest(types, {}, context, is_wide)
-        mesh = scopes.mesh(before) or self._mesh
-        return KernelRequest(types, {}, context, is_wide, mesh, scopes.manual_axes(before))
+        request = partial(KernelRequest, types, {}, before.module.context, is_wide)
+        if self._survey.manual_markers:
+            return request()
+        if before.parent == self._entry:  # No region is around it, so the module need not be read.
+            return request(self._mesh)
+        if not self._scopes.is_certain(before):
+            return request()
+        return request(self._scopes.mesh(before) or self._mesh, self._scopes.manual_axes(before))
 
     def on_own_mesh(self, instance: Module, request: KernelRequest) -> Module | None:
         """Return a copy of the instance that names the module's own mesh, and so needs no conversion."""

@@ -31,9 +31,11 @@ def erase_if_dead(ops: Iterable[Op], effects: Effects | None = None) -> bool:
 
 def erase_dead_ops(module: Module) -> bool:
     """Erase every pure op that nothing reads, and return whether there was one."""
-    return erase_if_dead(
-        [Op(op, module) for function in module.functions for op in walk(function.raw, _is_unread)]
-    )
+
+    def find_unread() -> list[Op]:
+        return [Op(op, module) for function in module.functions for op in walk(function.raw, _is_unread)]
+
+    return erase_if_dead(module._remember_until_edited(erase_dead_ops, find_unread))
 
 
 def erase_unused_functions(module: Module) -> bool:

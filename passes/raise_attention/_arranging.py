@@ -34,6 +34,11 @@ def shaped(order: Order, name: str, wanted: Wanted, array: Any, factor: Any = No
     return array.astype(wanted.dtype).reshape(wanted.shape)
 
 
+def gradients(order: Order, wanted: list[tuple[str, Wanted]], arrays: dict[str, Any], factor: Any) -> Any:
+    """Shape them all in one function, since each function that is emitted costs a trace."""
+    return [shaped(order, name, each, arrays[name], factor) for name, each in wanted]
+
+
 def term_operand(order: Order, placed: Placed, array: Any) -> Any:
     """Return a mask or a bias with the scores' dimensions, which have the size 1 where it does not vary."""
     own = cut(placed.layout, order.edges)

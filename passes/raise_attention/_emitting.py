@@ -73,11 +73,10 @@ class Emitter:
         if attention.bias_gradient:
             extras.append((attention.bias_gradient[1], found[-1]))
         by_name = dict(zip((QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT), found))
-        replaced = [
-            (view, emit(_arranging.shaped, order, name, _wanted(view), by_name[name], attention.factor))
-            for name, view in attention.results
-            if name != OUTPUT
-        ]
+        views = [view for name, view in attention.results if name != OUTPUT]
+        wanted = [(name, _wanted(view)) for name, view in attention.results if name != OUTPUT]
+        shaped = emit(_arranging.gradients, order, wanted, by_name, attention.factor) if wanted else ()
+        replaced = list(zip(views, shaped if isinstance(shaped, tuple) else [shaped]))
         replaced += [
             (view, emit(_arranging.shaped_as_scores, order, _wanted(view), each)) for view, each in extras
         ]
