@@ -14,7 +14,7 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlopass.analysis._dataflow import Body, Dataflow
-from hlopass.analysis._phases import Phases
+from hlopass.analysis._phases import Phase, Phases
 from hlopass.analysis._traits import Trait, ops_with
 from hlopass.analysis._value_graph import Frame, ValueGraph
 from hlopass.ir import Op, Value, byte_size, has_dtype
@@ -120,12 +120,23 @@ class LayerFinder:
                     if user in owners
                 }
                 owners.update({node: found.pop()} if len(found) == 1 else {})
+        self._add_backward_casts(owners, of_weights - self._backward)
         has_embeddings = not any(self._is_costly(node) for node, depth in depths.items() if depth == 0)
         members: list[list[int]] = [[] for _ in ends]
         for node, depth in sorted(owners.items()):
             if has_embeddings <= depth < len(ends):
                 members[depth].append(node)
         return members
+
+    def _add_backward_casts(self, owners: dict[int, int], candidates: set[int]) -> None:
+        """Give a layer what the backward pass makes of its weights alone, such as their transposes."""
+        flow, start = self._flow, self._frame.start
+        for node in sorted(candidates - owners.keys()):
+            weights = (each for each in flow.inputs[node] if start + each in self._phases.after_weights)
+            neighbours = (other for each in weights for other in (flow.producers[each], *flow.users[each]))
+            found = {owners[each] for each in neighbours if each in owners}
+            if len(found) == 1 and self._phases.of(flow.ops[node]).value is Phase.BACKWARD:
+                owners[node] = found.pop()
 
     def _backward_stages(self) -> tuple[dict[int, int], list[int]]:
         """Return the waists of the backward pass, after the last one that each of its nodes depends on."""

@@ -66,7 +66,10 @@ class Recomputer:
         )
         if layer.gradient is None or not needed or (waist := flow.number_of(layer.gradient)) is None:
             return False
-        inputs = (value for node in sorted(needed) for value in flow.inputs[node])
+        # A weight that is only rearranged stays outside, so that XLA may gather it ahead of the barrier.
+        working = {node for node in needed if not self._rearranges_a_weight(node)}
+        working |= self.needed(working, needed)
+        inputs = (value for node in sorted(working) for value in flow.inputs[node])
         # What is computed only after the gradient cannot go through the barrier, and is read as it is.
         held = [
             each
@@ -89,6 +92,10 @@ class Recomputer:
             for value in flow.inputs[reader]:
                 _redirect(flow.ops[reader], flow.value_of(value), copies)
         return True
+
+    def _rearranges_a_weight(self, node: int) -> bool:
+        is_rearranging = self.flow.names[node] in ops_with(Trait.REARRANGING)
+        return is_rearranging and not self._depends_on(self.flow.results[node][0], Role.DATA)
 
     def _tie(self, gradient: Value, held: list[Value], before: Op) -> dict[Value, Value]:
         """Insert the barrier, and return what comes out of it for each value that it holds."""

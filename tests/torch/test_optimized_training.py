@@ -1,6 +1,7 @@
 """Stock models train through `optimize` on eight devices as they do eagerly, and each gets the pass that it is for."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import transformers
 from torch.testing import assert_close
 
 import hlopass
-from hlopass.analysis import Survey
+from hlopass.analysis import Phase, Step, Survey
 from hlopass.estimating._globs import globs_of
 from hlopass.torch import export, jit
 
@@ -128,3 +129,43 @@ def test_the_globs_of_a_plan_give_its_shardings():
     assert globs["model.layers.*.mlp.up_proj.weight"] == ("tensor", ("fsdp", "sequence"))
     assert globs_of(export(step, (batch,), state=state, mesh=mesh, shardings=globs)) == globs
     assert Survey.of(hlopass.run(chosen, "bridge")).mesh.shape == mesh
+
+
+class Block(torch.nn.Module):
+    """Autograd transposes a `Linear`'s weight twice, and a bare one only in the backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.down = torch.nn.Linear(8, 16, bias=False), torch.nn.Linear(16, 8, bias=False)
+        self.up = torch.nn.Parameter(torch.randn(8, 16) / 3)
+
+    def forward(self, x):
+        return x + self.down(self.gate(x).tanh() * (x @ self.up))
+
+
+class Blocks(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(64, 8), torch.nn.Linear(8, 64)
+        self.blocks = torch.nn.Sequential(Block(), Block(), Block())
+
+    def forward(self, ids):
+        logits = self.head(self.blocks(self.embed(ids)))
+        return SimpleNamespace(loss=logits.square().mean())
+
+
+def test_a_recomputed_layer_and_its_gradient_read_one_copy_of_a_weight():
+    """A sharded weight would otherwise be gathered for each."""
+    model, batch = Blocks(), {"ids": IDS}
+    (step, state), (eager, (reference, _)) = training(model), training(copy.deepcopy(model))
+    module = hlopass.run(export(step, (batch,), state=state), "inline,rematerialize,simplify")
+    phases = Step.of(module)
+    for port in module.main.inputs:
+        if port.name.startswith("blocks"):
+            names = [op.name for op in port.value.users if phases.phase(op).value is Phase.BACKWARD]
+            # The last matmul of a layer is not recomputed, so its weight may be gathered early.
+            assert names == [
+                "stablehlo.dot_general" if "down" in port.name else "stablehlo.optimization_barrier"
+            ]
+    assert_close(jit(step, state=state, pipeline="inline,rematerialize", cache=False)(batch), eager(batch))
+    assert_close(model.state_dict(), reference.state_dict())
