@@ -24,6 +24,7 @@ from hlopass.torch._step import CompiledStep
 from hlopass.torch.state import (
     Group,
     Holding,
+    Shelf,
     are_same,
     bring_home,
     holding_of,
@@ -34,7 +35,7 @@ from hlopass.torch.state import (
 
 # All processes of a job count alike, since they make these calls together.
 _CALLS_ACROSS_PROCESSES = itertools.count(1)
-_ARRAY, _GRADIENT, _USER = map(operator.attrgetter, ("array", "grad", "user"))
+_GRADIENT = operator.attrgetter("grad")
 
 
 def description(tensor: Any) -> Hashable:
@@ -56,8 +57,7 @@ class Binding:
         self._groups = {position: self._group(position) for position in step.kept}
         self._state_ids = set(map(id, state.values()))
         self._holdings: dict[int, Holding] = {}
-        self._mark = object()
-        """The holdings carry it as their user. It is not the binding itself, which they would keep alive."""
+        """They are in the order of the arguments, and so are their arrays on the shelf."""
         with tensors.as_plain():
             self._descriptions = {
                 key: list(map(description, each.tensors)) for key, each in self._groups.items()
@@ -75,12 +75,10 @@ class Binding:
     def _index(self) -> None:
         """Work out the lists that a call goes through, once the holdings have changed."""
         kept, holdings = self.step.kept, self._holdings
-        self._holdings = dict(sorted(holdings.items()))
+        self._shelf = Shelf(holdings)
         self._unheld = [position for position in range(len(self._slots)) if position not in holdings]
-        self._updated = [
-            (each, result) for key, each in holdings.items() if (result := kept[key]) is not None
-        ]
-        taken = {result for _, result in self._updated}
+        self._updated = {key: result for key in holdings if (result := kept[key]) is not None}
+        taken = set(self._updated.values())
         self._delivered = [each for each in range(self.step.result_count) if each not in taken]
         unchanged = (each for key, each in holdings.items() if kept[key] is None and not each.is_ahead)
         self._read_versions = tensors.version_reader(memory for each in unchanged for memory in each.memories)
@@ -88,11 +86,10 @@ class Binding:
 
     def stale_positions(self) -> list[int] | None:
         """Return the arguments of the state to look at again, or None if one is no longer what was traced."""
-        users = list(map(_USER, self._holdings.values()))
         if self._read_versions() != self._versions:
             touched = list(self._holdings)
-        elif users.count(self._mark) < len(users):
-            touched = [position for position, user in zip(self._holdings, users) if user is not self._mark]
+        elif len(self._shelf) < len(self._holdings):
+            touched = [position for position in self._holdings if position not in self._shelf]
         else:
             touched = []
         stale = [*touched, *filter(self._groups.__contains__, self._unheld)]
@@ -135,13 +132,9 @@ class Binding:
             self._hold(stale := list(self._groups))
             arrays = self._arrays(seed)
         outputs = step.executable(*arrays)
-        for holding, result in self._updated:
-            holding.array = outputs[result]
-        for position in stale:
-            if position in self._holdings and (update := step.kept[position]) is not None:
-                self._holdings[position].update(
-                    self._groups[position], outputs[update], self._label(position) + call
-                )
+        self._shelf.update(zip(self._updated, map(outputs.__getitem__, self._updated.values())))
+        for position in filter(self._updated.__contains__, stale):
+            self._holdings[position].mark_ahead(self._groups[position], self._label(position) + call)
         home = next(iter([*cards, *self._cards]), "cpu")
         return step.deliver({each: outputs[each] for each in self._delivered}, self._inputs, objects, home)
 
@@ -181,10 +174,9 @@ class Binding:
         step = self.step
         wanted = {key: self._groups[key] for key in at_home if shared.isdisjoint(step.arguments[key].numbers)}
         holdings = self._holdings | take_to_devices(wanted, self._load, self._label)
-        self._holdings = {key: each for key, each in holdings.items() if each.array is not None}
+        self._holdings = {key: each for key, each in sorted(holdings.items()) if each.array is not None}
         for key in self._holdings.keys() & stale:
-            holding = self._holdings[key]
-            holding.array, holding.user = self._slots[key].place(holding.array), self._mark
+            self._holdings[key].array = self._slots[key].place(self._holdings[key].array)
         self._index()
         if (left := self._groups.keys() - self._holdings.keys()) and not step.has_warned:
             step.has_warned = True
@@ -212,7 +204,7 @@ class Binding:
         return holding if is_read and id(self._inputs[numbers[0]]) not in self._state_ids else None
 
     def _arrays(self, seed: int) -> list[Any]:
-        arrays = list(map(_ARRAY, self._holdings.values()))
+        arrays = list(self._shelf.values())
         for position in self._unheld:
             arrays.insert(position, self._sent(position, seed))
         return arrays

@@ -206,6 +206,16 @@ def test_the_arrays_go_with_the_tensors():
     assert array() is None
 
 
+def test_a_tensor_that_is_kept_does_not_keep_the_arrays_of_the_others():
+    step, ours, eager = trained_pair()
+    kept = ours.model[0].bias
+    array = weakref.ref(vars(ours.model[0].weight)["_hlopass_watch"].holding.array)
+    del step, ours
+    gc.collect()
+    assert array() is None
+    assert_close(kept, eager.model[0].bias)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("keeps_the_whole", [False, True])
 def test_weights_may_be_views_of_one_tensor(dim, keeps_the_whole, caplog):

@@ -6,6 +6,7 @@ Nothing here depends on how a function is traced.
 from hlopass.torch.state._guards import Guards as Guards
 from hlopass.torch.state._holdings import Group as Group
 from hlopass.torch.state._holdings import Holding as Holding
+from hlopass.torch.state._holdings import Shelf as Shelf
 from hlopass.torch.state._holdings import born_on_the_devices as born_on_the_devices
 from hlopass.torch.state._holdings import bring_home as bring_home
 from hlopass.torch.state._holdings import holding_of as holding_of

@@ -37,23 +37,8 @@ class Group(NamedTuple):
 
 
 class Holding:
-    # Each call goes through all of them, which is faster when they are small.
-    __slots__ = (
-        "_unwritten",
-        "_update",
-        "_versions",
-        "_watches",
-        "array",
-        "is_alone",
-        "is_stacked",
-        "memories",
-        "user",
-    )
-
     def __init__(self, watches: Sequence[Watch], array: Any, *, is_stacked: bool) -> None:
-        self.array, self.is_stacked = array, is_stacked
-        self.user: object = None
-        """Whatever last placed the array for its own executable. It is None once the values are home."""
+        self._shelf, self._key, self.is_stacked = {0: array}, 0, is_stacked
         self.is_alone = False
         """Whether each tensor is the only one on its storage, so that it may move to another holding."""
         self.memories = [each.memory for each in watches]
@@ -64,6 +49,20 @@ class Holding:
         """If the array has values that the memories lack, all processes know them by this name."""
         for each in watches:
             each.holding = self
+
+    @property
+    def array(self) -> Any:
+        """It is None once the values are home. Setting it takes the holding off its `Shelf`."""
+        return self._shelf[self._key]
+
+    @array.setter
+    def array(self, array: Any) -> None:
+        del self._shelf[self._key]
+        self._shelf, self._key = {0: array}, 0
+
+    def move_to(self, shelf: Shelf, key: int) -> None:
+        shelf[key] = self._shelf.pop(self._key)
+        self._shelf, self._key = shelf, key
 
     @property
     def is_ahead(self) -> bool:
@@ -81,8 +80,8 @@ class Holding:
         is_same = are_same(list(map(watch_of, group.tensors)), [each() for each in self._watches])
         return is_same and group.is_stacked == self.is_stacked and self.is_valid
 
-    def update(self, group: Group, array: Any, name: str) -> None:
-        was_ahead, self.array, self._update = self.is_ahead, array, name
+    def mark_ahead(self, group: Group, name: str) -> None:
+        was_ahead, self._update = self.is_ahead, name
         for tensor in () if was_ahead else _with_bases(group.tensors):
             hide(tensor)
 
@@ -91,7 +90,7 @@ class Holding:
         storages = [each.untyped_storage() for each in self.memories if is_on_a_card(each)]
         sizes = [each.nbytes() for each in storages if each.resizable()]
         if self.is_alone and sizes == [each.nbytes for each in self.memories]:
-            self.update(group, self.array, name)
+            self.mark_ahead(group, name)
             for storage in storages:
                 storage.resize_(0)
 
@@ -104,7 +103,7 @@ class Holding:
                 _alone(Holding([each], layer, is_stacked=False), [each])._update = update
 
     def drop(self) -> None:
-        self.array = self.user = self._update = None
+        self.array = self._update = None
         self.memories, self._unwritten = [], []
 
     def require_readable(self) -> None:
@@ -147,6 +146,20 @@ class Holding:
             overwrite(memory, value)
 
 
+class Shelf(dict[int, Any]):
+    """The arrays of some holdings, which a step can then read and replace with no Python run for each.
+
+    A holding's key leaves the shelf when its values go home or to another shelf, and when it is freed.
+    """
+
+    def __init__(self, holdings: Mapping[int, Holding]) -> None:
+        for key, holding in holdings.items():
+            holding.move_to(self, key)
+        self._references = [
+            weakref.ref(holding, functools.partial(self.pop, key)) for key, holding in holdings.items()
+        ]
+
+
 def _alone(holding: Holding, watches: Sequence[Watch]) -> Holding:
     holding.is_alone = True
     for each in watches:
@@ -175,7 +188,7 @@ def born_on_the_devices(
     for each in watches:
         each.has_had_a_value = False
     holding = _alone(Holding(watches, array, is_stacked=is_stacked), watches)
-    holding.update(group, array, name)
+    holding.mark_ahead(group, name)
     holding.free_the_cards(group, name)
     return list(group.tensors)
 
@@ -193,7 +206,7 @@ def regroup(group: Group, name: str, load: Callable[[Sequence[Any]], Any]) -> Ho
         Holding(watches, load([each.array for each in parts]), is_stacked=group.is_stacked), watches
     )
     if any(each.is_ahead for each in parts):
-        joined.update(group, joined.array, name)
+        joined.mark_ahead(group, name)
     for each in parts:
         each.drop()
     return joined
