@@ -40,9 +40,7 @@ class Recomputer:
 
     def _candidate(self, layer: Layer) -> Candidate:
         flow, end = self.flow, layer.output.producer
-        results = (
-            each for op in layer.ops if op != end and self._is_repeatable(op) for each in op.raw.results
-        )
+        results = (each for op in layer.ops if op != end and self._is_repeatable(op) for each in op.results)
         numbers = (number for number in map(flow.number_of, results) if number is not None)
         nodes = {node for node in map(flow.producers.__getitem__, numbers) if node in flow.body.nodes}
         nodes = (nodes | self.needed(nodes, self._after_masks)) - self._masks
