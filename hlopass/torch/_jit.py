@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hlopass.compat import tensors, torch_tracing
 from hlopass.compiling import compiler_versions
@@ -30,6 +29,7 @@ from hlopass.torch.state import (
     Guards,
     HyperparameterWatch,
     Memo,
+    WeakBag,
     born_on_the_devices,
     bring_home,
     initial_states,
@@ -105,7 +105,7 @@ class Jitted:
         self._numbers = HyperparameterWatch(self._state)
         self._name_arguments = naming_arguments(function)
         self._ready = Memo[_Ready]()
-        self._unread = WeakIdKeyDictionary()
+        self._unread = WeakBag[Any]()
         """The results that are still in use, for `sync` to find."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +140,8 @@ class Jitted:
         numbers = self._numbers.by_name
         given = {number: np.float32(float(numbers[name].value)) for number, name in ready.numbers.items()}
         returned = ready.binding(stale, dict(enumerate(call.given)) | given, call.objects)
-        self._unread.update((leaf.value, None) for leaf in call.tree_of(returned, "result").tensors)
+        for leaf in call.tree_of(returned, "result").tensors:
+            self._unread.add(leaf.value)
         return [returned]
 
     def _prepare(self, call: Call, key: Hashable) -> _Ready:

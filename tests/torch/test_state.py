@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import signal
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -214,6 +215,24 @@ def test_a_tensor_that_is_kept_does_not_keep_the_arrays_of_the_others():
     gc.collect()
     assert array() is None
     assert_close(kept, eager.model[0].bias)
+
+
+@pytest.mark.parametrize("dropped", ["result", "step", "training"])
+def test_no_python_runs_when_something_is_freed_since_an_interrupt_would_be_lost(dropped):
+    step, ours, _ = trained_pair()
+    alive = {"result": step(X), "step": step, "training": (ours.model, ours.optimizer)}
+    del step, ours
+    if dropped == "training":
+        del alive["step"]
+    gc.collect()
+    called = []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
+    try:
+        del alive[dropped]
+        gc.collect()
+    finally:
+        sys.setprofile(None)
+    assert set(called) <= {each.__qualname__ for each in gc.callbacks}  # JAX has one of those.
 
 
 @pytest.mark.parametrize("dim", [0, 1])

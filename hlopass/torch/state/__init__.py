@@ -34,3 +34,4 @@ from hlopass.torch.state._turns import uninterrupted as uninterrupted
 from hlopass.torch.state._watching import reads_only_metadata as reads_only_metadata
 from hlopass.torch.state._watching import release as release
 from hlopass.torch.state._watching import watch_of as watch_of
+from hlopass.torch.state._weak_bag import WeakBag as WeakBag

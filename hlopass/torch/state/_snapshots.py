@@ -6,9 +6,10 @@ import ctypes
 import gc
 import itertools
 import operator
-import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
+
+from hlopass.torch.state._weak_bag import WeakBag
 
 T = TypeVar("T")
 
@@ -47,13 +48,12 @@ class Snapshot:
 class Memo(dict[Hashable, T]):
     """What a function remembers of its state. All are emptied when a watched tensor's metadata is set."""
 
-    _all: ClassVar[weakref.WeakValueDictionary[int, Memo[Any]]] = weakref.WeakValueDictionary()
+    _all: ClassVar[WeakBag[Memo[Any]]] = WeakBag()
 
     def __init__(self) -> None:
-        self._all[id(self)] = self
+        self._all.add(self)
 
     @classmethod
     def clear_all(cls) -> None:
-        for each in cls._all.valuerefs():
-            if memo := each():
-                memo.clear()
+        for each in cls._all:
+            each.clear()
