@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
-from sharding.layouts import named_sharding
 
 from hlopass import HlopassError
 from hlopass.sharding import Mesh, Sharding, from_jax, parse, to_jax
+from layouts import named_sharding
 
 MESH = Mesh({"data": 2, "model": 4}, [3, 6, 1, 4, 7, 0, 5, 2])
 

@@ -7,15 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jaxlib.xla_client import HloSharding
-from sharding.layouts import (
-    EIGHT_DEVICES,
-    OTHER_COUNTS,
-    layouts,
-    meshes,
-    named_sharding,
-    slices_by_jax,
-    specs,
-)
 
 import hlopass
 from hlopass.sharding import (
@@ -29,6 +20,15 @@ from hlopass.sharding import (
     to_gspmd,
     to_jax,
     to_shardy,
+)
+from layouts import (
+    EIGHT_DEVICES,
+    OTHER_COUNTS,
+    layouts,
+    meshes,
+    named_sharding,
+    slices_by_jax,
+    specs,
 )
 
 ANY_COUNT = EIGHT_DEVICES + OTHER_COUNTS

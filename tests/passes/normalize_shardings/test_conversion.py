@@ -1,9 +1,9 @@
 """Forms that the two styles spell very differently, run after each conversion."""
 
 import numpy as np
-from passes.normalize_shardings.converting import assert_computes, assert_converts, converted
 
 import hlopass
+from converting import assert_computes, assert_converts, converted
 from hlopass.sharding import parse, sharding_of
 from support import unary
 

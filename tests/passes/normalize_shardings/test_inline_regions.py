@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from passes.normalize_shardings.converting import assert_computes, assert_converts, converted
 
 import hlopass
+from converting import assert_computes, assert_converts, converted
 
 X = np.arange(16, dtype=np.float32)
 ORDER = [3, 6, 1, 4, 7, 0, 5, 2]

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 from jax._src.lib import _jax
-from passes.normalize_shardings.converting import assert_computes, assert_converts, converted
-from passes.normalize_shardings.programs import PROGRAMS, X, jitted, manual
 
 import hlopass
+from converting import assert_computes, assert_converts, converted
 from hlopass.sharding import sharding_of
+from programs import PROGRAMS, X, jitted, manual
 
 P = jax.sharding.PartitionSpec
 

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from passes.splice.hosts import host
 
 import hlopass
 from hlopass.testing import assert_same_results
+from hosts import host
 from support import execute, typed
 
 UNARY = {"i": ["abs", "negate", "not"], "u": ["not"], "f": ["abs", "negate"], "b": ["not"]}

@@ -8,9 +8,9 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from passes.splice.hosts import bridge, host, kernel, refusal, site
 
 import hlopass
+from hosts import bridge, host, kernel, refusal, site
 from support import execute, run_python
 
 ORDER = [3, 6, 1, 4, 7, 0, 5, 2]

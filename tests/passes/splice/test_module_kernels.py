@@ -10,9 +10,9 @@ import pytest
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from passes.splice.hosts import X, bridge, host, kernel, nested, refusal, site
 
 import hlopass
+from hosts import X, bridge, host, kernel, nested, refusal, site
 from support import execute, run_python
 
 BRANCHES = ("stablehlo.if", "stablehlo.case", "stablehlo.select")

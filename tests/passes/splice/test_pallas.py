@@ -8,9 +8,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
 from jax.sharding import PartitionSpec as P
-from passes.splice.hosts import bridge, host, refusal
 
 import hlopass
+from hosts import bridge, host, refusal
 
 HEADS = "tensor<2x2x128x128xf32>"
 SPEC = P("data", "model")

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from passes.splice.hosts import X, bridge, host, nested, refusal, site
 
 import hlopass
+from hosts import X, bridge, host, nested, refusal, site
 from support import cli, execute
 
 

@@ -6,7 +6,6 @@ import torch
 import torch_xla
 from hypothesis import given
 from hypothesis import strategies as st
-from sharding.layouts import EIGHT_DEVICES, OTHER_COUNTS, layouts
 from torch.distributed.tensor import DeviceMesh, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch_xla.distributed import spmd
@@ -24,6 +23,7 @@ from hlopass.sharding import (
     to_dtensor_spec,
     to_torch_xla,
 )
+from layouts import EIGHT_DEVICES, OTHER_COUNTS, layouts
 
 MESH = Mesh({"data": 2, "model": 4}, [3, 6, 1, 4, 7, 0, 5, 2])
 
