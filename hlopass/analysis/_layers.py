@@ -2,11 +2,13 @@
 
 An *activation* depends on both data and a weight. A *waist* is an activation that all paths of a pass go
 through, as the residual stream is between two layers. A layer is what lies between two waists, and where
-blocks of several kinds alternate, as attention and an MLP do, it is one of each.
+blocks of several kinds alternate, as attention and an MLP do, it is one of each. A path of far smaller
+values, such as a diffusion model's embedding of the time, may go around a waist.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections import Counter
@@ -22,6 +24,8 @@ from hlopass.sharding import is_constraint
 
 # A value is shared by the layers if it is read at this many places, spread over this share of the model.
 _SHARED_READINGS, _SHARED_SPREAD = 3, 0.25
+# A value may go around a waist if it is this many times smaller than the waist before.
+_FAR_SMALLER = 64
 
 
 class Layer(NamedTuple):
@@ -155,8 +159,8 @@ class LayerFinder:
         return stages, waists
 
     def _waists(self, nodes: Sequence[int]) -> Iterator[int]:
-        """Yield, in order, each value that is at some point the only one that these nodes pass on."""
-        flow, live = self._flow, dict[int, int]()
+        """Yield, in order, each value that is at some point the only large one that these nodes pass on."""
+        flow, live, size, least = self._flow, dict[int, int](), functools.cache(self._size), 0
         progress = dict(zip(nodes, itertools.accumulate(map(self._is_costly, nodes))))
         for node in nodes:
             for value in live.keys() & flow.inputs[node]:
@@ -165,12 +169,11 @@ class LayerFinder:
                     del live[value]
             readers = {value: progress.keys() & flow.users[value] for value in flow.results[node]}
             live |= {value: len(users) for value, users in readers.items() if users}
-            if (
-                len(live) == 1
-                and (only := next(iter(live))) in readers
-                and flow.value_of(only) not in self._unusable
-            ):
-                yield only
+            major = (each for each in live if len(live) == 1 or size(each) >= least)
+            match list(itertools.islice(major, 2)):
+                case [only] if only in readers and flow.value_of(only) not in self._unusable:
+                    least = size(only) // _FAR_SMALLER
+                    yield only
             # What every layer reads, such as rotary angles or an encoder's output, must not hide the waists.
             for value, users in readers.items():
                 if len(users) >= _SHARED_READINGS and _are_spread(
@@ -186,8 +189,11 @@ class LayerFinder:
 
     def _rank(self, value: int) -> tuple[int, bool]:
         """Of the waists between two layers, the smallest is the end, and then the residual stream."""
+        return self._size(value), not self._is_forked(value)
+
+    def _size(self, value: int) -> int:
         type = self._flow.value_of(value).type
-        return byte_size(type) if has_dtype(type) else 0, not self._is_forked(value)
+        return byte_size(type) if has_dtype(type) else 0
 
     def _is_forked(self, value: int) -> bool:
         """The residual stream is read both by a layer and by the sum after it."""
