@@ -64,12 +64,9 @@ class LayerGraph:
         first_copies: dict[int, int] = {}
         types = [kinds.number_of(each.type) for each in self.function.body.arguments]
         types += [NO_OP] * (len(self.producers) - len(types))
-        last_effect = NO_OP
-        for node, op in enumerate(self.ops):
-            inputs, results = (
-                [first_copies.get(value, value) for value in flow.inputs[node]],
-                self.results[node],
-            )
+        last_effect: list[int] = []
+        for node, (op, read, results) in enumerate(zip(self.ops, flow.inputs, self.results)):
+            inputs = list(map(first_copies.get, read, read))
             kind, is_opaque = kinds.of(op), results.start in opaque and bool(results)
             types[results.start : results.stop], has_effect = kind.result_types, kind.has_effect
             if (
@@ -81,18 +78,19 @@ class LayerGraph:
             ):
                 label = -1 - node
             else:
-                label = interned.setdefault((kind.number, *[types[value] for value in inputs]), len(interned))
+                label = interned.setdefault((kind.number, *map(types.__getitem__, inputs)), len(interned))
             if not inputs:  # Every layer's own copy of a constant counts as the first.
                 first_copies.update(zip(results, constants.setdefault(label, results)))
             if not inputs or is_opaque:
                 self.sources.add(node)
             for value in dict.fromkeys(inputs):
                 self.users[value].append(node)
-            before = [*map(self.producers.__getitem__, inputs), last_effect if has_effect else NO_OP]
+            before = [each for each in map(self.producers.__getitem__, inputs) if each != NO_OP]
+            if has_effect:
+                before, last_effect = before + last_effect, [node]
             self.labels.append(label)
             self.inputs.append(inputs)
-            self.predecessors.append([each for each in before if each != NO_OP])
-            last_effect = node if has_effect else last_effect
+            self.predecessors.append(before)
 
     def _pin_offloading(self) -> None:
         """Stacking what is sent to or fetched from the host would hold it all on the device at once."""
@@ -168,7 +166,7 @@ class Dependents:
         self._found, self._next = set(self._roots), min(self._roots)
 
     def __contains__(self, node: object) -> bool:
-        return isinstance(node, int) and node in self.up_to(node)
+        return isinstance(node, int) and node in (self._found if node < self._next else self.up_to(node))
 
     def up_to(self, last: int) -> set[int]:
         """Return a set that is complete as far as the op `last`."""

@@ -37,7 +37,7 @@ def reader_columns(graph: LayerGraph, values: Column, run: Run | None = None) ->
     for value in values:
         alike: dict[Hashable, list[int]] = {}
         for user in filter(graph.has_equals, run.readers_outside(value) if run else graph.users[value]):
-            look: Hashable = (graph.labels[user], tuple(each == value for each in graph.inputs[user]))
+            look: Hashable = (graph.labels[user], *map(value.__eq__, graph.inputs[user]))
             alike.setdefault(look, []).append(user)
         by_layer.append(alike)
     for look in by_layer[0]:

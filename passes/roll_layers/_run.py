@@ -44,10 +44,10 @@ class Run:
             del self._by_head[values[:-1]]
 
     def inputs_of(self, column: Column) -> Iterator[Column]:
-        return zip(*(self.graph.inputs[node] for node in column))
+        return zip(*map(self.graph.inputs.__getitem__, column))
 
     def results_of(self, column: Column) -> Iterator[Column]:
-        return zip(*(self.graph.results[node] for node in column))
+        return zip(*map(self.graph.results.__getitem__, column))
 
     def is_computed(self, values: Column) -> bool:
         return values in self._computed
@@ -70,7 +70,7 @@ class Run:
         return min(faults, default=None)
 
     def can_add(self, column: Column) -> bool:
-        labels = {self.graph.labels[node] for node in column}
+        labels = set(map(self.graph.labels.__getitem__, column))
         is_free = NO_OP not in column and len(set(column)) == self.length and self.members.isdisjoint(column)
         return is_free and len(labels) == 1 and self.first_fault(column) is None
 

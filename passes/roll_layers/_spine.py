@@ -26,15 +26,16 @@ class Spine:
     def __init__(self, graph: LayerGraph) -> None:
         self._graph = graph
         self.path = _longest_path(graph)
-        self.stages = [len(self.path)] * len(graph.ops)
+        self.stages = stages = [len(self.path)] * len(graph.ops)
         """For each op, the first position on the path that depends on it."""
         for position, node in enumerate(self.path):
-            self.stages[node] = position
+            stages[node] = position
         for node in reversed(range(len(graph.ops))):
             for before in graph.predecessors[node]:
-                self.stages[before] = min(self.stages[before], self.stages[node])
+                if stages[node] < stages[before]:
+                    stages[before] = stages[node]
         self._by_stage: list[list[int]] = [[] for _ in range(len(self.path) + 1)]
-        for node, stage in enumerate(self.stages):
+        for node, stage in enumerate(stages):
             self._by_stage[stage].append(node)
 
     def repeats(self, fewest: int) -> Iterator[Repeat]:
@@ -83,7 +84,7 @@ class Spine:
 def _longest_path(graph: LayerGraph) -> list[int]:
     lengths: list[int] = []
     for before in graph.predecessors:
-        lengths.append(1 + max(map(lengths.__getitem__, before), default=0))
+        lengths.append(1 + max(map(lengths.__getitem__, before)) if before else 1)
     path = [lengths.index(max(lengths))]
     while before := graph.predecessors[path[-1]]:
         path.append(max(before, key=lengths.__getitem__))
