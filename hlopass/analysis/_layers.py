@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hlopass.analysis._dataflow import Body, Dataflow
+from hlopass.analysis._dataflow import Body
 from hlopass.analysis._phases import Phase, Phases
 from hlopass.analysis._traits import Trait, ops_with
 from hlopass.analysis._value_graph import Frame, ValueGraph
@@ -59,14 +59,13 @@ class LayerFinder:
         loops = [node for node in holders if self._flow.names[node] == "stablehlo.while"]
         if loops or (len(holders) == 1 and sum(map(self._is_costly, self._forward)) == 1):
             return [layer for node in loops or holders for layer in self._layers_inside(node)]
-        ends, flow = self._ends(), self._flow
-        stages, waists = self._backward_stages()
-        layers = []
+        ends, waists, flow = self._ends(), self._backward_waists(), self._flow
+        stages, layers = self._stages(self._backward, waists), list[Layer]()
         for end, nodes in zip(ends, self._members(ends)):
             values = (value for node in nodes for value in flow.results[node] if value != end)
             readers = {user for value in values for user in flow.users[value]}
-            stage = min((stages[node] for node in readers & self._backward), default=-1)
-            gradient = flow.value_of(waists[stage]) if stage >= 0 else None
+            stage = min((stages[node] for node in readers & self._backward), default=0)
+            gradient = flow.value_of(waists[stage - 1]) if stage else None
             layers += [Layer([flow.ops[node] for node in nodes], flow.value_of(end), gradient)] * bool(nodes)
         return layers
 
@@ -103,20 +102,13 @@ class LayerFinder:
 
     def _members(self, ends: Sequence[int]) -> list[list[int]]:
         """Return the nodes that only the layer before each end needs. A shared mask is in none."""
-        flow, following = self._flow, {value: index + 1 for index, value in enumerate(ends)}
         # Each activation is in the layer after the last end that it depends on.
-        depths: dict[int, int] = {}
-        for node in sorted(self._activations - self._backward):
-            reached = (
-                following.get(each) or depths.get(flow.producers[each], 0) for each in flow.inputs[node]
-            )
-            depths[node] = max(reached, default=0)
+        flow, depths = self._flow, self._stages(self._activations - self._backward, ends)
         # A weight's casts, and a constant's broadcasts, go with the layer that reads them.
         owners, of_weights = dict(depths), self._nodes_with(self._phases.after_weights)
         of_arguments = self._nodes_with(self._graph.after(self._graph.entry.flow.body.arguments))
-        for node in reversed(self._nodes):
-            is_derived = flow.inputs[node] and (node in of_weights or node not in of_arguments)
-            if is_derived and node not in depths and node not in self._backward:
+        for node in sorted(set(self._nodes).difference(depths, self._backward), reverse=True):
+            if flow.inputs[node] and (node in of_weights or node not in of_arguments):
                 found = {
                     owners[user]
                     for value in flow.results[node]
@@ -142,21 +134,25 @@ class LayerFinder:
             if len(found) == 1 and self._phases.of(flow.ops[node]).value is Phase.BACKWARD:
                 owners[node] = found.pop()
 
-    def _backward_stages(self) -> tuple[dict[int, int], list[int]]:
-        """Return the waists of the backward pass, after the last one that each of its nodes depends on."""
+    def _backward_waists(self) -> list[int]:
         graph, matmuls = self._graph, self._phases.backward_matmuls
         # The first layer may need no gradient of its input, and then only a weight's gradient comes after it.
         last = self._nodes_with(graph.after(each for site in matmuls[-1:] for each in site.results))
         chain = self._nodes_with(graph.before(each for site in matmuls for each in site.results))
         chain |= self._ancestors(filter(self._is_costly, last))
-        waists = list(self._waists(sorted(chain & self._backward)))
-        places, stages = {value: index for index, value in enumerate(waists)}, dict[int, int]()
-        for node in sorted(self._backward):
-            inputs = self._flow.inputs[node]
-            stages[node] = max(
-                (places.get(each, stages.get(self._flow.producers[each], -1)) for each in inputs), default=-1
-            )
-        return stages, waists
+        return list(self._waists(sorted(chain & self._backward)))
+
+    def _stages(self, nodes: Iterable[int], waists: Sequence[int]) -> dict[int, int]:
+        """Return the last of the waists that each node depends on. They count from 1, and 0 is for none."""
+        flow, stages = self._flow, dict[int, int]()
+        of_values = [0] * len(flow.producers)
+        for stage, value in enumerate(waists, 1):
+            of_values[value] = stage
+        for node in sorted(nodes):
+            stage = stages[node] = max([0, *map(of_values.__getitem__, flow.inputs[node])])
+            for value in flow.results[node]:
+                of_values[value] = of_values[value] or stage
+        return stages
 
     def _waists(self, nodes: Sequence[int]) -> Iterator[int]:
         """Yield, in order, each value that is at some point the only large one that these nodes pass on."""
@@ -215,17 +211,15 @@ class LayerFinder:
 
     def _nodes_with(self, numbers: set[int]) -> set[int]:
         """Return the nodes that have a result among these values of the graph."""
-        start, results = self._frame.start, self._flow.results
-        if not start:
-            return {node for node in self._nodes if not numbers.isdisjoint(results[node])}
-        return {node for node in self._nodes if any(start + each in numbers for each in results[node])}
+        is_among = map(numbers.__contains__, itertools.count(self._frame.start))
+        return set(itertools.compress(self._flow.producers, is_among)).intersection(self._nodes)
 
     def _ancestors(self, nodes: Iterable[int]) -> set[int]:
         found = set(nodes)
         for node in reversed(self._nodes) if found else ():
             if node in found:
-                found.update(self._flow.producers[each] for each in self._flow.inputs[node])
-        return found.intersection(self._nodes) - {Dataflow.ARGUMENT}
+                found.update(map(self._flow.producers.__getitem__, self._flow.inputs[node]))
+        return found.intersection(self._nodes)
 
 
 def _are_spread(places: set[int], length: int) -> bool:
