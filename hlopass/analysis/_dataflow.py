@@ -120,7 +120,7 @@ class Dataflow:
         self.regions += [()] * count
         for node in body.nodes:
             op = self._ops[node] = next(unread)
-            self.operands[node] = [numbers[operand] for operand in op.operands]
+            self.operands[node] = list(map(numbers.__getitem__, op.operands))
             if len(op.regions):
                 self.regions[node] = tuple(
                     [self._read(each._block, unread) for each in Op(op, self.function.module).regions]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlopass.analysis._analysis import Analysis
 from hlopass.analysis._survey import Survey
+from hlopass.dialects import ir
 from hlopass.ir import Function, Module, Port, Value
 from hlopass.sharding import Sharding, Style, sharding_of, shardings_of
 
@@ -35,8 +36,9 @@ class Shardings(Analysis):
     def _propagate(self) -> None:
         """Propagation copies, splits and reorders ops, so each op of the copy is tagged with its original."""
         ops, copy = self.module.find(), self.module.copy()
+        integer = ir.IntegerType.get_signless(64, copy.context)
         for number, op in enumerate(copy.find()):
-            op.attributes[_TAG] = number
+            op.raw.attributes[_TAG] = ir.IntegerAttr.get(integer, number)
         for nested in copy.children("builtin.module"):
             nested.erase()
         copy = copy._after_native_passes("sdy-propagation-pipeline")

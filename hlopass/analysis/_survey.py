@@ -128,12 +128,12 @@ class Survey(IndexedAnalysis):
         if "arg_attrs" in function.attributes or "res_attrs" in function.attributes:
             with function.batch():  # So that each port's attributes are fetched once.
                 for port in function.ports:
-                    written = tuple(map(port.attributes.raw, _OF_PORTS))
-                    if any(each is not None for each in written):
-                        self._record_once(port, (port.type, *written))
+                    row = function._rows(port._table)[port.index]
+                    if not row.keys().isdisjoint(_OF_PORTS):
+                        self._record_once(port, (port.type, *map(row.get, _OF_PORTS)))
         named = self.index._named(function)
         for raw in [op for op, name in named if _IS_ALWAYS_OF_INTEREST[name] or _may_be_annotated(op)]:
-            op = Op(raw, self.module)
+            op = Op(raw, self.module, self.index._live_at)
             shardings = self._record_once(op, (op.name, attributes_of(raw), *raw.results.types))
             if op.name.startswith("sdy."):
                 self.styles.add(Style.SHARDY)

@@ -33,7 +33,7 @@ def erase_dead_ops(module: Module) -> bool:
     """Erase every pure op that nothing reads, and return whether there was one."""
 
     def find_unread() -> list[Op]:
-        return [Op(op, module) for function in module.functions for op in walk(function.raw, _is_unread)]
+        return module._live_ops(op for function in module.functions for op in walk(function.raw, _is_unread))
 
     return erase_if_dead(module._remember_until_edited(erase_dead_ops, find_unread))
 
