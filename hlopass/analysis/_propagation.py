@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from hlopass.analysis._analysis import Analysis
 from hlopass.analysis._survey import Survey
-from hlopass.dialects import ir
-from hlopass.ir import Function, Module, Port, Value
+from hlopass.ir import Function, Module, Port, Value, to_attribute
 from hlopass.sharding import Sharding, Style, sharding_of, shardings_of
 
 _TAG = "hlopass.node"
@@ -36,9 +35,8 @@ class Shardings(Analysis):
     def _propagate(self) -> None:
         """Propagation copies, splits and reorders ops, so each op of the copy is tagged with its original."""
         ops, copy = self.module.find(), self.module.copy()
-        integer = ir.IntegerType.get_signless(64, copy.context)
         for number, op in enumerate(copy.find()):
-            op.raw.attributes[_TAG] = ir.IntegerAttr.get(integer, number)
+            op.raw.attributes[_TAG] = to_attribute(number, copy.context)
         for nested in copy.children("builtin.module"):
             nested.erase()
         copy = copy._after_native_passes("sdy-propagation-pipeline")

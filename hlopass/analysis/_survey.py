@@ -128,7 +128,7 @@ class Survey(IndexedAnalysis):
         if "arg_attrs" in function.attributes or "res_attrs" in function.attributes:
             with function.batch():  # So that each port's attributes are fetched once.
                 for port in function.ports:
-                    row = function._rows(port._table)[port.index]
+                    row = port.attributes.raw_items()
                     if not row.keys().isdisjoint(_OF_PORTS):
                         self._record_once(port, (port.type, *map(row.get, _OF_PORTS)))
         named = self.index._named(function)

@@ -134,6 +134,9 @@ class _PortAttributes(Attributes):
     def raw(self, name: str) -> ir.Attribute | None:
         return self._row().get(name)
 
+    def raw_items(self) -> Row:
+        return dict(self._row())
+
     def _names(self) -> list[str]:
         return list(self._row())
 

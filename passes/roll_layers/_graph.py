@@ -166,7 +166,7 @@ class Dependents:
         self._found, self._next = set(self._roots), min(self._roots)
 
     def __contains__(self, node: object) -> bool:
-        return isinstance(node, int) and node in (self._found if node < self._next else self.up_to(node))
+        return isinstance(node, int) and node in self.up_to(node)
 
     def up_to(self, last: int) -> set[int]:
         """Return a set that is complete as far as the op `last`."""
