@@ -3,6 +3,9 @@
 Number the scores as the first matmul lays them out. A *factor* is then a run of positions at a fixed stride,
 such as the heads. A *layout* lists the factors that a value's elements run through, slowest first. It says
 nothing of the value's shape, so a reshape leaves it as it is.
+
+The shared `Dimensions` cannot serve here: in self-attention the queries and the keys are one `Dimension`, and
+the proof rests on telling them apart. Where each op puts a dimension does come from the shared table.
 """
 
 from __future__ import annotations
@@ -12,15 +15,14 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from hlopass.analysis import Trait, ops_with, result_dimensions
 from hlopass.ir import DotSide, Op
 from hlopass.sharding import is_constraint
 
 # The features of a query or a value are no axis of the scores, so they get a stride beyond all of those.
 FEATURES = 1 << 100
 FLOATS = ("bfloat16", "float16", "float32")
-_REARRANGING = ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.transpose")
+_MOVING = ops_with(Trait.REARRANGING) - {"stablehlo.reshape"}
 
 
 class Obstacle(Exception):
@@ -92,7 +94,7 @@ def covers(layout: Layout, factor: Factor) -> bool:
 def is_rearranging(op: Op) -> bool:
     if op.name == "stablehlo.slice":
         return op.result.shape == op.operands[0].shape
-    return op.name in _REARRANGING or is_constraint(op)
+    return op.name in ops_with(Trait.REARRANGING) or is_constraint(op)
 
 
 def is_rounding(op: Op) -> bool:
@@ -104,26 +106,24 @@ def is_rounding(op: Op) -> bool:
 
 def operand_layout(op: Op, layout: Layout) -> Layout:
     """Return the layout of a rearranging op's operand, given that of its result."""
-    if op.name not in ("stablehlo.transpose", "stablehlo.broadcast_in_dim"):
+    if op.name not in _MOVING:
         return layout
     dims = by_dimension(layout, op.result.shape)
-    if op.name == "stablehlo.transpose":
-        return joined(dims[dim] for dim in np.argsort(op.attributes["permutation"]))
-    sources = zip(op.attributes["broadcast_dimensions"], op.operands[0].shape)
-    return joined(dims[dim] for dim, size in sources if size > 1)
+    return joined(dims[place] for place in wide_places(op).values())
 
 
 def result_layout(op: Op, layout: Layout) -> Layout:
-    """Return the layout of the result of an op that repeats and drops no element, given that of its
-    operand."""
-    if op.name not in ("stablehlo.transpose", "stablehlo.broadcast_in_dim"):
+    """Return the layout of the result of an op that repeats and drops no element, given its operand's."""
+    if op.name not in _MOVING:
         return layout
-    dims = by_dimension(layout, op.operands[0].shape)
-    is_transpose = op.name == "stablehlo.transpose"
-    order = (
-        op.attributes["permutation"] if is_transpose else np.argsort(op.attributes["broadcast_dimensions"])
-    )
-    return joined(dims[dim] for dim in order)
+    dims, places = by_dimension(layout, op.operands[0].shape), wide_places(op)
+    return joined(dims[dim] for dim in sorted(places, key=places.__getitem__))
+
+
+def wide_places(op: Op) -> dict[int, int]:
+    """Return the dimension of the result that each of the operand's becomes, but for those of size 1."""
+    places = enumerate(zip(result_dimensions(op) or (), op.operands[0].shape))
+    return {dim: place for dim, (place, size) in places if place is not None and size > 1}
 
 
 class Side(DotSide):

@@ -16,6 +16,7 @@ from hlopass.ir import Value
 from hlopass.passes.lower_attention import EmptyRows, Term
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
 from hlopass.passes.raise_attention._claims import Mask, Test
+from hlopass.passes.raise_attention._expanding import SCORES
 from hlopass.passes.raise_attention._layouts import (
     Factor,
     Layout,
@@ -25,7 +26,6 @@ from hlopass.passes.raise_attention._layouts import (
     operand_layout,
 )
 from hlopass.passes.raise_attention._masks import MaskReader
-from hlopass.passes.raise_attention._scores import SCORES
 from hlopass.passes.raise_attention._views import View
 
 # A penalty this large swallows any score that it is added to.

@@ -9,6 +9,7 @@ from hlopass.ir import Op, Use, Value
 from hlopass.passes.lower_attention import EmptyRows
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
 from hlopass.passes.raise_attention._claims import Mask, Test
+from hlopass.passes.raise_attention._expanding import WITH_SINK, Polynomials
 from hlopass.passes.raise_attention._layouts import (
     FLOATS,
     Factor,
@@ -25,7 +26,7 @@ from hlopass.passes.raise_attention._layouts import (
 )
 from hlopass.passes.raise_attention._logits import Given, GivenTerm, Proved, is_scalar
 from hlopass.passes.raise_attention._masks import MaskReader
-from hlopass.passes.raise_attention._scores import WITH_SINK, Scores, used_elsewhere
+from hlopass.passes.raise_attention._scores import Scores, used_elsewhere
 from hlopass.passes.raise_attention._views import View, destination_of, source_of, sum_of
 
 SHORTEST = 128
@@ -75,9 +76,16 @@ class Attention:
 class Matcher:
     """Without `readers`, it proves nothing of the masks."""
 
-    def __init__(self, scores: Scores, readers: Callable[..., MaskReader] | None, *, ungroups: bool) -> None:
+    def __init__(
+        self,
+        scores: Scores,
+        polynomials: Polynomials,
+        readers: Callable[..., MaskReader] | None,
+        *,
+        ungroups: bool,
+    ) -> None:
         self._scores, self._keys, self._ungroups = scores, scores.keys, ungroups
-        self._is_precise = False
+        self._polynomials, self._is_precise = polynomials, False
         product, whole = scores.product, scores.layouts[scores.product.result]
         queries, keys = self._queries_and_keys(product, whole)
         side = next(each for each in Side.both(product) if each.value == queries.value)
@@ -105,7 +113,7 @@ class Matcher:
     def attention(self) -> Attention:
         scores = self._scores
         exits = [
-            (use, scores.polynomial(value := use.op.operands[use.position], scores.layouts[value]))
+            (use, self._polynomials.of(value := use.op.operands[use.position], scores.layouts[value]))
             for use in scores.exits
         ]
         exponentials = {atom for _, each in exits for atom in each.atoms if atom.kind == "exponential"}
@@ -158,7 +166,7 @@ class Matcher:
     def _read_leaks(self, weights: Polynomial) -> None:
         """Only the gradients of a sink and of one bias may leave by another way than a matmul."""
         scores, found = self._scores, self._found
-        for op, position in scores.leaks():
+        for op, position in self._polynomials.leaks():
             value = op.operands[position]
             if value not in scores.layouts or "do" not in found.operands:
                 raise used_elsewhere(op)
@@ -176,7 +184,7 @@ class Matcher:
             found.bias_gradient = self._logits.term_behind(gates), view
 
     def _logits_ratio(self, value: Value, weights: Polynomial, reader: Op) -> tuple[float, list[Test]]:
-        polynomial = self._scores.polynomial(value, self._scores.layouts[value])
+        polynomial = self._polynomials.of(value, self._scores.layouts[value])
         try:
             return self._gradient_ratio(polynomial, weights, Polynomial.of(1.0))
         except Obstacle:

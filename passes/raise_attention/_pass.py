@@ -10,6 +10,7 @@ from hlopass.ir import Module, Op, Value, has_dtype
 from hlopass.passes.inline import Inline
 from hlopass.passes.lower_attention import Composites, LowerAttention
 from hlopass.passes.raise_attention._arrangements import Order
+from hlopass.passes.raise_attention._expanding import Polynomials
 from hlopass.passes.raise_attention._layouts import FLOATS, Obstacle
 from hlopass.passes.raise_attention._masks import MaskReader
 from hlopass.passes.raise_attention._matching import Attention, Matcher
@@ -82,12 +83,13 @@ class _Finder:
         if not self._scopes.is_certain(product) or (mesh and manual and not manual.issuperset(mesh.shape)):
             raise Obstacle("it is in a region that is only partly manual")
         scores = Scores(product, self._constants)
+        polynomials = Polynomials(scores)
 
         def matched(
             readers: Callable[..., MaskReader] | None, *, ungroups: bool = True
         ) -> tuple[Attention, Order]:
             try:
-                attention = Matcher(scores, readers, ungroups=ungroups).attention()
+                attention = Matcher(scores, polynomials, readers, ungroups=ungroups).attention()
                 views = (*attention.operands.values(), *attention.given)
                 if any(view.value in self._partial_sums for view in views):
                     raise Obstacle("it takes or gives an unreduced value")
