@@ -11,9 +11,9 @@ from jaxlib.mlir import ir
 from numpy.typing import NDArray
 
 from hlopass.errors import HlopassError, SourceLocation
-from hlopass.ir._walk import blocks_of, ops_in
 from hlopass.support import MAX_ALIAS_BYTES, MAX_LOCATION_NESTING, MAX_NESTING
 
+_ADVANCE = ir.WalkResult.ADVANCE
 _DEEP_STACK_BYTES = 256 << 20  # Address space only, until it is used.
 # A pattern that starts with one fixed byte is searched for many times faster than one that has a choice.
 _STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"')
@@ -101,11 +101,13 @@ def read_within_limit(read: Callable[[], ir.Module], source: str) -> ir.Module:
 
 
 def _has_deep_regions(root: ir.Operation) -> bool:
-    level = [root]
-    for _ in range(MAX_NESTING + 1):
-        level = [
-            op for outer in level for block in blocks_of(outer) for op in ops_in(block) if len(op.regions)
-        ]
-        if not level:
-            return False
-    return True
+    depths: dict[ir.Operation | None, int] = {None: -1}
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if not len(op.regions):
+            return _ADVANCE
+        depth = depths[op] = depths[op.parent] + 1
+        return ir.WalkResult.INTERRUPT if depth > MAX_NESTING else _ADVANCE
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return max(depths.values()) > MAX_NESTING
