@@ -40,8 +40,7 @@ register_pipeline(
         "inline",
         "unroll-layers",
         # It goes before recomputing, which would give it a second forward pass to find.
-        "raise-attention{lower=false}",
-        "lower-attention",
+        "raise-attention",
         "rematerialize{fit}",
         "roll-layers{stack-arguments recompute=false if-it-pays}",
         # These two take time for each op, and the rolled module has far fewer.

@@ -17,8 +17,6 @@ from hlopass.pipeline import build_built_in
 from hlopass.running import run
 from hlopass.targets import Target
 
-# The passes before this one do the same for every target.
-_FIRST_FOR_A_TARGET = "lower-attention"
 # If `optimize` overshoots the memory that it was given, it is tried with this part of what was free.
 _SECOND_SHARE = 0.5
 _MEBIBYTE = 1 << 20
@@ -59,13 +57,15 @@ class Search:
     def judge(self, sizing: Sizing) -> list[Candidate]:
         """Try the least memory, and if that fits, the fastest program for the memory that there is."""
         passes = build_built_in("optimize")
-        first = [each.name for each in passes].index(_FIRST_FOR_A_TARGET)
-        common = run(self._module, [*build_built_in(str(sizing)), *passes[:first]])
+        # Up to the choice of attention's kernel, the passes do the same for every target.
+        split = [each.name for each in passes].index("raise-attention")
+        raising, lowering = build_built_in("raise-attention{lower=false},lower-attention")
+        common = run(self._module, [*build_built_in(str(sizing)), *passes[:split], raising])
         globs, is_training = globs_of(common), Step.of(common).is_training
 
         def judged(target: Target, memory: str) -> Candidate:
             setting = f"set-target{{target={target.name} memory={memory}}}"
-            module = run(common, [*build_built_in(setting), *passes[first:]])
+            module = run(common, [*build_built_in(setting), lowering, *passes[split + 1 :]])
             found = estimate(module, target.name, slices=target.slices, cache=self._cache)
             strategy = f"Run it with {sizing.summary}{_recomputing(memory) if is_training else ''}."
             return _candidate(found, sizing, ",".join([setting, *sizing.passes, "optimize"]), strategy, globs)

@@ -37,10 +37,13 @@ class RaiseAttention(Pass):
     lower: bool = True
 
     def apply(self, module: Module, context: Context) -> bool:
-        is_changed = self._raise(module, context)
-        return (self.lower and LowerAttention().apply(module, context)) or is_changed
+        composites = Composites(module)
+        is_changed = self._raise(module, context, composites)
+        is_changed |= self.lower and LowerAttention().apply(module, context)
+        composites.finish()
+        return is_changed
 
-    def _raise(self, module: Module, context: Context) -> bool:
+    def _raise(self, module: Module, context: Context, composites: Composites) -> bool:
         index = OpIndex.of(module)
         if not index.find("stablehlo.exponential") or len(index.find("stablehlo.dot_general")) < 2:
             return False
@@ -52,7 +55,7 @@ class RaiseAttention(Pass):
             if has_dtype(op.result.type) and is_normalized(op)
         )
         products = dict.fromkeys(dot for op in exponentials for dot in products_before(op))
-        finder, composites, unread = _Finder(context), Composites(module), list[Value]()
+        finder, unread = _Finder(context), list[Value]()
         # An attention may read the results of the one before, so each is matched after that is replaced.
         for product in products:
             try:
