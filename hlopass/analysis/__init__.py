@@ -31,6 +31,7 @@ from hlopass.analysis._phases import Phase
 from hlopass.analysis._propagation import Shardings
 from hlopass.analysis._roles import Certainty, Fact, Role, Roles, batch_shardings
 from hlopass.analysis._scopes import ManualScopes
+from hlopass.analysis._spine import Spine
 from hlopass.analysis._step import Step
 from hlopass.analysis._survey import Survey
 from hlopass.analysis._traits import Trait, ops_with, result_dimensions
@@ -56,6 +57,7 @@ __all__ = [
     "Role",
     "Roles",
     "Shardings",
+    "Spine",
     "Step",
     "Survey",
     "Trait",

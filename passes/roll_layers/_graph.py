@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 
-from hlopass.analysis import Dataflow, OpIndex
+from hlopass.analysis import Dataflow
 from hlopass.ir import Function, Value, is_transfer
 from hlopass.passes.roll_layers._kinds import Kinds
 from hlopass.sharding import shardings_of
@@ -28,11 +28,11 @@ class LayerGraph:
         opaque: Iterable[Value],
         partial_sums: Iterable[Value],
     ) -> None:
-        flow = Dataflow(function, OpIndex.of(function.module))
+        self.flow = flow = Dataflow.of(function)
         count = len(flow.body.nodes)
         self.function = function
         self.ops, self.results = flow.ops[:count], flow.results[:count]
-        self.producers = flow.producers
+        self.producers = list(flow.producers)
         with function.batch():  # So that each port's attributes are fetched once.
             self.argument_shardings = [shardings_of(port) for port in function.inputs]
         self.partial_sums = set(map(flow.number_of, partial_sums))
@@ -45,7 +45,6 @@ class LayerGraph:
         """What feeds a layer and is no part of it: arguments, constants, and the layers of stacks."""
         self._replacements: dict[Value, int] = {}
         self._added: dict[int, Value] = {}
-        self._flow = flow
         self._rolled: set[int] = set()
         self._last_rolled = NO_OP
         self._label(flow, kinds, set(map(flow.number_of, on_host)), set(map(flow.number_of, opaque)))
@@ -108,10 +107,10 @@ class LayerGraph:
         return self.labels[node] >= 0 and self._label_counts[self.labels[node]] > 1
 
     def number_of(self, value: Value) -> int | None:
-        return self._replacements.get(value, self._flow.number_of(value))
+        return self._replacements.get(value, self.flow.number_of(value))
 
     def value_of(self, number: int) -> Value:
-        return self._added[number] if number in self._added else self._flow.value_of(number)
+        return self._added[number] if number in self._added else self.flow.value_of(number)
 
     def redirect(self, value: int, replacement: Value, readers: list[int], producer: int) -> None:
         """Have these ops read another value, both here and in the function."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Hashable, Sequence
 
+from hlopass.analysis import Spine
 from hlopass.passes.roll_layers._graph import NO_OP, Dependents, LayerGraph
 from hlopass.passes.roll_layers._run import Run
-from hlopass.passes.roll_layers._spine import Spine
 
 Layer = list[int]
 """Its ops, in the template's order."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlopass.analysis import HostValues, PartialSums
+from hlopass.analysis import HostValues, PartialSums, Spine
 from hlopass.passes.roll_layers._batching import batch, can_batch
 from hlopass.passes.roll_layers._graph import NO_OP, LayerGraph
 from hlopass.passes.roll_layers._growing import grow, is_costly, is_heavy, reader_columns
@@ -14,7 +14,6 @@ from hlopass.passes.roll_layers._looping import Loop
 from hlopass.passes.roll_layers._matching import match_layers
 from hlopass.passes.roll_layers._run import Run
 from hlopass.passes.roll_layers._signature import stack_signature
-from hlopass.passes.roll_layers._spine import Spine
 from hlopass.passes.roll_layers._stacks import Stacks
 from hlopass.pipeline import Context
 from hlopass.rewrite import erase_dead_ops, restore_order
@@ -95,9 +94,9 @@ def _roll_all(graph: LayerGraph, stacks: Stacks, terms: _Terms, context: Context
 def _candidates(graph: LayerGraph, stacks: Stacks, fewest: int) -> Iterator[tuple[Run, bool]]:
     """Yield chains of layers, and then independent work on the layers of a stack, such as updates after
     clipping."""
-    spine = Spine(graph)
-    for repeat in spine.repeats(fewest):
-        if chain := match_layers(graph, spine, spine.cuts(repeat), fewest):
+    spine = Spine(graph.flow)
+    for ends in spine.layer_ends(graph.labels, fewest):
+        if chain := match_layers(graph, spine, ends, fewest):
             yield chain, True
     for layers in list(stacks.layers.values()):
         numbers = (graph.number_of(layer) for _, layer in sorted(layers.items()))

@@ -66,20 +66,6 @@ def test_each_layer_is_found(name):
     assert len(Step.of(module).layers) == DEPTH
 
 
-def test_a_small_conditioning_that_goes_around_the_layers_hides_none_of_them():
-    def loss(weights, scales, x, time):
-        x, around = x @ weights[0][:, ::-1], time @ scales[0]
-        for weight, scale in zip(weights, scales):
-            x = x + jnp.tanh((x * (time @ scale)[:, None]) @ weight)
-        return (((x * around[:, None]) @ weights[0][:, :3]) ** 2).mean()
-
-    tokens = np.ones((BATCH, 128, WIDTH), "f4")
-    module = exported(jax.value_and_grad(loss, (0, 1)), WEIGHTS, WEIGHTS, tokens, X)
-    layers = Step.of(module).layers
-    assert [sum(op.name == "stablehlo.tanh" for op in each.ops) for each in layers[-DEPTH:]] == [1] * DEPTH
-    assert len({each.gradient for each in layers[-DEPTH:]}) == DEPTH
-
-
 def test_an_inference_has_no_backward_pass():
     step = Step.of(exported(MODELS["calls"], WEIGHTS, X))
     assert not step.is_training

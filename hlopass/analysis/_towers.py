@@ -1,0 +1,113 @@
+"""Finds the values at which a model's layers start and end.
+
+A *tower* is a row of layers along one `Spine`. A model that embeds images and text apart has two. A *block*
+is what lies between two waists, if that includes a costly op. Where blocks of several kinds alternate, as
+attention and an MLP do, a layer is one of each.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+
+from hlopass.analysis._dataflow import Dataflow
+from hlopass.analysis._spine import Repeat, Spine, stretches
+from hlopass.ir import Value, byte_size, has_dtype
+
+NO_VALUE = -1
+# A branch beside the spine is a tower if it has this share of the costly ops.
+_SMALLEST_TOWER = 1 / 8
+
+
+class Tower:
+    """Nodes and values are numbered as in the `Dataflow`. No layer starts or ends at an `unusable` value."""
+
+    def __init__(self, flow: Dataflow, nodes: set[int], costly: set[int], unusable: Container[Value]) -> None:
+        self._flow, self._spine = flow, Spine(flow, nodes)
+        path, stages = self._spine.path, self._spine.stages
+        after = dependence(flow, nodes, flow.results[path[0]])
+        self.nodes = {path[0], *(node for node in nodes if after[node] and stages[node] < len(path))}
+        """Those on the way from the spine's first node to its last."""
+        self.costly = self.nodes & costly
+        passed = {
+            at: next(each for each in flow.inputs[path[at + 1]] if each in flow.results[path[at]])
+            for at in self._spine.waists()
+        }
+        if path[-1] not in costly:  # It is a branch with no head of its own, so it ends with a layer.
+            passed[len(path) - 1] = flow.results[path[-1]][0]
+        self.waists = {at: each for at, each in passed.items() if flow.value_of(each) not in unusable}
+        """By position, the value that the spine passes on at each waist."""
+
+    def layers(self) -> Iterator[tuple[int, int]]:
+        """Yield the value that each layer starts from, which may be `NO_VALUE`, and the one that it gives."""
+        kinds, waists = self._blocks()
+        first, *ends = _boundaries(kinds)
+        inputs = [each for each in waists[first] if self._is_forked(each)][:1] or waists[first][-1:]
+        # No waist comes after the head.
+        outputs = [min(waists[each], key=self._rank) for each in ends if waists[each]]
+        return itertools.pairwise([*(inputs or [NO_VALUE]), *outputs])
+
+    def _blocks(self) -> tuple[list[Hashable], list[list[int]]]:
+        """Return each block's kind, which is its costly ops, and the waists before and after each block."""
+        flow, places, values = self._flow, list(self.waists), list(self.waists.values())
+        by_next_waist = defaultdict[int, Counter[Hashable]](Counter)
+        for node in self.costly:
+            waist = bisect.bisect_left(places, self._spine.stages[node])
+            by_next_waist[waist][flow.names[node], *flow.ops[node].result_types] += 1
+        edges = sorted(by_next_waist)
+        between = [values[start:stop] for start, stop in itertools.pairwise([0, *edges, len(values)])]
+        return [frozenset(by_next_waist[each].items()) for each in edges], between
+
+    def _rank(self, value: int) -> tuple[int, bool]:
+        """Of the waists between two layers, the smallest is the end, and then the residual stream."""
+        type = self._flow.value_of(value).type
+        return byte_size(type) if has_dtype(type) else 0, not self._is_forked(value)
+
+    def _is_forked(self, value: int) -> bool:
+        """The residual stream is read both by a layer and by the sum after it."""
+        return len(self.nodes.intersection(self._flow.users[value])) > 1
+
+
+def towers(flow: Dataflow, nodes: set[int], costly: set[int], unusable: Container[Value]) -> Iterator[Tower]:
+    """Yield the towers among these nodes, the longest first."""
+    fewest = max(1, _SMALLEST_TOWER * len(nodes & costly))
+    while len(nodes & costly) >= fewest:
+        tower = Tower(flow, nodes, costly, unusable)
+        if len(tower.costly) < fewest:
+            return
+        yield tower
+        nodes = nodes - tower.nodes
+
+
+def dependence(flow: Dataflow, nodes: Iterable[int], values: Iterable[int]) -> dict[int, int]:
+    """Return, for each node, a bit for each of the values that it depends on. The first has the lowest."""
+    found, of_values = dict[int, int](), [0] * len(flow.producers)
+    for index, value in enumerate(values):
+        of_values[value] = 1 << index
+    for node in sorted(nodes):
+        bits = 0
+        for value in flow.inputs[node]:
+            bits |= of_values[value]
+        for value in flow.results[node]:
+            of_values[value] |= bits
+        found[node] = bits
+    return found
+
+
+def _boundaries(kinds: Sequence[Hashable]) -> list[int]:
+    """Return how many blocks come before the first layer, and before the end of each layer.
+
+    Blocks that do not repeat are grouped by the period of the next that do, or else of the last. What is left
+    over at the model's start is its stem, and at its end it is its head.
+    """
+    repeats = [longest for longest, *_ in stretches(kinds, 2)] or [Repeat(0, len(kinds), 1)]
+    stops = [min(each.end, following.start) for each, following in itertools.pairwise(repeats)]
+    found: list[int] = []
+    for (start, end, period), stop in zip(repeats, [*stops, len(kinds)]):
+        # A first layer often has more to do than the others, so periods count back from a repeat's end.
+        anchor = min(end, stop) if start else 0
+        counts = range(found[-1] + 1 if found else 0, stop + 1)
+        found += (count for count in counts if (count - anchor) % period == 0)
+    return found
