@@ -93,6 +93,17 @@ def test_the_composites_mean_what_they_replace(name):
     assert hlopass.check(before, after, arrays, atol=2e-4)
 
 
+@pytest.mark.parametrize("passes", ["raise-attention{lower=false}", "raise-attention"])
+def test_an_attention_in_a_manual_region_is_raised_there(passes):
+    arrays, spec = inputs()[:3], jax.sharding.PartitionSpec("data")
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+    before = exported(jax.shard_map(simple, mesh=mesh, in_specs=spec, out_specs=spec), *arrays)
+    after = hlopass.run(before, passes, target="cpu")
+    assert bool(after.find("stablehlo.composite")) == ("false" in passes)
+    assert not after.find("stablehlo.custom_call", target="hlopass.attention")
+    assert hlopass.check(before, after, arrays, atol=2e-4)
+
+
 def test_a_kernel_of_the_users_own_takes_the_place_of_the_composite():
     def attend(q, k, v, real_queries, real_keys, *, empty_rows):
         scores = jnp.einsum("bh...qd,bhkd->bh...qk", q, k)
