@@ -36,7 +36,7 @@ class LayerFinder:
         self, graph: ValueGraph, phases: Phases, frame: Frame, body: Body, unusable: Container[Value]
     ) -> None:
         self._graph, self._phases, self._frame, self._unusable = graph, phases, frame, unusable
-        self._flow, self._nodes = frame.flow, body.nodes[:-1]
+        self._flow, self._nodes = frame.flow, set(body.nodes[:-1])
         self._backward = self._nodes_with(phases.after_backward)
         self._activations = self._nodes_with(phases.after_data & phases.after_weights)
         listed = (node for node in self._nodes if self._flow.names[node] in ops_with(Trait.COSTLY))
@@ -54,17 +54,13 @@ class LayerFinder:
         loops = [node for node in holders if self._flow.names[node] == "stablehlo.while"]
         if loops or (len(holders) == 1 and len(self._forward & self._costly) == 1):
             return [layer for node in loops or holders for layer in self._layers_inside(node)]
-        flow, waists = self._flow, self._backward_waists()
-        after, layers = dependence(flow, self._backward, waists), list[Layer]()
-        forward = self._towers(self._forward & self._activations)
-        ends = dict(each for tower in forward for each in tower.layers())
-        for end, nodes in self._members(ends).items():
-            values = (value for node in nodes for value in flow.results[node] if value != end)
-            readers = {user for value in values for user in flow.users[value]} & self._backward
-            shared = functools.reduce(operator.and_, map(after.__getitem__, readers)) if readers else 0
-            gradient = flow.value_of(waists[shared.bit_length() - 1]) if shared else None
-            layers.append(Layer([flow.ops[node] for node in nodes], flow.value_of(end), gradient))
-        return layers
+        flow, forward = self._flow, self._towers(self._forward & self._activations)
+        members = self._members(dict(each for tower in forward for each in tower.layers()))
+        gradients = self._gradients(members)
+        return [
+            Layer([flow.ops[node] for node in nodes], flow.value_of(end), gradients.get(end))
+            for end, nodes in members.items()
+        ]
 
     def _layers_inside(self, node: int) -> list[Layer]:
         frame, body, _ = self._graph.inside[self._frame.start, node]
@@ -73,7 +69,7 @@ class LayerFinder:
             return inner.layers()
         carried = (each for each in frame.flow.operands[body.nodes[-1]] if inner._is_activation(each))
         return [
-            Layer([frame.flow.ops[each] for each in inner._nodes], frame.flow.value_of(value), None)
+            Layer([frame.flow.ops[each] for each in body.nodes[:-1]], frame.flow.value_of(value), None)
             for value in itertools.islice(carried, 1)
         ]
 
@@ -116,7 +112,7 @@ class LayerFinder:
     def _add_casts(self, owners: dict[int, int], of_weights: set[int]) -> None:
         """Give a layer the casts of weights, and the broadcasts of constants, that only it reads."""
         of_arguments = self._nodes_with(self._graph.after(self._graph.entry.flow.body.arguments))
-        for node in sorted(set(self._nodes).difference(owners, self._backward), reverse=True):
+        for node in sorted(self._nodes.difference(owners, self._backward), reverse=True):
             if self._flow.inputs[node] and (node in of_weights or node not in of_arguments):
                 found = {owners[user] for user in self._users(node) if user in owners}
                 owners.update({node: found.pop()} if len(found) == 1 else {})
@@ -130,6 +126,17 @@ class LayerFinder:
             found = {owners[each] for each in neighbours if each in owners}
             if len(found) == 1 and self._phases.of(flow.ops[node]).value is Phase.BACKWARD:
                 owners[node] = found.pop()
+
+    def _gradients(self, members: dict[int, list[int]]) -> dict[int, Value]:
+        """Return, by each layer's end, the last backward waist that all the layer's readers depend on."""
+        flow, waists, found = self._flow, self._backward_waists(), dict[int, Value]()
+        after = dependence(flow, self._backward, waists)
+        for end, nodes in members.items():
+            values = (value for node in nodes for value in flow.results[node] if value != end)
+            readers = [after[user] for value in values for user in flow.users[value] if user in after]
+            if readers and (shared := functools.reduce(operator.and_, readers)):
+                found[end] = flow.value_of(waists[shared.bit_length() - 1])
+        return found
 
     def _backward_waists(self) -> list[int]:
         graph, matmuls = self._graph, self._phases.backward_matmuls
@@ -157,12 +164,14 @@ class LayerFinder:
 
     def _nodes_with(self, numbers: set[int]) -> set[int]:
         """Return the nodes that have a result among these values of the graph."""
-        is_among = map(numbers.__contains__, itertools.count(self._frame.start))
-        return set(itertools.compress(self._flow.producers, is_among)).intersection(self._nodes)
+        start, producers = self._frame.start, self._flow.producers
+        own = range(start, start + len(producers))
+        return self._nodes.intersection([producers[each - start] for each in numbers if each in own])
 
     def _ancestors(self, nodes: Iterable[int]) -> set[int]:
-        found = set(nodes)
-        for node in reversed(self._nodes) if found else ():
-            if node in found:
-                found.update(map(self._flow.producers.__getitem__, self._flow.inputs[node]))
-        return found.intersection(self._nodes)
+        found, pending = set[int](), list(nodes)
+        while pending:
+            if (node := pending.pop()) in self._nodes and node not in found:
+                found.add(node)
+                pending += map(self._flow.producers.__getitem__, self._flow.inputs[node])
+        return found

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
+from functools import cached_property
 
 from hlopass.analysis import Dataflow
 from hlopass.ir import Function, Value, is_transfer
 from hlopass.passes.roll_layers._kinds import Kinds
-from hlopass.sharding import shardings_of
+from hlopass.sharding import Sharding, shardings_of
 
 NO_OP = Dataflow.ARGUMENT
 
@@ -33,8 +34,6 @@ class LayerGraph:
         self.function = function
         self.ops, self.results = flow.ops[:count], flow.results[:count]
         self.producers = list(flow.producers)
-        with function.batch():  # So that each port's attributes are fetched once.
-            self.argument_shardings = [shardings_of(port) for port in function.inputs]
         self.partial_sums = set(map(flow.number_of, partial_sums))
         self.labels: list[int] = []
         self.inputs: list[list[int]] = []
@@ -66,15 +65,10 @@ class LayerGraph:
         last_effect: list[int] = []
         for node, (op, read, results) in enumerate(zip(self.ops, flow.inputs, self.results)):
             inputs = list(map(first_copies.get, read, read))
-            kind, is_opaque = kinds.of(op), results.start in opaque and bool(results)
+            is_opaque = results.start in opaque and bool(results)
+            kind = kinds.of_plumbing(op) if is_opaque else kinds.of(op)
             types[results.start : results.stop], has_effect = kind.result_types, kind.has_effect
-            if (
-                kind.number is None
-                or has_effect
-                or not results
-                or is_opaque
-                or not on_host.isdisjoint(results)
-            ):
+            if kind.number is None or has_effect or not results or not on_host.isdisjoint(results):
                 label = -1 - node
             else:
                 label = interned.setdefault((kind.number, *map(types.__getitem__, inputs)), len(interned))
@@ -98,6 +92,11 @@ class LayerGraph:
                 readers = (user for value in self.results[node] for user in self.users[value])
                 for neighbour in (*self.predecessors[node], *readers):
                     self.labels[neighbour] = -1 - neighbour
+
+    @cached_property
+    def argument_shardings(self) -> list[tuple[Sharding, ...]]:
+        with self.function.batch():  # So that each port's attributes are fetched once.
+            return [shardings_of(port) for port in self.function.inputs]
 
     @property
     def terminator(self) -> int:

@@ -23,17 +23,16 @@ class Kinds:
     def __init__(self, module: Module) -> None:
         self._equal, self._effects = EqualOps(module), Effects(module)
         self._kinds: dict[Hashable, Kind] = {}
-        self._of_ops: dict[Op, Kind] = {}
         self._types: dict[ir.Type, int] = {}
 
     def number_of(self, type: ir.Type) -> int:
         return self._types.setdefault(type, len(self._types))
 
-    def of(self, op: Op) -> Kind:
-        """A function is read again after each roll, and the ops that were left are as they were."""
-        return self._of_ops.get(op) or self._of_ops.setdefault(op, self._read(op))
+    def of_plumbing(self, op: Op) -> Kind:
+        """What this pass made is never matched, which spares reading its attributes."""
+        return Kind(None, list(map(self.number_of, op.result_types)), has_effect=False)
 
-    def _read(self, op: Op) -> Kind:
+    def of(self, op: Op) -> Kind:
         key = self._equal.key(op)
         if key is None or (kind := self._kinds.get(key)) is None:
             number = None if key is None else len(self._kinds)
