@@ -1,3 +1,6 @@
+import os
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,3 +139,33 @@ def test_a_spine_has_a_waist_wherever_no_value_goes_around():
     assert (Spine(flow, []).path, Spine(flow, []).waists()) == ([], [])
     with pytest.raises(ValueError, match="at least two"):
         next(spine.layer_ends(flow.names, 1))
+
+
+def tangle(seed):
+    """Return a model of repeated random blocks, with skips, branches and values that blocks share."""
+
+    def model(weights, x, y):
+        rng = random.Random(seed)
+        values = [x * weights.take(WIDTH), y @ weights.take(WIDTH, WIDTH)]
+        for _ in range(rng.randint(1, 3)):
+            steps = [
+                (rng.randrange(4), rng.choice([-1, -1, -2, -3, -7, 0, 1])) for _ in range(rng.randint(1, 4))
+            ]
+            for kind, source in steps * rng.randint(1, 4):
+                last, other = values[-1], values[max(source, -len(values))]
+                if kind < 2:
+                    values.append(jnp.tanh([last, other][kind] @ weights.take(WIDTH, WIDTH)))
+                else:
+                    values.append(last + other if kind == 2 else jnp.sin(last * other))
+        return sum(values[-1:] + rng.sample(values, rng.randint(0, 2)))
+
+    return model
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HLOPASS_TEST_SEEDS", 10))))
+def test_the_layers_of_any_model_are_apart_and_can_be_recomputed(seed):
+    module = training(tangle(seed))
+    ops = [op for each in Step.of(module).layers for op in each.ops]
+    assert len(set(ops)) == len(ops)
+    assert_same_results(module, hlopass.run(module, "roll-layers{min-layers=2}"))
+    assert_same_results(module, hlopass.run(module, "rematerialize"))
