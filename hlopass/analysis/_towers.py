@@ -17,8 +17,8 @@ from hlopass.analysis._spine import Repeat, Spine, stretches
 from hlopass.ir import Value, byte_size, has_dtype
 
 NO_VALUE = -1
-# A branch beside the spine is a tower if it has this share of the costly ops.
-_SMALLEST_TOWER = 1 / 8
+# This many branches are looked at, and one is a tower if it has its share of the costly ops.
+_MOST_TOWERS = 8
 
 
 class Tower:
@@ -72,12 +72,13 @@ class Tower:
 
 def towers(flow: Dataflow, nodes: set[int], costly: set[int], unusable: Container[Value]) -> Iterator[Tower]:
     """Yield the towers among these nodes, the longest first."""
-    fewest = max(1, _SMALLEST_TOWER * len(nodes & costly))
-    while len(nodes & costly) >= fewest:
-        tower = Tower(flow, nodes, costly, unusable)
-        if len(tower.costly) < fewest:
+    fewest = max(1, len(nodes & costly) / _MOST_TOWERS)
+    for _ in range(_MOST_TOWERS):
+        if len(nodes & costly) < fewest:
             return
-        yield tower
+        tower = Tower(flow, nodes, costly, unusable)
+        if len(tower.costly) >= fewest:
+            yield tower
         nodes = nodes - tower.nodes
 
 

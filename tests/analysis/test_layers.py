@@ -44,6 +44,13 @@ def two_towers(weights, x, y):
     return row(x * weights.take(WIDTH), weights) * row(y * weights.take(WIDTH), weights, 3)
 
 
+def beside_a_longer_cheap_branch(weights, x, y):
+    y = y * weights.take(WIDTH)
+    for _ in range(60):
+        y = jnp.cos(y)
+    return plain(weights, x, y) * y
+
+
 def encoder_and_decoder(weights, x, y):
     encoded, y = row(x * weights.take(WIDTH), weights), y * weights.take(WIDTH)
     for _ in range(3):
@@ -94,6 +101,7 @@ def matmuls_by_layer(module):
         (with_a_stem_and_a_head, [4] * DEPTH),
         (two_towers, [4] * (DEPTH + 3)),
         (encoder_and_decoder, [4] * DEPTH + [7] * 3),
+        (beside_a_longer_cheap_branch, [4] * DEPTH),
         (two_streams, [1] * DEPTH),
     ],
 )
