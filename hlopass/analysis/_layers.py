@@ -55,7 +55,7 @@ class LayerFinder:
         if loops or (len(holders) == 1 and len(self._forward & self._costly) == 1):
             return [layer for node in loops or holders for layer in self._layers_inside(node)]
         flow, forward = self._flow, self._towers(self._forward & self._activations)
-        members = self._members(dict(each for tower in forward for each in tower.layers()))
+        members = self._members({end: start for tower in forward for start, end in tower.layers()})
         gradients = self._gradients(members)
         return [
             Layer([flow.ops[node] for node in nodes], flow.value_of(end), gradients.get(end))
@@ -73,27 +73,28 @@ class LayerFinder:
             for value in itertools.islice(carried, 1)
         ]
 
-    def _members(self, ends: dict[int, int]) -> dict[int, list[int]]:
+    def _members(self, starts: dict[int, int]) -> dict[int, list[int]]:
         """Return, by each layer's end, the nodes that only it needs. A shared mask is in no layer.
 
-        `ends` gives the end of the layer that starts from each value. A node's *owner* is its layer's end.
+        `starts` gives, by each layer's end, the value that it starts from. A node's *owner* is that end.
         """
-        owners = self._owners_of_activations(ends)
+        owners = self._owners_of_activations(starts)
         of_weights = self._nodes_with(self._phases.after_weights) - self._backward
         self._add_casts(owners, of_weights)
         self._add_backward_casts(owners, of_weights)
-        members: dict[int, list[int]] = {end: [] for end in sorted(ends.values())}
+        members: dict[int, list[int]] = {end: [] for end in sorted(starts)}
         for node, end in sorted(owners.items()):
             members.get(end, []).append(node)
         return members
 
-    def _owners_of_activations(self, ends: dict[int, int]) -> dict[int, int]:
+    def _owners_of_activations(self, starts: dict[int, int]) -> dict[int, int]:
         """An activation is in the layer that reads it, or else in that of the last boundary before it."""
-        flow, boundaries = self._flow, sorted({*ends, *ends.values()} - {NO_VALUE})
+        flow, boundaries = self._flow, sorted({*starts, *starts.values()} - {NO_VALUE})
+        ends = {start: end for end, start in starts.items()}
         after = dependence(flow, self._activations - self._backward, boundaries)
         following = [NO_VALUE, *(ends.get(each, NO_VALUE) for each in boundaries)]
         fixed = {flow.producers[each]: NO_VALUE for each in boundaries}
-        fixed |= {flow.producers[each]: each for each in ends.values()}
+        fixed |= {flow.producers[each]: each for each in starts}
         owners = {node: following[bits.bit_length()] for node, bits in after.items()} | fixed
         forward = self._forward & after.keys()
         for node in sorted(forward - fixed.keys(), reverse=True):

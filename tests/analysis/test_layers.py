@@ -130,6 +130,16 @@ def test_a_small_conditioning_that_goes_around_the_layers_hides_none_of_them():
     assert len({each.gradient for each in layers[-DEPTH:]}) == DEPTH
 
 
+def test_two_towers_that_read_the_data_itself_each_keep_their_first_layer():
+    def tower(x, weights, depth):
+        for _ in range(depth):
+            x = jnp.tanh(x @ weights.take(WIDTH, WIDTH))
+        return x
+
+    module = training(lambda weights, x, y: tower(x, weights, DEPTH) * tower(y, weights, 3))
+    assert matmuls_by_layer(module) == [1] * (DEPTH + 3)
+
+
 def test_the_step_and_the_spine_cut_at_the_same_values():
     module = training(plain)
     flow = Dataflow.of(module.main)
