@@ -29,14 +29,14 @@ class Polynomials:
     """`of(value, layout)` is the value as a polynomial in the scores and in what comes from outside them."""
 
     def __init__(self, scores: Scores) -> None:
-        self._scores, self._constants = scores, scores.constants
+        self.scores, self._constants = scores, scores.constants
         self._sink, self._keys = scores.sink, scores.keys
         self._polynomials: dict[tuple[Value, Layout], Polynomial] = {}
         self._vanishing: set[Op] = set()
 
     def leaks(self) -> list[Use]:
         """Return the scores' leaks that have an effect. Ask once the exits have their polynomials."""
-        return [use for use in self._scores.leaks() if not self._vanishes(use.op)]
+        return [use for use in self.scores.leaks() if not self._vanishes(use.op)]
 
     def _vanishes(self, op: Op, depth: int = _LONGEST_VANISHING_CHAIN) -> bool:
         """Whether all that comes of the op goes into scatters of zeros."""
@@ -50,30 +50,30 @@ class Polynomials:
 
     def _expand(self, value: Value, layout: Layout) -> Polynomial:
         op = value.producer
-        if self._scores.layouts.get(value, layout) != layout:
+        if self.scores.layouts.get(value, layout) != layout:
             raise Obstacle("its scores meet a transposed copy of themselves")
-        if op == self._scores.product:
+        if op == self.scores.product:
             return Polynomial.of(SCORES)
         if op and self._sink and (found := self._around_the_sink(self._sink, op, layout)) is not None:
             return found
         if op and (is_rearranging(op) or is_rounding(op)):
             return self.of(op.operands[0], operand_layout(op, layout))
-        if value not in self._scores.derived and (element := self._constants.element(value)) is not None:
+        if value not in self.scores.derived and (element := self._constants.element(value)) is not None:
             return Polynomial.of(float(element))
-        if value not in self._scores.derived and not value.shape:
+        if value not in self.scores.derived and not value.shape:
             return Polynomial.of(Atom("outside", (value, layout), is_per_row=True))
-        if op and op.name == "stablehlo.reduce" and value in self._scores.derived:
+        if op and op.name == "stablehlo.reduce" and value in self.scores.derived:
             return self._reduced(op, layout)
         name = op.name.removeprefix("stablehlo.") if op else ""
         # A gradient may be scaled before it meets the scores, and a mask may be a sum of two.
-        is_open = value in self._scores.derived or name in ("add", "divide", "multiply")
+        is_open = value in self.scores.derived or name in ("add", "divide", "multiply")
         if (
             op
             and (is_open or self._gates_a_product(op))
             and (found := self._computed(name, op, layout)) is not None
         ):
             return found
-        if value in self._scores.derived or (self._sink and self._sink.is_wide(value)):
+        if value in self.scores.derived or (self._sink and self._sink.is_wide(value)):
             raise Obstacle(f"a '{name}' in it is no part of a softmax")
         return Polynomial.of(Atom("outside", (value, layout), not covers(layout, self._keys)))
 
@@ -88,7 +88,7 @@ class Polynomials:
         if layout != sink.layout or op.name == "stablehlo.transpose":
             raise Obstacle("its scores are rearranged while they have their sink")
         if op == sink.joining:
-            if sink.value in self._scores.derived:
+            if sink.value in self.scores.derived:
                 raise Obstacle("its sink is computed from its scores")
             return Polynomial.of(Atom(WITH_SINK, (self.of(sink.logits, layout),)))
         if op.name == "stablehlo.broadcast_in_dim" and not sink.is_wide(op.operands[0]):
@@ -127,7 +127,7 @@ class Polynomials:
     def _computed(self, name: str, op: Op, layout: Layout) -> Polynomial | None:
         if name == "select":
             return self._selected(op, layout)
-        if op.result not in self._scores.derived and not any(
+        if op.result not in self.scores.derived and not any(
             self._constants.element(each) is not None for each in op.operands[name == "divide" :]
         ):
             return None
@@ -152,21 +152,22 @@ class Polynomials:
 
     def _reduced(self, op: Op, layout: Layout) -> Polynomial:
         operand, start = op.operands
-        inner = self.of(operand, self._before_reducing(op, layout))
+        before = self._before_reducing(op, layout)
+        inner = self.of(operand, before)
         match combiner_of(op), self._constants.element(start):
             case "add", 0:
                 return (
                     inner.summed_over_keys()
-                    if covers(self._before_reducing(op, layout), self._keys) > covers(layout, self._keys)
+                    if covers(before, self._keys) > covers(layout, self._keys)
                     else inner
                 )
-            case "maximum", element if element == -math.inf and self._before_reducing(op, layout) != layout:
+            case "maximum", element if element == -math.inf and before != layout:
                 return Polynomial.of(Atom("maximum", (inner,), is_per_row=True))
         raise Obstacle("a reduction in it is neither a sum nor a maximum")
 
     def _before_reducing(self, op: Op, layout: Layout) -> Layout:
         """JAX also sums over dimensions of size 1, which changes nothing."""
-        shape, reduced = self._scores.shape_of(op.operands[0]), op.attributes["dimensions"]
+        shape, reduced = self.scores.shape_of(op.operands[0]), op.attributes["dimensions"]
         if (size := math.prod(shape[dim] for dim in reduced)) == 1:
             return layout
         lacks_the_sink = self._sink and not self._sink.is_wide(op.operands[0])
@@ -181,7 +182,7 @@ class Polynomials:
     def _selected(self, op: Op, layout: Layout) -> Polynomial | None:
         condition, *branches = op.operands
         if_true, if_false = (self.of(each, layout) for each in branches)
-        if condition in self._scores.derived:
+        if condition in self.scores.derived:
             logits = self._all_infinite(condition, layout)
             return (
                 Polynomial.of(Atom("has keys", (logits,), is_per_row=True)) * if_false

@@ -77,13 +77,9 @@ class Matcher:
     """Without `readers`, it proves nothing of the masks."""
 
     def __init__(
-        self,
-        scores: Scores,
-        polynomials: Polynomials,
-        readers: Callable[..., MaskReader] | None,
-        *,
-        ungroups: bool,
+        self, polynomials: Polynomials, readers: Callable[..., MaskReader] | None, *, ungroups: bool
     ) -> None:
+        scores = polynomials.scores
         self._scores, self._keys, self._ungroups = scores, scores.keys, ungroups
         self._polynomials, self._is_precise = polynomials, False
         product, whole = scores.product, scores.layouts[scores.product.result]

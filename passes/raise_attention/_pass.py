@@ -85,14 +85,13 @@ class _Finder:
         mesh, manual = self._context.mesh, self._scopes.manual_axes(product)
         if not self._scopes.is_certain(product) or (mesh and manual and not manual.issuperset(mesh.shape)):
             raise Obstacle("it is in a region that is only partly manual")
-        scores = Scores(product, self._constants)
-        polynomials = Polynomials(scores)
+        polynomials = Polynomials(Scores(product, self._constants))
 
         def matched(
             readers: Callable[..., MaskReader] | None, *, ungroups: bool = True
         ) -> tuple[Attention, Order]:
             try:
-                attention = Matcher(scores, polynomials, readers, ungroups=ungroups).attention()
+                attention = Matcher(polynomials, readers, ungroups=ungroups).attention()
                 views = (*attention.operands.values(), *attention.given)
                 if any(view.value in self._partial_sums for view in views):
                     raise Obstacle("it takes or gives an unreduced value")
