@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from hlopass.compiling._report import Buffer
 
+# This comes before the name of a custom call that only stands in for the real one.
+STAND_IN_PREFIX = "hlopass_stand_in$"
+
 
 @dataclass(frozen=True)
 class Job:

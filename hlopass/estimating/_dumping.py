@@ -11,7 +11,14 @@ from typing import Any
 
 from hlopass.compat import xla
 from hlopass.compiling import CompilerRefusal, Job
-from hlopass.compiling.xla import assign, capacity_of, devices_of, in_partition_order
+from hlopass.compiling.xla import (
+    assign,
+    capacity_of,
+    devices_of,
+    in_partition_order,
+    needs_stand_ins,
+    with_stand_ins,
+)
 from hlopass.errors import HlopassError
 from hlopass.estimating.dumps import Devices, Ledger, finished_dump, read_ledger
 from hlopass.targets import CARDS_PER_HOST, Target
@@ -22,6 +29,8 @@ _POLL_SECONDS = 0.02
 def ledger_of(job: Job, bytecode: bytes, folder: Path, *, to_the_end: bool = False) -> Ledger:
     """The compiler cannot be interrupted. Unless it runs to the end, the process has to exit on return."""
     target, devices = Target(job.target, job.slices), _devices_for(job)
+    if needs_stand_ins(bytecode, target):
+        bytecode = with_stand_ins(bytecode)
     dumping = {**job.options, "xla_dump_to": str(folder)}
     options = xla.Options(job.partitioner == "shardy", dumping, job.free_arguments, job.free_results)
     compiling = ThreadPoolExecutor(1).submit(

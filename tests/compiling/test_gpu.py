@@ -91,6 +91,23 @@ def test_a_program_that_is_too_large_for_the_card_is_explained():
         hlopass.compile(module, "h100:1")
 
 
+@pytest.mark.cuda
+def test_cudnns_attention_is_estimated_and_compiled_with_no_card(tmp_path):
+    def loss(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type="float32")
+        weights = jax.nn.softmax(jnp.where(jnp.tri(512, dtype=bool), scores, -1e30))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v).astype("float32").var()
+
+    operands = (jax.ShapeDtypeStruct((2, 512, 4, 64), "bfloat16"),) * 3
+    exported = hlopass.jax.export(jax.grad(loss, (0, 1, 2)), operands, platform="cuda")
+    module = hlopass.run(exported, "raise-attention", target="h100:1")
+    assert "__cudnn$fmhaSoftmaxBackward" in module.text()
+    assert hlopass.estimate(module, "h100:1").flops == 2 * (2 * 4) * (512 * 513 // 2) * (7 * 64)
+    hlopass.compile(module, "h100:1").save(tmp_path / "out.hlox")
+    assert b"stand_in" not in (tmp_path / "out.hlox").read_bytes()
+    assert hlopass.load_executable(tmp_path / "out.hlox").module.text() == module.text()
+
+
 @pytest.mark.gpu_hardware
 def test_on_a_card_an_executable_from_elsewhere_runs_and_check_agrees():
     module, x = matmul(sharded=False), np.full((1024, 256), 1 / 32, jnp.bfloat16)

@@ -6,7 +6,7 @@ from hlopass.estimating.dumps._hlo import Hlo
 from hlopass.estimating.dumps._ledger import Devices
 from hlopass.estimating.dumps._loops import trip_count
 from hlopass.estimating.dumps._products import product_of
-from hlopass.estimating.dumps._reading import read_ledger
+from hlopass.estimating.dumps._reading import finished_dump, read_ledger
 
 CHIP = Devices("TPU v5 lite", 1 << 34, 1, ((0, 0, 0, 0),))
 LOOP = """HloModule m
@@ -100,3 +100,14 @@ def test_a_strange_dump_is_refused_plainly(tmp_path):
         (tmp_path / f"module{ending}").write_text("something new")
     with pytest.raises(hlopass.HlopassError, match="dump is not what hlopass expects"):
         read_ledger(str(tmp_path / "module"), CHIP)
+
+
+def test_a_dump_whose_files_are_written_in_parallel_is_finished_once_each_is_closed(tmp_path, monkeypatch):
+    monkeypatch.setattr("hlopass.estimating.dumps._reading._WRITES_IN_PARALLEL", True)
+    for end in ("-memory-usage-report.txt", "-buffer-assignment.txt", "-live-range.txt"):
+        (tmp_path / f"m{end}").write_text("whole")
+    assert finished_dump(tmp_path, "cuda", has_stopped=False) is None
+    with (tmp_path / "m.txt").open("w") as text:
+        print("a part", file=text, flush=True)
+        assert finished_dump(tmp_path, "cuda", has_stopped=False) is None
+    assert finished_dump(tmp_path, "cuda", has_stopped=False) == str(tmp_path / "m")

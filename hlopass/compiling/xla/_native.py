@@ -13,6 +13,7 @@ from hlopass.compiling._job import CompilerRefusal, Job
 from hlopass.compiling._report import Buffer, Memory, Report, format_bytes
 from hlopass.compiling.xla._devices import assign, capacity_of, devices_of, in_partition_order, pod_shape
 from hlopass.compiling.xla._hlo_collectives import count_collectives
+from hlopass.compiling.xla._stand_ins import needs_stand_ins, with_stand_ins
 from hlopass.formats import parse
 from hlopass.pipeline import Context, build_built_in, run_passes
 from hlopass.sharding import GSPMD, Mesh, parse_gspmd, to_gspmd
@@ -32,6 +33,8 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
             devices[0].device_kind,
         )
     started, load, is_sharded = time.perf_counter(), not target.is_offline, len(devices) > 1
+    if has_stand_ins := needs_stand_ins(bytecode, target):
+        bytecode = with_stand_ins(bytecode)
 
     def build(bytecode: bytes, fixed_results: Container[int] = ()) -> tuple[Any, tuple[Buffer, ...]]:
         free_results = [
@@ -46,7 +49,7 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         if job.partitioner == "gspmd" and (uneven := _uneven_free_results(job, results)):
             executable, results = build(_with_padded_results(bytecode, uneven), uneven)
         seconds = time.perf_counter() - started
-        serialized = xla.serialize(executable, devices, is_loaded=load)
+        serialized = b"" if has_stand_ins else xla.serialize(executable, devices, is_loaded=load)
     except (RuntimeError, ValueError) as error:
         raise CompilerRefusal(str(error), devices[0].device_kind) from None
     report = Report(

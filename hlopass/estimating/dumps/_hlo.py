@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from hlopass.compiling import STAND_IN_PREFIX
 from hlopass.errors import abridged
 
 _STATEMENT_START = re.compile(r"\n(?=  (?:ROOT )?%|%|ENTRY )")
@@ -93,8 +94,9 @@ class Instruction:
 
     @property
     def target(self) -> str:
-        """What a custom call calls. It is empty for any other instruction."""
-        return self.attribute("custom_call_target") if self.opcode == "custom-call" else ""
+        """What a custom call calls, or stands in for. It is empty for any other instruction."""
+        is_call = self.opcode == "custom-call"
+        return self.attribute("custom_call_target").removeprefix(STAND_IN_PREFIX) if is_call else ""
 
     @property
     def callees(self) -> list[str]:

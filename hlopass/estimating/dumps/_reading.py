@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import jaxlib.version
 
 from hlopass.errors import HlopassError
 from hlopass.estimating.dumps._collectives import collectives_in, gathers_before
@@ -14,24 +18,46 @@ from hlopass.estimating.dumps._memory import read_memory
 from hlopass.estimating.dumps._work import work_of
 
 _USAGE_REPORT = "-memory-usage-report.txt"
-# XLA writes this file after those that are read here. If the program does not fit, it stops in its place.
-_LAST_FILES = {"tpu": "_after_buffer_assignment.txt"}
+_TEXT, _ASSIGNMENT, _LIVE_RANGES = ".txt", "-buffer-assignment.txt", "-live-range.txt"
+# libtpu writes this file after those that are read here. If the program does not fit, it stops in its place.
+_LAST_ON_A_TPU = "_after_buffer_assignment.txt"
+# From jaxlib 0.11 on, each file is written by a thread of its own. Before, the usage report came last.
+_WRITES_IN_PARALLEL = jaxlib.version.__version_info__ >= (0, 11)
 
 
 def finished_dump(folder: Path, platform: str, *, has_stopped: bool) -> str | None:
-    """Return the start that the dump's paths share, once all that `read_ledger` needs is written."""
+    """Return the start that the dump's paths share, once all that `read_ledger` needs is written.
+
+    Unless the compiler has stopped, it must be running in this process.
+    """
     stems = (str(path).removesuffix(_USAGE_REPORT) for path in sorted(folder.glob(f"*{_USAGE_REPORT}")))
-    last = _LAST_FILES.get(platform, _USAGE_REPORT)
-    return next((stem for stem in stems if has_stopped or Path(stem + last).exists()), None)
+    return next((stem for stem in stems if has_stopped or _is_finished(stem, platform)), None)
+
+
+def _is_finished(stem: str, platform: str) -> bool:
+    if platform == "tpu":
+        return Path(stem + _LAST_ON_A_TPU).exists()
+    return not _WRITES_IN_PARALLEL or all(
+        _is_written(Path(stem + end)) for end in (_TEXT, _ASSIGNMENT, _LIVE_RANGES)
+    )
+
+
+def _is_written(path: Path) -> bool:
+    """Whether a file has content, and this process has closed it since."""
+    if not path.exists() or not (status := path.stat()).st_size:
+        return False
+    for descriptor in Path("/dev/fd").iterdir():
+        with suppress(OSError):  # It has just been closed.
+            if os.path.samestat(os.fstat(int(descriptor.name)), status):
+                return False
+    return True
 
 
 def read_ledger(stem: str, chip: Devices) -> Ledger:
     try:
-        text, assignment = (
-            Path(stem + end).read_text(errors="replace") for end in (".txt", "-buffer-assignment.txt")
-        )
+        text, assignment = (Path(stem + end).read_text(errors="replace") for end in (_TEXT, _ASSIGNMENT))
         # An older libtpu has no such file, and puts the live ranges after the assignment.
-        live_ranges = Path(f"{stem}-live-range.txt")
+        live_ranges = Path(stem + _LIVE_RANGES)
         hlo = Hlo(text)
         tally = _Tally(hlo, len(chip.places))
         tally.add(hlo.entry, 1)
