@@ -2,11 +2,14 @@
 
 Shardy has a *rule* for each op, such as `([i, k], [k, j]) -> ([i, j])` for a matmul, whose letters are
 *factors*. Two ops that share a value share its factors too, and each class of factors is one `Dimension`.
+
+A rule only says how an op can be sharded. Whether it can run in chunks is for `_cuts` to say.
 """
 
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -15,6 +18,7 @@ from typing import NamedTuple
 from jaxlib.mlir.dialects import sdy
 
 from hlopass.analysis._analysis import Analysis
+from hlopass.analysis._cuts import Cut, cuts_of
 from hlopass.analysis._traits import Trait, ops_with
 from hlopass.analysis._value_graph import CALLEES, Site, ValueGraph
 from hlopass.dialects import ir
@@ -24,18 +28,6 @@ from hlopass.sharding import is_constraint
 Mapping = list[list[int]]
 """For each dimension of a tensor, the numbers of its factors, slowest first."""
 _BARRIER = "stablehlo.optimization_barrier"
-# A rule only says how an op can be sharded. A random draw can be, and yet its positions are not alike.
-_DESCRIBED_BY_THEIR_RULES = {
-    *ops_with(Trait.ELEMENTWISE | Trait.REARRANGING | Trait.SUMMARIZING),
-    "chlo.top_k",
-    *(
-        f"stablehlo.{name}"
-        for name in """
-            bitcast_convert cholesky concatenate dynamic_slice dynamic_update_slice fft gather iota pad
-            reduce_window reverse select_and_scatter slice sort triangular_solve
-        """.split()  # noqa: SIM905
-    ),
-}
 
 
 class Dimension:
@@ -68,8 +60,6 @@ class _Rule(NamedTuple):
     sizes: list[int]
     mappings: list[Mapping]
     """Those of the operands, and then those of the results."""
-    reduced: frozenset[int] = frozenset()
-    mixed: frozenset[int] = frozenset()
 
     @classmethod
     def read(cls, attribute: ir.Attribute) -> _Rule:
@@ -78,9 +68,16 @@ class _Rule(NamedTuple):
         return cls(
             list(rule.factor_sizes),
             [[list(sdy.DimMappingAttr(dim).factor_indices) for dim in each.dim_mappings] for each in tensors],
-            frozenset(rule.reduction_factors),
-            frozenset([*rule.permutation_factors, *rule.need_replication_factors]),
         )
+
+
+class _Position(NamedTuple):
+    """Where a value holds a `Dimension`."""
+
+    place: int
+    """The number of the value's dimension that joins it."""
+    slower: int
+    """The product of the sizes that are joined before it there."""
 
 
 class Dimensions(Analysis):
@@ -94,12 +91,14 @@ class Dimensions(Analysis):
         super().__init__(module)
         self._graph = graph = ValueGraph.of(module)
         self._dims: dict[int, list[list[Dimension]]] = {}
-        self._factors: dict[Op, tuple[_Rule, list[Dimension]]] = {}
         self._splats: set[int] = set()
         self._keeping: dict[tuple[Function, Dimension], bool] = {}
         for frame, body in graph.bodies:
             for node in body.nodes[:-1]:
                 self._add(Site(frame, node))
+            if frame.calls and body is frame.flow.body:
+                # A composite's operands share its cuts even if its decomposition does not read them.
+                self._add_cuts(frame.calls[-1], [frame.start + each for each in body.arguments])
         for source, target in graph.passed_on:
             for own, other in zip(self._of(source), self._of(target)) if source not in self._splats else ():
                 _identify(own, other)
@@ -113,68 +112,92 @@ class Dimensions(Analysis):
         return [index for index, parts in enumerate(self[value]) if dimension in parts]
 
     def treatment(self, op: Op, dimension: Dimension) -> Treatment:
-        """A call or a composite keeps a dimension if each op of its function does."""
-        if op.name == _BARRIER or self._callee(op):
-            return self._treatment_within(op, dimension)
-        rule, factors = self._factors.get(op, (_Rule([], []), []))
-        found = [index for index, each in enumerate(factors) if dimension in _leaves([each])]
-        expected = [
-            self.operand_places(op, dimension, position)
-            for position in range(len(op.operands) + len(op.results))
-        ]
-        held = [self.places(dimension, each) for each in (*op.operands, *op.results)]
-        if not found and not any(held):
+        """An op mixes a dimension unless it is known not to. A call keeps it if each op of its function does."""
+        held = self._held(op, dimension)
+        if not any(held):
             return Treatment.ABSENT
-        is_splat = [self._graph.number_of(each) in self._splats for each in (*op.operands, *op.results)]
-        agrees = all(free or own == wanted for own, wanted, free in zip(held, expected, is_splat))
-        is_described = op.name in _DESCRIBED_BY_THEIR_RULES or is_constraint(op) or _is_op_as_call(op)
-        if len(found) != 1 or not agrees or not is_described or found[0] in rule.mixed:
+        if any(len(each) > 1 for each in held):
             return Treatment.MIXED
-        return Treatment.REDUCED if found[0] in rule.reduced else Treatment.KEPT
+        if op.name == _BARRIER:
+            is_kept = True
+        elif op.name == "stablehlo.reshape":
+            is_kept = _is_reshaped_alike(op, *held)
+        elif op.name == "func.call":
+            is_kept = self._is_kept_within(op, dimension)
+        elif (cut := self._cut(op, held)) and cut.results[0] is None:
+            return Treatment.REDUCED
+        else:
+            is_kept = cut is not None and (op.name not in CALLEES or self._is_kept_within(op, dimension))
+        return Treatment.KEPT if is_kept else Treatment.MIXED
 
     def operand_places(self, op: Op, dimension: Dimension, position: int) -> list[int]:
         """Do as `places` does for an operand as this op reads it, which also serves for a constant."""
+        value = (*op.operands, *op.results)[position]
+        if not self._is_splat_value(value):
+            return self.places(dimension, value)
         if op.name == _BARRIER:
-            return self.places(dimension, op.results[position % len(op.results)])
-        if callee := self._callee(op):
-            return self.places(dimension, [*callee.body.arguments, *op.results][position])
-        if op not in self._factors:
+            return self.places(dimension, op.results[position])
+        held = self._held(op, dimension)
+        if not any(held):
             return []
-        rule, factors = self._factors[op]
-        dims = enumerate(rule.mappings[position])
-        return [index for index, own in dims if dimension in _leaves(factors[each] for each in own)]
+        if callee := self._callee(op):
+            return self.places(dimension, callee.body.arguments[position])
+        cut = self._cut(op, held)
+        return [] if cut is None or (place := cut.operands[position]) is None else [place]
+
+    def _held(self, op: Op, dimension: Dimension) -> list[list[_Position]]:
+        values = (*op.operands, *op.results)
+        return [[] if self._is_splat_value(each) else self._positions(dimension, each) for each in values]
+
+    def _positions(self, dimension: Dimension, value: Value) -> list[_Position]:
+        return [
+            _Position(place, math.prod(each.size for each in parts[:index]))
+            for place, parts in enumerate(self[value])
+            for index, part in enumerate(parts)
+            if part is dimension
+        ]
+
+    def _cut(self, op: Op, held: Sequence[Sequence[_Position]]) -> Cut | None:
+        """Return the op's cut that lies just where its operands and results hold a dimension."""
+        if len({each.slower for positions in held for each in positions}) != 1:
+            return None
+        places = {
+            index: positions[0].place if positions else None
+            for index, (value, positions) in enumerate(zip((*op.operands, *op.results), held))
+            if not self._is_splat_value(value)
+        }
+        for cut in cuts_of(op):
+            wanted = (*cut.operands, *cut.results)
+            if all(wanted[index] == place for index, place in places.items()):
+                return cut
+        return None
+
+    def _is_splat_value(self, value: Value) -> bool:
+        return self._graph.number_of(value) in self._splats
 
     def _callee(self, op: Op) -> Function | None:
         callee = self.module.function(op.attributes[CALLEES[op.name]]) if op.name in CALLEES else None
         return callee if callee and callee.has_body else None
 
-    def _treatment_within(self, op: Op, dimension: Dimension) -> Treatment:
-        if not any(self.places(dimension, each) for each in (*op.operands, *op.results)):
-            return Treatment.ABSENT
+    def _is_kept_within(self, op: Op, dimension: Dimension) -> bool:
         if not (callee := self._callee(op)):
-            return Treatment.KEPT
-
-        def pattern(value: Value) -> list[list[tuple[int, bool]]]:
-            return [[(each.size, each is dimension) for each in parts] for parts in self[value]]
-
+            return False
         # A function's values are known for its first call, so this one must be like that.
-        is_alike = all(
-            pattern(source) == pattern(target) or self._graph.number_of(source) in self._splats
-            for source, target in zip(
-                (*op.operands, *callee.body.returned), (*callee.body.arguments, *op.results)
-            )
-        )
+        pairs = zip((*op.operands, *callee.body.returned), (*callee.body.arguments, *op.results))
+        for source, target in pairs:
+            inside = self._positions(dimension, target)
+            if len(inside) > 1 or not (
+                self._is_splat_value(source) or self._positions(dimension, source) == inside
+            ):
+                return False
         if (key := (callee, dimension)) not in self._keeping:
+            self._keeping[key] = False  # This is the answer if the function calls itself.
             self._keeping[key] = all(
                 self._is_same_at_each_position(each, dimension) for each in callee.ops[:-1]
             )
-        return Treatment.KEPT if is_alike and self._keeping[key] else Treatment.MIXED
+        return self._keeping[key]
 
     def _is_same_at_each_position(self, op: Op, dimension: Dimension) -> bool:
-        if op.name == "stablehlo.iota" and op.attributes["iota_dimension"] in self.places(
-            dimension, op.result
-        ):
-            return False
         is_captured = any(self.places(dimension, each) for each in op.captures)
         return not is_captured and self.treatment(op, dimension) in (Treatment.ABSENT, Treatment.KEPT)
 
@@ -184,10 +207,19 @@ class Dimensions(Analysis):
             self._splats.update(results)
         elif rule := self._rule(site):
             factors = list(map(Dimension, rule.sizes))
-            self._factors.setdefault(site.op, (rule, factors))
             for number, mapping in zip((*operands, *results), rule.mappings):
                 for own, indices in zip(self._of(number), mapping) if number not in self._splats else ():
                     _identify(own, [factors[each] for each in indices])
+        elif site.name not in CALLEES:
+            self._add_cuts(site.op, [*operands, *results])
+
+    def _add_cuts(self, op: Op, numbers: Sequence[int]) -> None:
+        """Identify the dimensions along each of the op's cuts. `numbers` are its operands, and its results."""
+        for cut in cuts_of(op):
+            places = zip(numbers, (*cut.operands, *cut.results))
+            dims = [self._of(each)[at] for each, at in places if at is not None and each not in self._splats]
+            for first, second in itertools.pairwise(dims):
+                _identify(first, second)
 
     def _is_splat(self, site: Site) -> bool:
         if site.name == "stablehlo.constant":
@@ -202,13 +234,7 @@ class Dimensions(Analysis):
             shape = op.result.shape
             whole = [[dim] for dim in range(len(shape))]
             return _Rule(list(shape), [whole if each.shape else [] for each in (*op.operands, op.result)])
-        rule = self._written.get(op)
-        if rule and site.name == "stablehlo.pad":  # Shardy overlooks padding that leaves the size as it is.
-            amounts = zip(
-                rule.mappings[0], op.attributes["edge_padding_low"], op.attributes["interior_padding"]
-            )
-            return rule._replace(mixed=rule.mixed.union(*(own for own, *added in amounts if any(added))))
-        return rule
+        return self._written.get(op)
 
     @cached_property
     def _written(self) -> dict[Op, _Rule]:
@@ -228,8 +254,12 @@ class Dimensions(Analysis):
         return self._dims[number]
 
 
-def _is_op_as_call(op: Op) -> bool:
-    return op.name == "stablehlo.custom_call" and op.target in ("mhlo.erf", "mhlo.tan", "mhlo.topk")
+def _is_reshaped_alike(op: Op, before: Sequence[_Position], after: Sequence[_Position]) -> bool:
+    """Whether a dimension has the same stride on both sides of a reshape, so that none cuts across it."""
+    if not before or not after:
+        return False
+    sides = ((op.operands[0], before[0]), (op.result, after[0]))
+    return len({math.prod(value.shape[: at.place]) * at.slower for value, at in sides}) == 1
 
 
 def _fresh(value: Value) -> list[list[Dimension]]:

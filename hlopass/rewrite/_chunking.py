@@ -14,8 +14,6 @@ from hlopass.ir import Op, Value, with_shape
 from hlopass.rewrite._ordering import in_order, restore_order
 from hlopass.rewrite._shrinking import Shrinker
 
-_SUMS_OF_PRODUCTS = ("stablehlo.dot_general", "stablehlo.convolution")
-
 
 def in_chunks(
     ops: Iterable[Op], dimension: Dimension, count: int, *, interleave: bool = False, widen: bool = True
@@ -31,7 +29,7 @@ def in_chunks(
     given = in_order(ops)
     if not given or any(op.region != given[0].region for op in given):
         raise ValueError("in_chunks takes ops of one region, and at least one")
-    if count < 1 or dimension.size % count:
+    if not 1 <= count <= dimension.size or dimension.size % count:
         raise given[0].error(f"a dimension of {dimension.size} cannot be cut into {count} equal chunks")
     for op in given:
         if obstacle := chunking_obstacle(op, dimension):
@@ -57,11 +55,9 @@ def chunking_obstacle(op: Op, dimension: Dimension) -> str | None:
 
 def _treatment(op: Op, dimension: Dimension, dimensions: Dimensions) -> Treatment:
     """A constant, and a count along the dimension, stay outside, and each chunk reads its part of them."""
-    if op.name not in ("stablehlo.constant", "stablehlo.iota"):
-        return dimensions.treatment(op, dimension)
-    places = dimensions.places(dimension, op.result) if op.name == "stablehlo.iota" else []
-    is_alike = len(places) == 1 and places != [op.attributes["iota_dimension"]]
-    return Treatment.KEPT if is_alike else Treatment.ABSENT
+    found = dimensions.treatment(op, dimension)
+    is_outside = found is Treatment.MIXED and op.name in ("stablehlo.constant", "stablehlo.iota")
+    return Treatment.ABSENT if is_outside else found
 
 
 class _Chunking:
@@ -87,6 +83,16 @@ class _Chunking:
             if not chosen.issuperset(map(region.op_around, value.users))
         ]
         self._require_no_way_back(chosen)
+        self._require_repeatable(chosen)
+
+    def _require_repeatable(self, chosen: set[Op]) -> None:
+        """An op that lacks the dimension, but lies between two that have it, runs once for each chunk."""
+        effects = Effects.of(self.ops[0].module)
+        for op in self.ops:
+            if op in effects or any(self._is_cut(each) or each in self._sums for each in op.captures):
+                raise op.error(f"this '{op.name}' cannot run in chunks: it must run only once")
+            if self._adds_in_place(op.results[0]) and op.operands[0].producer in chosen:
+                raise op.error(f"this '{op.name}' cannot run in chunks: each would add to a new array")
 
     def _require_no_way_back(self, chosen: set[Op]) -> None:
         """The loop's results exist only once it has ended."""
@@ -189,7 +195,7 @@ def _between(chosen: set[Op], given: Sequence[Op]) -> set[Op]:
     """Return the other ops on a way from one chosen op to another, such as a weight's after a barrier."""
     after, before = set[Op | None](chosen), set(chosen)
     for op in given:
-        after.update([op] * any(each.producer in after for each in op.operands))
+        after.update([op] * any(each.producer in after for each in op.reads))
     for op in reversed(given):
         before.update([op] * any(not before.isdisjoint(each.users) for each in op.results))
     return (before & after) - chosen
@@ -224,8 +230,13 @@ def _starts(index: Value, place: int, rank: int, before: Op) -> list[Value]:
 
 
 def _is_sum(op: Op) -> bool:
-    if op.name not in ("stablehlo.reduce", "stablehlo.scatter") or len(op.results) != 1:
-        return op.name in _SUMS_OF_PRODUCTS
+    """Whether an op that combines positions adds them. A reduction must start from 0, as each chunk's does."""
+    if op.name in ops_with(Trait.MATMUL):
+        return True
+    if len(op.results) != 1:
+        return False
+    if op.name == "stablehlo.reduce" and Constants.of(op.module).element(op.operands[1]) != 0:
+        return False
     [region] = op.regions
     added = region.returned[0].produced_by("stablehlo.add")
     return added is not None and set(added.operands) == set(region.arguments)

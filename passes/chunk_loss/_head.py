@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from hlopass.analysis import (
     Dimension,
     Dimensions,
+    Effects,
     OpIndex,
     Role,
     Roles,
@@ -17,7 +18,7 @@ from hlopass.analysis import (
     ops_with,
 )
 from hlopass.ir import Module, Op, Value, clone_ops, is_static
-from hlopass.rewrite import in_order
+from hlopass.rewrite import chunking_obstacle, in_order
 
 COMPOSITES = ("hlopass.cross_entropy", "hlopass.cross_entropy_backward")
 
@@ -29,6 +30,7 @@ def products_for_logits(module: Module) -> list[Op]:
         op
         for op in OpIndex.of(module).find("stablehlo.dot_general")
         if op.parent == module.main and is_static(op.result.type) and _is_normalized(op.result)
+        if all(0 not in each.shape for each in op.operands)
         if sum(map(roles.depends_on_data, op.operands)) == 1
     ]
     largest = max((math.prod(op.result.shape) for op in found), default=0)
@@ -41,7 +43,7 @@ def count_labels_apart(product: Op) -> None:
     The gradient is divided by such a sum, so the loop needs it from its start.
     """
     module, size = product.module, math.prod(product.result.shape)
-    step = Step.of(module)
+    step, effects = Step.of(module), Effects.of(module)
 
     def is_mask(value: Value) -> bool:
         return (
@@ -59,9 +61,8 @@ def count_labels_apart(product: Op) -> None:
     for total, found in masks.items():
         pending = [total]
         while pending:
-            fresh = {
-                each.producer for each in pending.pop().operands if each.producer and is_mask(each)
-            } - found
+            makers = (each.producer for each in pending.pop().operands if is_mask(each))
+            fresh = {op for op in makers if op and op not in effects} - found
             found |= fresh
             pending += fresh
     for total, found in masks.items():
@@ -143,7 +144,10 @@ class Head:
             pending = list(chosen)
             while pending:
                 for value in pending.pop().operands:
-                    if (op := value.producer) and op not in chosen and (op in after or is_wide(value)):
+                    if (op := value.producer) is None or op in chosen:
+                        continue
+                    # A mask that cannot be made in chunks is made whole, and each chunk reads its part.
+                    if op in after or (is_wide(value) and not chunking_obstacle(op, tokens)):
                         chosen.add(op)
                         pending.append(op)
         if escape := next((op for op in chosen if op.region != self._product.region or not op.results), None):

@@ -42,6 +42,8 @@ class ChunkLoss(Pass):
     if_it_pays: bool = False
 
     def apply(self, module: Module, context: Context) -> bool:
+        if self.count is not None and self.count < 1:
+            raise module.error("count must be at least 1")
         if not module.entry or not OpIndex.of(module).find("stablehlo.exponential"):
             return False
         is_changed = bool(OpIndex.of(module).find("func.call")) and Inline().apply(module, context)
@@ -70,15 +72,13 @@ class ChunkLoss(Pass):
         count_labels_apart(product)
         head, refusal = Head(product), product.error("no dimension of its tokens can be cut")
         for tokens in head.tokens():
-            count = min(
-                (each for each in range(wanted, 4 * wanted) if tokens.size % each == 0), default=tokens.size
-            )
+            count = self.count or _dividing_count(tokens.size, wanted)
             try:
-                in_chunks(head.ops_along(tokens), tokens, self.count or count)
+                in_chunks(head.ops_along(tokens), tokens, count)
             except HlopassError as error:
                 refusal = error
             else:
-                context.remark(module.main, f"computes the loss in {self.count or count} chunks")
+                context.remark(module.main, f"computes the loss in {count} chunks")
                 return True
         raise refusal
 
@@ -90,3 +90,8 @@ class ChunkLoss(Pass):
         if self.if_it_pays and logits < max(_LEAST_BYTES, 2 * gradient):
             return None
         return max(_FEWEST_CHUNKS, min(round(logits / gradient), math.ceil(logits / _LEAST_BYTES)))
+
+
+def _dividing_count(tokens: int, wanted: int) -> int:
+    """Return the least count from `wanted` on that divides the tokens. If none is near, each is a chunk."""
+    return next((count for count in range(wanted, 4 * wanted) if tokens % count == 0), tokens)

@@ -56,7 +56,7 @@ class MicroBatch(Pass):
         return True
 
     def _require_equal_parts(self, module: Module, batch: Dimension, context: Context) -> None:
-        if batch.size % self.count:
+        if batch.size < self.count or batch.size % self.count:
             raise module.main.error(f"a batch of {batch.size} cannot be cut into {self.count} equal parts")
         dimensions, part = Dimensions.of(module), batch.size // self.count
         for port, sharding in batch_shardings(module).items():

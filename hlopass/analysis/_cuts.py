@@ -1,0 +1,207 @@
+"""The dimensions along which each op may run in chunks. An op or a dimension that is not listed may not.
+
+This is stricter than sharding. A device can hold a part of the array that a scatter writes to, because the
+partitioner then shifts the indices. A chunk runs the op as it stands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from hlopass.analysis._traits import Trait, ops_with
+from hlopass.ir import ConvolutionDimensions, DotSide, GatherDimensions, Op, ScatterDimensions, Value
+from hlopass.sharding import is_constraint
+
+
+class Cut(NamedTuple):
+    """One dimension of an op, whose positions it computes apart or, if its results lack it, combines."""
+
+    operands: Sequence[int | None]
+    """For each operand, which of its dimensions this is. It is None if each chunk reads the operand whole."""
+    results: Sequence[int | None]
+
+
+def cuts_of(op: Op) -> list[Cut]:
+    """Return the op's cuts. Reshapes, barriers and calls have none, since `Dimensions` follows those."""
+    rule = _elementwise if is_constraint(op) else RULES.get(rule_name(op))
+    return list(rule(op)) if rule else []
+
+
+def rule_name(op: Op) -> str:
+    """A composite or a custom call goes by its target, which is marked so that it is taken for no op."""
+    marks = {"stablehlo.composite": "composite ", "stablehlo.custom_call": "custom_call "}
+    return marks[op.name] + str(op.target) if op.name in marks else op.name
+
+
+def _rank(value: Value) -> int:
+    return len(value.shape)
+
+
+def _dims(op: Op) -> range:
+    return range(_rank(op.results[0]))
+
+
+def _in_place(op: Op, dims: Iterable[int]) -> Iterator[Cut]:
+    """These dimensions have the same number in each operand and result that is no scalar."""
+    for dim in dims:
+        yield Cut([dim if each.shape else None for each in op.operands], [dim] * len(op.results))
+
+
+def _elementwise(op: Op) -> Iterator[Cut]:
+    return _in_place(op, _dims(op))
+
+
+def _all_but(op: Op, mixed: Iterable[int]) -> Iterator[Cut]:
+    """A negative number counts from the end."""
+    numbers = {_dims(op)[each] for each in mixed}
+    return _in_place(op, (dim for dim in _dims(op) if dim not in numbers))
+
+
+def _taken_whole(op: Op, whole: Value, part: Value) -> Iterator[Cut]:
+    """A slice or an update that is as long as a dimension starts at 0, since its start is clamped."""
+    return _in_place(op, (dim for dim in _dims(op) if whole.shape[dim] == part.shape[dim]))
+
+
+def _pad(op: Op) -> Iterator[Cut]:
+    amounts = zip(
+        *(op.attributes[name] for name in ("edge_padding_low", "edge_padding_high", "interior_padding"))
+    )
+    return _in_place(op, (dim for dim, added in enumerate(amounts) if not any(added)))
+
+
+def _windows(op: Op) -> Iterator[Cut]:
+    """Along these dimensions each window is one element, and each element is one window."""
+    ones = [1] * len(_dims(op))
+    steps = [
+        op.attributes.get(name, ones) for name in ("window_dimensions", "window_strides", "base_dilations")
+    ]
+    for dim, (*own, padding) in enumerate(zip(*steps, op.attributes.get("padding", [(0, 0)] * len(ones)))):
+        if own == [1, 1, 1] and not any(padding):
+            yield from _in_place(op, [dim])
+
+
+def _broadcast(op: Op) -> Iterator[Cut]:
+    sources = {dim: source for source, dim in enumerate(op.attributes["broadcast_dimensions"])}
+    for dim in _dims(op):
+        is_repeated = dim not in sources or op.operands[0].shape[sources[dim]] == 1
+        yield Cut([None if is_repeated else sources[dim]], [dim])
+
+
+def _transpose(op: Op) -> Iterator[Cut]:
+    return (Cut([source], [dim]) for dim, source in enumerate(op.attributes["permutation"]))
+
+
+def _reduce(op: Op) -> Iterator[Cut]:
+    count, reduced, kept = len(op.results), op.attributes["dimensions"], iter(_dims(op))
+    for dim in range(_rank(op.operands[0])):
+        yield Cut([dim] * count + [None] * count, [None if dim in reduced else next(kept)] * count)
+
+
+def _product(left: DotSide, right: DotSide) -> Iterator[Cut]:
+    kept = [
+        *zip(left.batch, right.batch),
+        *((dim, None) for dim in left.free),
+        *((None, dim) for dim in right.free),
+    ]
+    yield from (Cut(pair, [dim]) for dim, pair in enumerate(kept))
+    yield from (Cut(pair, [None]) for pair in zip(left.summed, right.summed))
+
+
+def _dot(op: Op) -> Iterator[Cut]:
+    left, right = op.operands
+    return _product(DotSide(left, (), (_rank(left) - 1,)), DotSide(right, (), (0,)))
+
+
+def _convolution(op: Op) -> Iterator[Cut]:
+    """A dimension that is divided into groups cannot be cut, since the number of groups would stay."""
+    numbers = op.dimensions
+    assert isinstance(numbers, ConvolutionDimensions)
+    is_one_batch, is_dense = (op.attributes[f"{name}_group_count"] == 1 for name in ("batch", "feature"))
+    if is_one_batch:
+        yield Cut([numbers.input_batch_dimension, None], [numbers.output_batch_dimension])
+    if is_dense:
+        yield Cut([numbers.input_feature_dimension, numbers.kernel_input_feature_dimension], [None])
+    if is_one_batch and is_dense:
+        yield Cut([None, numbers.kernel_output_feature_dimension], [numbers.output_feature_dimension])
+
+
+class _Lookup(NamedTuple):
+    """A gather or a scatter, as slices of a table. They are the gather's result, or the scatter's updates."""
+
+    table: Value
+    indices: Value
+    slices: Value
+    numbers: GatherDimensions | ScatterDimensions
+
+    def of_indices(self) -> Iterator[tuple[int | None, int, int]]:
+        """Yield each dimension that lists slices, as that of the table, the indices and the slices."""
+        window, _, of_table, of_indices, _, vector = self.numbers
+        batched = dict(zip(of_indices, of_table))
+        listing = (dim for dim in range(_rank(self.indices)) if dim != vector)
+        for dim, place in zip(listing, (each for each in range(_rank(self.slices)) if each not in window)):
+            yield batched.get(dim), dim, place
+
+    def of_windows(self) -> Iterator[tuple[int, None, int]]:
+        """Do the same for each dimension that a slice takes whole, and that no index moves it along."""
+        window, collapsed, of_table, _, indexed, _ = self.numbers
+        spanned = (dim for dim in range(_rank(self.table)) if dim not in (*collapsed, *of_table))
+        for dim, place in zip(spanned, window):
+            if dim not in indexed and self.table.shape[dim] == self.slices.shape[place]:
+                yield dim, None, place
+
+
+def _gather(op: Op) -> Iterator[Cut]:
+    assert isinstance(op.dimensions, GatherDimensions)
+    lookup = _Lookup(op.operands[0], op.operands[1], op.result, op.dimensions)
+    for table, indices, slices in (*lookup.of_indices(), *lookup.of_windows()):
+        yield Cut([table, indices], [slices])
+
+
+def _scatter(op: Op) -> Iterator[Cut]:
+    assert isinstance(op.dimensions, ScatterDimensions)
+    count = len(op.results)
+    lookup = _Lookup(op.operands[0], op.operands[count], op.operands[-1], op.dimensions)
+    for table, indices, slices in (*lookup.of_indices(), *lookup.of_windows()):
+        yield Cut([*[table] * count, indices, *[slices] * count], [table] * count)
+
+
+def _attention(op: Op) -> Iterator[Cut]:
+    """The keys are `[*batch, keys, features]`, and each operand and result starts with that batch."""
+    return _in_place(op, range(_rank(op.operands[1]) - 2))
+
+
+RULES: dict[str, Callable[[Op], Iterable[Cut]]] = {
+    **dict.fromkeys(ops_with(Trait.ELEMENTWISE), _elementwise),
+    "chlo.top_k": lambda op: _all_but(op, [-1]),
+    "composite hlopass.attention": _attention,
+    "composite hlopass.attention_backward": _attention,
+    "composite hlopass.cross_entropy": lambda op: _in_place(op, [0]),
+    "composite hlopass.cross_entropy_backward": lambda op: _in_place(op, [0]),
+    "custom_call mhlo.erf": _elementwise,
+    "custom_call mhlo.tan": _elementwise,
+    "custom_call mhlo.topk": lambda op: _all_but(op, [-1]),
+    "stablehlo.bitcast_convert": lambda op: _in_place(op, range(min(map(_rank, (*op.operands, op.result))))),
+    "stablehlo.broadcast_in_dim": _broadcast,
+    "stablehlo.cholesky": lambda op: _all_but(op, [-2, -1]),
+    "stablehlo.concatenate": lambda op: _all_but(op, [op.attributes["dimension"]]),
+    "stablehlo.convolution": _convolution,
+    "stablehlo.dot": _dot,
+    "stablehlo.dot_general": lambda op: _product(*DotSide.both(op)),
+    "stablehlo.dynamic_slice": lambda op: _taken_whole(op, op.operands[0], op.result),
+    "stablehlo.dynamic_update_slice": lambda op: _taken_whole(op, *op.operands[:2]),
+    "stablehlo.fft": lambda op: _all_but(op, range(-len(op.attributes["fft_length"]), 0)),
+    "stablehlo.gather": _gather,
+    "stablehlo.iota": lambda op: _all_but(op, [op.attributes["iota_dimension"]]),
+    "stablehlo.pad": _pad,
+    "stablehlo.reduce": _reduce,
+    "stablehlo.reduce_window": _windows,
+    "stablehlo.reverse": lambda op: _all_but(op, op.attributes["dimensions"]),
+    "stablehlo.scatter": _scatter,
+    "stablehlo.select_and_scatter": _windows,
+    "stablehlo.slice": lambda op: _taken_whole(op, op.operands[0], op.result),
+    "stablehlo.sort": lambda op: _all_but(op, [op.attributes.get("dimension", -1)]),
+    "stablehlo.transpose": _transpose,
+    "stablehlo.triangular_solve": lambda op: _all_but(op, [-2, -1]),
+}
+"""The tests run each of these both whole and in chunks, and fail if they have no sample of one."""
