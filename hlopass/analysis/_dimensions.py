@@ -112,7 +112,7 @@ class Dimensions(Analysis):
         return [index for index, parts in enumerate(self[value]) if dimension in parts]
 
     def treatment(self, op: Op, dimension: Dimension) -> Treatment:
-        """An op mixes a dimension unless it is known not to. A call keeps it if each op of its function does."""
+        """An op mixes a dimension unless it is known not to. A call keeps it if all its ops do."""
         held = self._held(op, dimension)
         if not any(held):
             return Treatment.ABSENT
@@ -214,7 +214,7 @@ class Dimensions(Analysis):
             self._add_cuts(site.op, [*operands, *results])
 
     def _add_cuts(self, op: Op, numbers: Sequence[int]) -> None:
-        """Identify the dimensions along each of the op's cuts. `numbers` are its operands, and its results."""
+        """Identify the dimensions along each of the op's cuts. `numbers` are its operands and results."""
         for cut in cuts_of(op):
             places = zip(numbers, (*cut.operands, *cut.results))
             dims = [self._of(each)[at] for each, at in places if at is not None and each not in self._splats]

@@ -33,7 +33,7 @@ class _Search:
         self._ledger, self._terms, self._buffers = ledger, terms, buffers
         self._unexplained = {index: buffer.bytes for index, buffer in buffers.items()}
         values = (
-            (index, terms.value(ledger.residents[index].tags))
+            (index, terms.value(terms.tags_of(ledger.residents[index])))
             for index, each in buffers.items()
             if each.category == ACTIVATIONS
         )
@@ -51,7 +51,7 @@ class _Search:
         twins = {tag_of(op): op for op in module.find() if op.results}
 
         def is_whole(index: int) -> bool:
-            twin = twins.get(self._ledger.residents[index].tags[-1])
+            twin = twins.get(self._terms.tags_of(self._ledger.residents[index])[-1])
             if twin is None or ManualScopes.of(module).manual_axes(twin):
                 return False
             sharding = shardings[twin.results[min(self._activations[index].index, len(twin.results) - 1)]]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from hlopass.analysis import Role, Roles
 from hlopass.estimating._figures import LiveBuffer, module_of
 from hlopass.estimating.dumps import Resident, Tags
 from hlopass.ir import Module, Op, Port, Value, has_dtype
+from hlopass.sharding import sharding_of
 
 WEIGHTS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS, OTHER = (
     "weights",
@@ -22,7 +25,9 @@ WEIGHTS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS, OTHER = (
 )
 _CATEGORIES = {Role.WEIGHT: WEIGHTS, Role.OPTIMIZER_STATE: OPTIMIZER_STATE}
 _KEY = re.compile(r"[^\[\]'\"./]+")
-_JITTED = re.compile(r"^(jit\(\w*\)(/|$))+")
+_JITTED = re.compile(r"^(jit\([\w<>]*\)(/|$))+")
+_SIZES = re.compile(r"(?<=[\[,])\d+")
+_PACKAGE = Path(__file__).parents[1]
 _LAST_KEYS = ("weight", "bias", "kernel", "scale", "embedding")
 
 
@@ -44,7 +49,8 @@ class Terms:
         weights = [port for port in self.arguments if self.roles[port] is Role.WEIGHT]
         self._weights_shaped: dict[tuple[int, ...], list[Port]] = {}
         for port in weights:  # Without its first dimension, a stack has the shape of one layer's weight.
-            for sizes in {_sizes(port.value.shape), _sizes(port.value.shape[1:])} - {()}:
+            shapes = (port.value.shape, _shape_on_a_device(port))
+            for sizes in {_sizes(shape[start:]) for shape in shapes for start in (0, 1)} - {()}:
                 self._weights_shaped.setdefault(sizes, []).append(port)
         self._weight_scopes = {port.index: _scope_named(port.name) for port in weights}
 
@@ -57,29 +63,40 @@ class Terms:
         results = [each for each in op.results if has_dtype(each.type)] if op else []
         return max(results, key=lambda each: math.prod(each.shape), default=None)
 
+    def tags_of(self, resident: Resident) -> Tags:
+        """Return the tags of the op that makes a buffer. XLA may have given it a loop's, or its counter's."""
+        op, value, shape = self.op(resident.tags), self.value(resident.tags), _shape_of(resident)
+        if op and op.name == "stablehlo.while":
+            carried = (each for each in op.regions[1].returned if _could_be_sharded_to(each, shape))
+            if maker := next((each.producer for each in carried if each.producer), None):
+                return (*resident.tags[:-1], self._ops.index(maker))
+        return () if value is not None and not value.shape and _sizes(shape) else resident.tags
+
     def place(self, tags: Tags) -> Place:
         if tags not in self._places:
             op, value = self.op(tags), self.value(tags)
-            scope = (
-                "/".join(dict.fromkeys(filter(None, (self._ops[tag].scope for tag in tags)))) if op else ""
-            )
-            scope = _JITTED.sub("", scope)
+            # The tags before the last are those of calls, or of ops that XLA has merged with this one.
+            calls = (self._ops[tag] for tag in tags[:-1] if self._ops[tag].references)
+            ops = [*map(_in_the_model, calls), _in_the_model(op)] if op else []
+            scope = _JITTED.sub("", "/".join(dict.fromkeys(filter(None, (each.scope for each in ops)))))
             if not scope and value is not None and (weight := self.roles.nearest_weight(value)):
                 scope = self._weight_scopes[weight.index]
-            self._places[tags] = Place(str(op.location) if op else self.module.source, scope)
+            if op and self._stacks_layers(op):
+                scope = module_of(scope)
+            self._places[tags] = Place(str(ops[-1].location) if ops else self.module.source, scope)
         return self._places[tags]
 
     def buffer(self, resident: Resident) -> LiveBuffer:
         if resident.argument is None:
-            op = self.op(resident.tags)
+            tags = self.tags_of(resident)
+            op, value, (location, scope) = self.op(tags), self.value(tags), self.place(tags)
             name = (op.target or op.name.removeprefix("stablehlo.")) if op else ""
-            category, (location, scope), value = (
-                self._category(resident),
-                self.place(resident.tags),
-                self.value(resident.tags),
-            )
-            if category == GRADIENTS and value is not None:
-                owner = self.roles.nearest_weight(value, self._weights_shaped[_sizes(value.shape)])
+            alike = self._weights_like(resident, value)
+            category = self._category(resident, value, is_like_a_weight=bool(alike))
+            if value is None and category != ACTIVATIONS:
+                scope = _common_scope([self._weight_scopes[each.index] for each in alike])
+            elif value is not None and alike and category == GRADIENTS:
+                owner = self.roles.nearest_weight(value, alike)
                 scope = self._weight_scopes[owner.index] if owner else scope
             return LiveBuffer(resident.bytes, resident.shape, category, location, scope, name)
         port = self.arguments[resident.argument]
@@ -110,14 +127,88 @@ class Terms:
         names = ((self.arguments[index], _keys_of(self.arguments[index])) for index in self._weight_scopes)
         return {keys[start:]: port for port, keys in names for start in range(len(keys))}
 
-    def _category(self, resident: Resident) -> str:
-        sources, value = int(resident.sources, 16), self.value(resident.tags)
-        if sources & self._bits[Role.DATA]:
-            is_like_a_weight = value is not None and _sizes(value.shape) in self._weights_shaped
-            if value is None or not is_like_a_weight or self.roles.feeds_a_matmul(value):
-                return ACTIVATIONS
-            return OPTIMIZER_STATE if sources & self._bits[Role.OPTIMIZER_STATE] else GRADIENTS
-        return next((name for role, name in _CATEGORIES.items() if sources & self._bits[role]), OTHER)
+    def _stacks_layers(self, op: Op) -> bool:
+        """Whether the op makes a stack for a loop over layers. A kernel's own loop has only one scope."""
+        if op.name == "stablehlo.concatenate":
+            readers = (each for each in op.result.users if each.name == "stablehlo.dynamic_slice")
+            return any(each.parent in self._loops_over_modules for each in readers)
+        is_filling = op.name == "stablehlo.dynamic_update_slice" and not op.operands[0].producer
+        return is_filling and op.parent in self._loops_over_modules
+
+    @cached_property
+    def _loops_over_modules(self) -> set[Op]:
+        loops = (op for op in self._ops if op.name == "stablehlo.while")
+        return {loop for loop in loops if len({op.scope for op in loop.regions[1].ops}) > 1}
+
+    def _weights_like(self, resident: Resident, value: Value | None) -> list[Port]:
+        """Return the weights whose shape a buffer has. With no value, only its shape on a device is known."""
+        if value is not None:
+            return self._weights_shaped.get(_sizes(value.shape), [])
+        sizes = _sizes(_shape_of(resident))
+        # A matrix with a row for each token may as well be an activation.
+        is_doubtful = len(sizes) < 3 and not self._token_counts.isdisjoint(sizes)
+        return [] if is_doubtful else self._weights_shaped.get(sizes, [])
+
+    @cached_property
+    def _token_counts(self) -> set[int]:
+        shapes = [_shape_on_a_device(port) for port in self.arguments if self.roles[port] is Role.DATA]
+        return {math.prod(shape[:end]) for shape in shapes for end in (1, 2)}
+
+    def _category(self, resident: Resident, value: Value | None, *, is_like_a_weight: bool) -> str:
+        sources = int(resident.sources, 16)
+        if not sources & self._bits[Role.DATA]:
+            return next((name for role, name in _CATEGORIES.items() if sources & self._bits[role]), OTHER)
+        if value is not None and self.roles.feeds_a_matmul(value):
+            return ACTIVATIONS
+        if not is_like_a_weight and not (value is not None and self._is_a_weights_gradient(value)):
+            return ACTIVATIONS
+        return OPTIMIZER_STATE if sources & self._bits[Role.OPTIMIZER_STATE] else GRADIENTS
+
+    def _is_a_weights_gradient(self, value: Value) -> bool:
+        """A product of two activations may give it with the heads as a dimension of their own."""
+        product, count = value.produced_by("stablehlo.dot_general"), math.prod(value.shape)
+        if product is None or not all(map(self.roles.depends_on_data, product.operands)):
+            return False
+        return any(math.prod(sizes) == count for sizes in self._weights_shaped)
+
+
+def _in_the_model(op: Op) -> Op:
+    """Return the op or, if a pass emitted it and so it is located in hlopass, the model's op before it."""
+    found: Op | None = op
+    while found and Path(found.location.file).is_relative_to(_PACKAGE):
+        found = _feeding(found)
+    return found or op
+
+
+def _feeding(op: Op) -> Op | None:
+    """Return the op that computes this one's first array, or else the manual region around it."""
+    # An update reads its stack first, and then the row.
+    for value in op.operands[1:] if op.name == "stablehlo.dynamic_update_slice" else op.operands:
+        if loop := value.produced_by("stablehlo.while"):
+            return loop.regions[1].returned[value.index].producer
+        if value.producer and has_dtype(value.type) and value.shape:
+            return value.producer
+    return op.parent if op.parent and op.parent.name == "sdy.manual_computation" else None
+
+
+def _shape_of(resident: Resident) -> list[int]:
+    return list(map(int, _SIZES.findall(resident.shape)))
+
+
+def _could_be_sharded_to(value: Value, shape: Sequence[int]) -> bool:
+    if not has_dtype(value.type) or len(value.shape) != len(shape):
+        return False
+    return all(part and whole % part == 0 for whole, part in zip(value.shape, shape))
+
+
+def _shape_on_a_device(port: Port) -> tuple[int, ...]:
+    sharding = sharding_of(port)
+    return sharding.shard_shape(port.value.shape) if sharding else port.value.shape
+
+
+def _common_scope(scopes: Sequence[str]) -> str:
+    levels = zip(*(each.split(".") for each in scopes))
+    return ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _keys_of(port: Port) -> tuple[str, ...]:

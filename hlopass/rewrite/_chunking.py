@@ -107,7 +107,7 @@ class _Chunking:
 
     def insert_loop(self) -> Op:
         last = self.ops[-1]
-        starts = [last.insert_constant(np.int32(0)), *(self._start(each, last) for each in self._outputs)]
+        starts = [last.insert_constant(np.int32(0)), *map(self._start, self._outputs)]
         types = [each.type for each in starts]
         loop = last.insert_before("stablehlo.while", starts, types, regions=2)
         condition, body = loop.regions
@@ -135,13 +135,14 @@ class _Chunking:
         is_product = value in self._sums and value.produced_by("stablehlo.dot_general") is not None
         return is_product and self._joining.isdisjoint(value.users)
 
-    def _start(self, output: Value, before: Op) -> Value:
-        if output.producer and self._adds_in_place(output):
+    def _start(self, output: Value) -> Value:
+        assert output.producer is not None
+        if self._adds_in_place(output):
             return output.producer.operands[0]
         is_narrow = output in self._sums and "float" in output.dtype.name and output.dtype.itemsize < 4
         zero = np.zeros((), np.float32 if is_narrow else output.dtype)
         shape = self._opened(output)[0] if self._is_cut(output) else output.shape
-        return before.insert_constant(np.broadcast_to(zero, shape))
+        return output.producer.insert_constant(np.broadcast_to(zero, shape))
 
     def _is_cut(self, value: Value) -> bool:
         return bool(self._dimensions.places(self._dimension, value))
@@ -161,7 +162,11 @@ class _Chunking:
                 copy.set_operand(0, carried[whole])
             elif whole in carried and self._widen and self._is_a_last_product(whole):
                 copy.result.set_type(carried[whole].type)
-        return [self._updated(whole, carried[whole], chunks[whole], index, end) for whole in self._outputs]
+        updated = []
+        for whole in self._outputs:
+            with whole.location:  # `estimate` names the loop's buffer by this place.
+                updated.append(self._updated(whole, carried[whole], chunks[whole], index, end))
+        return updated
 
     def _cut(self, whole: Value, index: Value, end: Op) -> Value:
         shape, place = self._opened(whole)
@@ -230,7 +235,7 @@ def _starts(index: Value, place: int, rank: int, before: Op) -> list[Value]:
 
 
 def _is_sum(op: Op) -> bool:
-    """Whether an op that combines positions adds them. A reduction must start from 0, as each chunk's does."""
+    """Whether an op that combines positions adds them. Each chunk's reduction must start from 0."""
     if op.name in ops_with(Trait.MATMUL):
         return True
     if len(op.results) != 1:

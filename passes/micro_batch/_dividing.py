@@ -100,6 +100,12 @@ def _inherited(op: Op, causes: Mapping[Op | None, Op]) -> Op | None:
 
 def _refusal(cause: Op, reader: Op, treatment: Treatment) -> HlopassError:
     notes = [f"the '{reader.name}' at {reader.location} needs its result"] * (reader != cause)
+    if cause.name == "stablehlo.composite":
+        return cause.error(
+            f"the composite '{cause.target}' cannot be cut along the batch",
+            *notes,
+            "splice its kernel in by an earlier run, or put micro-batch before the pass that made it",
+        )
     if cause.name in ("stablehlo.while", "sdy.manual_computation", "stablehlo.custom_call"):
         return cause.error(
             f"this '{cause.name}' cannot be cut along the batch",

@@ -13,7 +13,7 @@ from hlopass.passes.unroll_layers import UnrollLayers
 from hlopass.pipeline import Context, Pass, Requires
 from hlopass.rewrite import erase_dead_ops, erase_unused_functions, in_chunks, in_order, inline
 
-_KEPT_WHOLE = "hlopass.attention"
+_KEPT_WHOLE = ("hlopass.attention", "hlopass.attention_backward")
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,8 @@ def open_up(module: Module, context: Context) -> None:
     """Bring all that sums over the batch into the entry's own block, and show what keeps examples apart."""
     Inline().apply(module, context)
     UnrollLayers().apply(module, context)
-    while closed := [
-        op for op in module.main.find("stablehlo.composite") if not str(op.target).startswith(_KEPT_WHOLE)
-    ]:
+    kept = {*_KEPT_WHOLE, *context.kernels}  # A later pass puts a kernel in the place of each of these.
+    while closed := [op for op in module.main.find("stablehlo.composite") if op.target not in kept]:
         for op in closed:
             inline(op)
         Inline().apply(module, context)

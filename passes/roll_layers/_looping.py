@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hlopass.dialects import stablehlo
+from hlopass.dialects import ir, stablehlo
 from hlopass.ir import Op, Value, clone_ops, has_dtype, with_shape
 from hlopass.passes.roll_layers._growing import is_heavy
 from hlopass.passes.roll_layers._run import Column, Run
@@ -58,15 +58,17 @@ class Loop:
         place = graph.ops[min(run.members)].insert_constant(np.int32(0)).producer
         assert place is not None
         place.move_before(end)
+        columns = (*self.stacked, *self._last, *self.filled)
+        anchors = {values: self._anchor(values, place) for values in dict.fromkeys(columns)}
         spans = [
-            self._stacks.stack(self._values(values)[:: -1 if self._is_reversed else 1], place)
+            self._stacks.stack(self._values(values)[:: -1 if self._is_reversed else 1], anchors[values])
             for values in self.stacked
         ]
         state = [
             _index(0, place),
             *(graph.value_of(values[0]) for values in self._carried),
-            *(_zeros(self._example(values), (), place) for values in self._last),
-            *(_zeros(self._example(values), (run.length,), place) for values in self.filled),
+            *(_zeros(self._example(values), (), anchors[values]) for values in self._last),
+            *(_zeros(self._example(values), (run.length,), anchors[values]) for values in self.filled),
         ]
         types = [each.type for each in state]
         loop = place.insert_before("stablehlo.while", state, types, regions=2)
@@ -78,10 +80,13 @@ class Loop:
         condition.set_returned([goes_on])
         body.set_returned(self._step(body.create_body(types), spans, body.terminator))
         self._stacks.plumbing.update(loop.results)
-        self._hand_over(loop.results[1:], place)
+        for anchor in anchors.values():
+            anchor.move_before(place)
+        self._hand_over(loop.results[1:], anchors)
         graph.erase_rolled(run.members.difference(*self._copied))
         graph.detach_from_rolled(node for column in self._copied for node in column)
-        place.erase()
+        for anchor in (place, *anchors.values()):
+            anchor.erase()
 
     def _step(self, state: list[Value], spans: list[Span], end: Op) -> list[Value]:
         """Build one iteration before `end`, and return the next state."""
@@ -94,31 +99,28 @@ class Loop:
             for values, span in zip(self.stacked, spans):
                 index = stablehlo.add(position, _index(span.start, end)) if span.start else position
                 example = self._example(values)
-                layer = stablehlo.dynamic_slice(
-                    span.stack, _corner(span.stack, index, end), [1, *example.shape]
-                )
-                known[values] = stablehlo.reshape(example.type, layer)
+                with self._location(values):
+                    corner = _corner(span.stack, index, end)
+                    layer = stablehlo.dynamic_slice(span.stack, corner, [1, *example.shape])
+                    known[values] = stablehlo.reshape(example.type, layer)
             for column in sorted(run.columns):
                 inputs = [
                     known[values] if values in known else graph.value_of(values[0])
                     for values in run.inputs_of(column)
                 ]
                 known.update(zip(run.results_of(column), _cloned(graph.ops[column[0]], inputs, end).results))
-            filled = [
-                stablehlo.dynamic_update_slice(
-                    stack,
-                    stablehlo.reshape(stack_type(self._example(values).type, 1), known[values]),
-                    _corner(stack, position, end),
-                )
-                for values, stack in zip(self.filled, state[len(state) - len(self.filled) :])
-            ]
+            filled = []
+            for values, stack in zip(self.filled, state[len(state) - len(self.filled) :]):
+                with self._location(values):
+                    layer = stablehlo.reshape(stack_type(self._example(values).type, 1), known[values])
+                    filled.append(stablehlo.dynamic_update_slice(stack, layer, _corner(stack, position, end)))
             return [
                 stablehlo.add(counter, _index(1, end)),
                 *(known[values] for values in (*self._updates, *self._last)),
                 *filled,
             ]
 
-    def _hand_over(self, results: list[Value], before: Op) -> None:
+    def _hand_over(self, results: list[Value], anchors: Mapping[Column, Op]) -> None:
         """Make what read the layers' results read the loop's."""
         graph, run, finals = self._graph, self._run, [*self._updates, *self._last]
         replacements = {values[-1]: result for values, result in zip(finals, results)}
@@ -127,13 +129,24 @@ class Loop:
                 # It comes from the stack, so that a later loop can read that instead.
                 if run.readers_outside(value):
                     index = run.length - 1 - layer if self._is_reversed else layer
-                    replacements[value] = self._stacks.take_out(stack, index, before)
+                    replacements[value] = self._stacks.take_out(stack, index, anchors[values])
         producer = max(run.members.difference(*self._copied))
         for value, replacement in replacements.items():
             # What enters the first layer has earlier readers too, which cannot wait for the loop.
             is_own = graph.producers[value] in run.members
             readers = [user for user in run.readers_outside(value) if is_own or user in run.dependents]
             graph.redirect(value, replacement, readers, producer)
+
+    def _location(self, column: Column) -> ir.Location:
+        """Return where a stack's rows are made, by which `estimate` names it. Its first may be an input."""
+        return self._graph.value_of(column[-1]).location
+
+    def _anchor(self, column: Column, before: Op) -> Op:
+        """Insert a placeholder with a stack's location, which the ops that go before it then take."""
+        with before.building(), self._location(column):
+            anchor = before.module.value(stablehlo.create_token()).producer
+        assert anchor is not None
+        return anchor
 
     def _values(self, column: Column) -> list[Value]:
         return [self._graph.value_of(value) for value in column]

@@ -164,3 +164,34 @@ def test_other_compilers_get_the_same_page(target, tmp_path):
     assert found["by_category"]["weights"] >= 8 * 256 * 256 * 4 // 2
     assert found["peak_bytes"] == pytest.approx(hlopass.compile(module, target).report.memory.total, rel=0.1)
     assert "Memory over the step" in (tmp_path / "out.html").read_text()
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("h100:4", marks=pytest.mark.cuda)])
+def test_the_stacks_of_a_rolled_step_go_by_the_modules_that_fill_them(target):
+    def loss(weights, x):
+        for index, layer in enumerate(weights["layers"]):
+            with jax.named_scope(f"layers.{index}"):
+                with jax.named_scope("norm"):
+                    normal = jnp.sin(x)
+                with jax.named_scope("mlp"):
+                    x += jnp.tanh(normal @ layer["up"]) @ layer["down"]
+        return x.sum()
+
+    def step(weights, x):
+        gradients = jax.grad(loss)(weights, x)
+        norm = sum(jnp.square(each).sum() for each in jax.tree.leaves(gradients))
+        return jax.tree.map(lambda w, g: w - g / norm, weights, gradients)
+
+    layer = {"up": array((128, 384), "data", dtype="f4"), "down": array((384, 128), "data", dtype="f4")}
+    module = hlopass.jax.export(
+        step, ({"layers": [layer] * 6}, array((2000, 128), "data", dtype="f4")), donate=0
+    )
+    rolled = hlopass.run(module, "inline,roll-layers{stack-arguments recompute=false},shard-activations")
+    found = hlopass.estimate(rolled, target)
+    stacks = [each for each in found.buffers if each.shape == "f32[5,1000,192]"]
+    assert stacks and all("layers.*" in each.scope and "mlp" in each.scope for each in stacks)
+    assert {each.category for each in found.buffers if each.shape == "f32[5,192,128]"} == {
+        "weights",
+        "gradients",
+    }
+    assert "replicated activations" not in {each.kind for each in found.findings}

@@ -87,3 +87,36 @@ def test_it_says_why_it_leaves_the_logits(pipeline, settings, reason, caplog):
     with caplog.at_level(logging.INFO, "hlopass.passes"):
         after = hlopass.run(step_with(**settings)[0], pipeline)
     assert reason in caplog.text and not after.find("stablehlo.while")
+
+
+def without_a_prompt(logits, labels):
+    targets = jax.lax.dynamic_update_slice(
+        jax.nn.one_hot(labels, VOCABULARY), jnp.zeros((BATCH, 2, VOCABULARY)), (0, 0, 0)
+    )
+    return -(jax.nn.log_softmax(logits) * targets).sum(-1).mean()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        without_a_prompt,
+        lambda logits, labels: by_one_hot(logits.at[:, :2].set(0), labels),
+        lambda logits, labels: by_one_hot(logits.at[np.array([0, 3]), np.array([7, 20])].add(3), labels),
+        lambda logits, labels: by_one_hot(logits.reshape(BATCH, VOCABULARY, LENGTH).mT, labels),
+    ],
+)
+def test_what_mixes_the_tokens_is_neither_repeated_nor_misplaced(loss):
+    before, arrays = step_with(loss)
+    assert hlopass.check(before, hlopass.run(before, "chunk-loss{count=2}"), arrays)
+
+
+def test_targets_that_are_written_in_part_are_made_before_the_loop():
+    [loop] = hlopass.run(step_with(without_a_prompt)[0], "chunk-loss{count=8}").find("stablehlo.while")
+    assert len(loop.find("stablehlo.dot_general")) == 3
+
+
+def test_a_count_is_at_least_one_and_a_huge_one_leaves_the_logits():
+    module = step_with(by_gather)[0]
+    with pytest.raises(hlopass.HlopassError, match="count must be at least 1"):
+        hlopass.run(module, "chunk-loss{count=0}")
+    assert not hlopass.run(module, f"chunk-loss{{count={10**12}}}").find("stablehlo.while")

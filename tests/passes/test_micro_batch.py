@@ -145,11 +145,34 @@ def other_rows(weights, ids, labels):
     return jnp.square(hidden(weights, ids)[jnp.arange(BATCH) ^ 1, (labels >= 0).sum(1)]).mean()
 
 
-@pytest.mark.parametrize("loss", [batch_norm, contrastive, root_of_the_mean, neighbours, other_rows])
+def written_rows(weights, ids, labels):
+    return mean_over_labels(weights, ids, labels, lambda x, each: block(x.at[ids[0, :2] % 4, 1].set(1), each))
+
+
+def first_rows(weights, ids, labels):
+    def layer(x, each):
+        return block(jax.lax.dynamic_update_slice(x, jnp.ones((2, TOKENS, WIDTH)), (0, 0, 0)), each)
+
+    return mean_over_labels(weights, ids, labels, layer)
+
+
+@pytest.mark.parametrize(
+    "loss", [batch_norm, contrastive, root_of_the_mean, neighbours, other_rows, written_rows, first_rows]
+)
 def test_examples_that_interact_are_refused_at_their_line(loss):
     with pytest.raises(hlopass.HlopassError, match="the examples (may )?interact") as raised:
         hlopass.run(exported(step_of(loss))[0], "micro-batch{count=2}")
     assert "test_micro_batch.py" in str(raised.value)
+
+
+def test_a_composite_gives_way_to_its_decomposition_unless_a_kernel_is_bound_to_it():
+    def infer(weights, _, ids, labels):
+        return hidden(weights, ids, lambda x, each: block(jax.lax.composite(jnp.sin, "my.wave")(x), each))
+
+    before, arrays = exported(infer)
+    assert hlopass.check(before, hlopass.run(before, "micro-batch{count=2}"), arrays)
+    with pytest.raises(hlopass.HlopassError, match="the composite 'my.wave' cannot be cut"):
+        hlopass.run(before, "micro-batch{count=2},optimize", bind={"my.wave": jnp.sin})
 
 
 def test_the_count_must_divide_the_batch():
