@@ -9,7 +9,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from hlopass.analysis._analysis import Analysis
-from hlopass.analysis._evaluation import EVALUATED, LARGEST_CONSTANT, evaluate
+from hlopass.analysis._evaluation import EVALUATED, LARGEST_CONSTANT, evaluate, summed_dimension
 from hlopass.ir import Array, Module, Op, Value, has_dtype, is_resource, splat_element, to_array
 
 _DEEPEST_EXPRESSION = 64
@@ -39,6 +39,13 @@ class Constants(Analysis):
         """Return the element, as an array of rank 0, if the value is that one element throughout."""
         array = self._of(value)
         return array if array is not None and not array.shape else None
+
+    def running_sum(self, value: Value) -> tuple[Value, int] | None:
+        """Return the integers that the value is the `cumsum` of, and the dimension, however it is spelled."""
+        op = value.producer
+        if op is None or value.index or (dim := summed_dimension(op)) is None:
+            return None
+        return (op.operands[0], dim) if self.element(op.operands[1]) == 0 else None
 
     def passed_by(self, call: Op) -> dict[Value, Array]:
         """Return the arguments that the called function reads, and that this call makes constant."""
@@ -70,7 +77,7 @@ class Constants(Analysis):
             return Constants(self.module, self._passed_by(op, depth), self._largest)._of(
                 callee.body.returned[value.index], depth
             )
-        if (name := op.name.removeprefix("stablehlo.")) not in EVALUATED:
+        if (name := op.name.removeprefix("stablehlo.")) not in EVALUATED or value.index:
             return None
         operands = []
         for operand in op.operands:

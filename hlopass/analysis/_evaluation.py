@@ -51,29 +51,30 @@ _REARRANGING = (
     "concatenate",
     "gather",
     "iota",
-    "reduce_window",
     "reshape",
     "reverse",
     "slice",
     "transpose",
 )
-EVALUATED = frozenset({*_ELEMENTWISE, *_REARRANGING, "compare", "convert", "divide", "remainder"})
+_ACCUMULATING = ("chlo.scan", "reduce_window")
+EVALUATED = frozenset({*_ELEMENTWISE, *_REARRANGING, *_ACCUMULATING, "compare", "convert", "divide", "remainder"})
 
 
 def evaluate(name: str, op: Op, operands: Sequence[Array], largest: int) -> Array | None:
-    """Return the op's result, or None. An array of rank 0 stands for that element in any shape."""
+    """Return the op's first result, or None. An array of rank 0 stands for that element in any shape."""
     with np.errstate(all="ignore"):
         try:
-            result = (
-                _rearranged(name, op, operands, largest)
-                if name in _REARRANGING
-                else _computed(name, op, operands)
-            )
+            if name in _REARRANGING:
+                result = _rearranged(name, op, operands, largest)
+            elif name in _ACCUMULATING:
+                result = _running_sum(op, operands, largest)
+            else:
+                result = _computed(name, op, operands)
         except TypeError:  # NumPy lacks some operations on the narrow types.
             return None
         if result is None or any(map(_is_subnormal, (*operands, result))):
             return None
-        return np.asarray(result).astype(op.result.dtype)
+        return np.asarray(result).astype(op.results[0].dtype)
 
 
 def _computed(name: str, op: Op, operands: Sequence[Array]) -> Array | None:
@@ -94,17 +95,17 @@ def _computed(name: str, op: Op, operands: Sequence[Array]) -> Array | None:
 
 def _rearranged(name: str, op: Op, operands: Sequence[Array], largest: int) -> Array | None:
     shape, attributes = op.result.shape, op.attributes
-    sources = operands[:1] if name == "gather" else () if name == "reduce_window" else operands
+    sources = operands[:1] if name == "gather" else operands
     if sources and all(not each.shape and each.tobytes() == sources[0].tobytes() for each in sources):
         return sources[0]
-    if len(op.results) > 1 or math.prod(shape) > largest:
+    if math.prod(shape) > largest:
         return None
     whole = [np.broadcast_to(array, value.shape) for array, value in zip(operands, op.operands)]
     if name == "iota":
         counted: Array = np.indices(shape)[attributes["iota_dimension"]]
         return counted if np.array_equal(counted.astype(op.result.dtype), counted) else None
-    if name in ("gather", "reduce_window"):
-        return (_gathered if name == "gather" else _running_sum)(op, *whole)
+    if name == "gather":
+        return _gathered(op, *whole)
     if name == "concatenate":
         return np.concatenate(whole, attributes["dimension"])
     if name == "broadcast_in_dim":
@@ -141,26 +142,35 @@ def _gathered(op: Op, source: Array, indices: Array) -> Array | None:
     )
 
 
-def _running_sum(op: Op, source: Array, start: Array) -> Array | None:
-    """Only the windows that spell an integer `cumsum` along the last dimension are evaluated."""
-    [body], attributes = op.regions, op.attributes
-    add = body.returned[0].produced_by("stablehlo.add")
-    if (
-        not add
-        or set(add.operands) != set(body.arguments)
-        or start
-        or source.dtype.kind not in "iu"
-        or not source.ndim
-    ):
+def _running_sum(op: Op, operands: Sequence[Array], largest: int) -> Array | None:
+    dim, shape = summed_dimension(op), op.results[0].shape
+    if dim is None or operands[1].any() or math.prod(shape) > largest:
         return None
-    others, length = source.ndim - 1, source.shape[-1]
+    return np.broadcast_to(operands[0], shape).cumsum(dim, operands[0].dtype)
+
+
+def summed_dimension(op: Op) -> int | None:
+    """Return the dimension along which the op is a `cumsum` of integers, if its second operand is zero.
+
+    JAX writes that as `chlo.scan` for a GPU from 0.11 on, and otherwise as `reduce_window`.
+    """
+    if op.name.removeprefix("stablehlo.") not in _ACCUMULATING or len(op.operands) != 2:
+        return None
+    [body], source, attributes = op.regions, op.operands[0], op.attributes
+    add = body.returned[0].produced_by("stablehlo.add")
+    is_sum = add and set(add.operands) == set(body.arguments) and set(body.returned) == {add.result}
+    if not is_sum or source.dtype.kind not in "iu" or op.results[0].shape != source.shape:
+        return None
+    if op.name == "chlo.scan":
+        return None if attributes.get("is_reverse") else int(attributes["dimension"])
     steps = (attributes.get(name, ()) for name in ("window_strides", "base_dilations", "window_dilations"))
-    is_running = (
-        list(attributes["window_dimensions"]) == [*[1] * others, length]
-        and np.array_equal(attributes.get("padding", ()), [*[(0, 0)] * others, (length - 1, 0)])
-        and all(step == 1 for each in steps for step in each)
-    )
-    return source.cumsum(-1, source.dtype) if is_running else None
+    window = list(attributes["window_dimensions"])
+    if not window or any(step != 1 for sizes in steps for step in sizes):
+        return None
+    dim = int(np.argmax(window))
+    is_whole = math.prod(window) == window[dim] == source.shape[dim]
+    looks_back = np.array_equal(attributes.get("padding", ()), [(size - 1, 0) for size in window])
+    return dim if is_whole and looks_back else None
 
 
 def _is_subnormal(array: Array) -> bool:

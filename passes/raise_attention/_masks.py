@@ -85,7 +85,9 @@ class MaskReader:
             if seen.all():
                 return []
             if scale * float(level) <= self.least_penalty and (seen | (array == level)).all():
-                return [(self._band(seen), scale * float(level))]
+                is_padding = not (covers(layout, self._queries) and covers(layout, self._keys))
+                mask = self.mask(Test.of(value, layout, holds=False)) if is_padding else self._band(seen)
+                return [(mask, scale * float(level))]
         raise Obstacle("it adds a bias to its scores, or a mask whose values are not known or not low enough")
 
     def _penalty(self, test: Test, penalty: float) -> list[tuple[Mask, float]]:
@@ -255,12 +257,16 @@ class MaskReader:
         order = sorted(
             range(len(factors)), key=lambda at: (factors[at] == self._keys, factors[at] == self._queries)
         )
+        if self._constants.element(value) is not None:
+            return array.flat[:1].reshape(1, 1, 1)
         spread = array.reshape([each.size for each in factors]).transpose(order)
         return spread.reshape(-1, *(axis.size if axis in factors else 1 for axis in axes))
 
     def _band(self, seen: NDArray[Any]) -> Mask:
-        queries, keys = self._queries.size, self._keys.size
-        seen = np.broadcast_to(seen, (len(seen), queries, keys))
+        """Return the band that a constant is. It varies along both axes, or is one element throughout."""
+        if seen.size == 1:
+            return Mask() if seen.all() else NOTHING_SEEN
+        keys = self._keys.size
         # The first row and the first column cross every diagonal, from the lowest `query - key` on.
         diagonals = np.concatenate([seen[0, 0, :0:-1], seen[0, :, 0]])
         distances = np.flatnonzero(diagonals) - (keys - 1)

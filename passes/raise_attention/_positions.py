@@ -133,10 +133,10 @@ def _unexpanded(value: Value, constants: Constants) -> NDArray[Any] | None:
 
 def _positions_behind(ids: Value, constants: Constants) -> Value | None:
     """Return the positions whose restarts these ids count along their last dimension."""
-    counting = ids.produced_by("stablehlo.reduce_window")
-    if not counting or not _is_a_running_sum(counting, constants):
+    counted, dim = constants.running_sum(ids) or (None, None)
+    if counted is None or dim != len(ids.shape) - 1 or ids.shape[-1] > np.iinfo(ids.dtype).max:
         return None
-    restarts = _as_listed(counting.operands[0], constants).produced_by("stablehlo.compare")
+    restarts = _as_listed(counted, constants).produced_by("stablehlo.compare")
     if (
         not restarts
         or restarts.attributes["comparison_direction"] != "NE"
@@ -164,21 +164,3 @@ def _positions_behind(ids: Value, constants: Constants) -> Value | None:
     ):
         return None
     return _as_listed(joined.operands[1], constants)
-
-
-def _is_a_running_sum(op: Op, constants: Constants) -> bool:
-    *others, length = op.operands[0].shape
-    [body], attributes = op.regions, op.attributes
-    added, ones = body.returned[0].produced_by("stablehlo.add"), [1] * (len(others) + 1)
-    return (
-        bool(added and set(added.operands) == set(body.arguments))
-        and op.operands[0].dtype.kind == "i"
-        and length <= np.iinfo(op.operands[0].dtype).max
-        and constants.element(op.operands[1]) == 0
-        and list(attributes["window_dimensions"]) == [*ones[1:], length]
-        and np.array_equal(attributes.get("padding"), [*[[0, 0]] * len(others), [length - 1, 0]])
-        and all(
-            list(attributes.get(name, ones)) == ones
-            for name in ("window_strides", "base_dilations", "window_dilations")
-        )
-    )
