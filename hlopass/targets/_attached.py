@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 from hlopass.errors import HlopassError
 from hlopass.targets._chips import CHIPS, CPU_CORE, Chip
+from hlopass.targets._cuda import card_row
 from hlopass.targets._platforms import PLATFORMS
 from hlopass.targets._target import Target
 
 _GIB = 1 << 30
+# JAX's allocator takes this share of a card, unless one of these variables names another.
+_USUAL_SHARE, _SHARE_VARIABLES = 0.75, ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def attached_devices(target: Target) -> list[Any]:
@@ -33,11 +38,25 @@ def memory_limit(device: Any) -> int | None:
 
 
 def chip_of(target: Target) -> Chip | None:
-    """Return the row of the target's chips. It is None if none is attached, or if no row describes them."""
+    """Return the row of the target's chips. It is None for a TPU that is absent, or that no row describes.
+
+    `gpu` with no card stands for an A100, whose kernels every later card runs too.
+    """
     if target.is_offline or target.name == "cpu":
         return target.chip if target.is_offline else CPU_CORE
-    kinds = [each.device_kind for each in _devices_if_any(target)[:1]]
-    return next((chip for chip in CHIPS.values() if chip.kind in kinds), None)
+    devices = _devices_if_any(target)
+    if target.name == "gpu":
+        return _row_of_card(devices[0]) if devices else CHIPS["a100"]
+    return next((chip for chip in CHIPS.values() if devices and chip.kind == devices[0].device_kind), None)
+
+
+def _row_of_card(card: Any) -> Chip:
+    """A card that is not NVIDIA's has no such compute capability, and counts as older than any that is."""
+    numbers = re.fullmatch(r"(\d+)\.(\d+)\w*", str(card.compute_capability))
+    share = float(next(filter(None, map(os.environ.get, _SHARE_VARIABLES)), _USUAL_SHARE))
+    # In whole GiB, so that the hosts of a job agree.
+    memory = round((memory_limit(card) or 0) / share / _GIB) * _GIB
+    return card_row(card.device_kind, (int(numbers[1]), int(numbers[2])) if numbers else (0, 0), memory)
 
 
 def memory_of(target: Target) -> int | None:

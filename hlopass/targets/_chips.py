@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_GIB = 1 << 30
+_MIB, _GIB = 1 << 20, 1 << 30
 
 
 class Links(NamedTuple):
     """How many bytes a chip sends in a second, in one direction."""
 
     near: float
-    """Over one link to a neighbour on a torus, or over NVLink to all other GPUs of its host."""
+    """Over one link to a neighbour on a torus, or over NVLink or PCIe to all other GPUs of its host."""
     far: float
     """To another slice or host."""
     latency: float = 1e-6
@@ -41,6 +41,14 @@ class Gpu(NamedTuple):
     gigahertz: float
     cache_bytes: int
     shared_bytes_per_core: int
+    minor: int = 0
+    """The minor number of its compute capability."""
+    threads_per_core: int = 2048
+
+    @property
+    def version(self) -> tuple[int, int]:
+        """Its whole compute capability, such as `(8, 9)`."""
+        return self.capability, self.minor
 
 
 class Efficiency(NamedTuple):
@@ -121,6 +129,8 @@ def _gpu(
 _OF_A_TPU = Efficiency(matmul=0.7, kernel=0.35, memory=0.8, network=0.9)
 _OF_A_GPU = Efficiency(matmul=0.62, kernel=0.45, memory=0.85, network=0.8, launch=3e-6)
 _HOPPER = _tera(bfloat16=989, float8=1979, int8=1979, float32=494, highest=67, float64=67)
+_A100 = _tera(bfloat16=312, int8=624, float32=156, highest=19.5, float64=19.5)
+_PCIE_3, _PCIE_4, _PCIE_5 = (Links(rate, 12.5e9, 5e-6) for rate in (16e9, 32e9, 64e9))
 # fmt: off
 _ROWS = (
     _tpu("v2", "TPU v2", 7.48, _tera(bfloat16=46), 716e9, Links(100e9, 6.25e9), Torus(2, 256, 16, 2, 2)),
@@ -134,8 +144,7 @@ _ROWS = (
          Torus(2, 256, 16, 1))._replace(attention_block=2048),
     _tpu("tpu7x", "TPU7x", 96, _tera(bfloat16=2300, float8=4610), 7400e9, Links(90e9, 12.5e9),
          Torus(3, 9216, 4, 2, 2)),
-    _gpu("a100", "NVIDIA A100-SXM4-80GB", 85_100_068_864,
-         _tera(bfloat16=312, int8=624, float32=156, highest=19.5, float64=19.5), 2039e9,
+    _gpu("a100", "NVIDIA A100-SXM4-80GB", 85_100_068_864, _A100, 2039e9,
          Links(300e9, 25e9, 2e-6), Gpu(8, 108, 64, 1.41, 40 << 20, 164 << 10)),
     _gpu("h100", "NVIDIA H100 80GB HBM3", 84_929_347_584, _HOPPER, 3352.32e9,
          Links(450e9, 50e9, 2e-6), Gpu(9, 132, 128, 1.98, 50 << 20, 228 << 10)),
@@ -144,6 +153,29 @@ _ROWS = (
     _gpu("b200", "NVIDIA B200", 191_502_876_672,
          _tera(bfloat16=2225, float8=4450, int8=4450, float32=1112, highest=74, float64=37), 7672e9,
          Links(900e9, 50e9, 2e-6), Gpu(10, 148, 128, 1.965, 132_644_864, 228 << 10)),
+    _gpu("a100-40g", "NVIDIA A100-SXM4-40GB", 40_960 * _MIB, _A100, 1555e9,
+         Links(300e9, 25e9, 2e-6), Gpu(8, 108, 64, 1.41, 40 << 20, 164 << 10)),
+    _gpu("h100-pcie", "NVIDIA H100 PCIe", 84_929_347_584,
+         _tera(bfloat16=756, float8=1513, int8=1513, float32=378, highest=51, float64=51), 2039e9,
+         _PCIE_5, Gpu(9, 114, 128, 1.755, 50 << 20, 228 << 10)),
+    # It has no bfloat16, which XLA widens. The rate of that name is the one for float16.
+    _gpu("t4", "Tesla T4", 15_360 * _MIB, _tera(bfloat16=65, int8=130, float32=8.1, float64=0.25), 320e9,
+         _PCIE_3, Gpu(7, 40, 64, 1.59, 4 << 20, 64 << 10, 5, 1024)),
+    _gpu("a10", "NVIDIA A10", 23_028 * _MIB,
+         _tera(bfloat16=125, int8=250, float32=62.5, highest=31.2, float64=0.49), 600e9,
+         _PCIE_4, Gpu(8, 72, 128, 1.695, 6 << 20, 100 << 10, 6, 1536)),
+    _gpu("l4", "NVIDIA L4", 23_034 * _MIB,
+         _tera(bfloat16=121, float8=242, int8=242, float32=60, highest=30.3, float64=0.47), 300e9,
+         _PCIE_4, Gpu(8, 58, 128, 2.04, 48 << 20, 100 << 10, 9, 1536)),
+    _gpu("l40s", "NVIDIA L40S", 46_068 * _MIB,
+         _tera(bfloat16=362, float8=733, int8=733, float32=183, highest=91.6, float64=1.4), 864e9,
+         _PCIE_4, Gpu(8, 142, 128, 2.52, 96 << 20, 100 << 10, 9, 1536)),
+    _gpu("rtx4090", "NVIDIA GeForce RTX 4090", 24_564 * _MIB,
+         _tera(bfloat16=165, float8=330, int8=661, float32=82.6, highest=82.6, float64=1.3), 1008e9,
+         _PCIE_4, Gpu(8, 128, 128, 2.52, 72 << 20, 100 << 10, 9, 1536)),
+    _gpu("rtx5090", "NVIDIA GeForce RTX 5090", 32_607 * _MIB,
+         _tera(bfloat16=210, float8=419, int8=838, float32=105, highest=105, float64=1.6), 1792e9,
+         _PCIE_5, Gpu(12, 170, 128, 2.41, 96 << 20, 100 << 10, 0, 1536)),
 )
 # fmt: on
 CHIPS: Mapping[str, Chip] = {each.name: each for each in _ROWS}

@@ -1,13 +1,13 @@
-"""The shapes of GPU clusters, and the description of a card from which XLA compiles."""
+"""The shapes of GPU clusters, the row for an attached card, and the description from which XLA compiles."""
 
 from __future__ import annotations
 
 from hlopass.errors import HlopassError
-from hlopass.targets._chips import Chip, Gpu
+from hlopass.targets._chips import CHIPS, Chip, Gpu
 
 CARDS_PER_HOST = 8
-# The driver keeps this much of a core's shared memory for each block.
-_RESERVED_SHARED_BYTES = 1024
+# From Ampere on, the driver keeps this much of a core's shared memory for each block.
+_AMPERE, _RESERVED_SHARED_BYTES = 8, 1024
 
 
 def card_count(name: str, chip: Chip, size: str) -> int:
@@ -18,18 +18,36 @@ def card_count(name: str, chip: Chip, size: str) -> int:
     return int(size)
 
 
+def card_row(kind: str, version: tuple[int, int], memory: int | None) -> Chip:
+    """Return a row for any card, given the driver's name for it, its compute capability and its bytes.
+
+    The capability is the card's own, since it decides which kernels run. The rates are those of the most
+    similar row: of the nearest capability, then of that name if there is one, then of the nearest memory.
+    """
+
+    def distance(row: tuple[Chip, Gpu]) -> tuple[int, ...]:
+        chip, gpu = row
+        generations, revisions = abs(gpu.capability - version[0]), abs(gpu.minor - version[1])
+        return generations, revisions, chip.kind != kind, abs(chip.memory - memory) if memory else 0
+
+    chip, gpu = min(((chip, chip.gpu) for chip in CHIPS.values() if chip.gpu), key=distance)
+    own = gpu._replace(capability=version[0], minor=version[1])
+    return chip._replace(kind=kind, memory=memory or chip.memory, gpu=own)
+
+
 def target_config(chip: Chip, gpu: Gpu, cuda: int, cudnn: tuple[int, int]) -> str:
     """Return XLA's `GpuTargetConfigProto` as text. The limits that are written out hold for every card."""
+    reserved = _RESERVED_SHARED_BYTES if gpu.capability >= _AMPERE else 0
     return f"""
         platform_name: "CUDA" device_description_str: "{chip.kind}"
         runtime_version {{ major: {cuda} }} dnn_version_info {{ major: {cudnn[0]} minor: {cudnn[1]} }}
         gpu_device_info {{
-          cuda_compute_capability {{ major: {gpu.capability} }}
+          cuda_compute_capability {{ major: {gpu.capability} minor: {gpu.minor} }}
           core_count: {gpu.cores} fpus_per_core: {gpu.lanes_per_core} clock_rate_ghz: {gpu.gigahertz}
           device_memory_size: {chip.memory} memory_bandwidth: {int(chip.bandwidth)}
           l2_cache_size: {gpu.cache_bytes} shared_memory_per_core: {gpu.shared_bytes_per_core}
-          shared_memory_per_block_optin: {gpu.shared_bytes_per_core - _RESERVED_SHARED_BYTES}
+          shared_memory_per_block_optin: {gpu.shared_bytes_per_core - reserved}
           shared_memory_per_block: 49152 registers_per_core_limit: 65536 registers_per_block_limit: 65536
-          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {gpu.threads_per_core}
           block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
         }}"""

@@ -14,7 +14,7 @@ from hlopass.targets._platforms import PLATFORMS
 from hlopass.targets._tpu import sides_of, wraparound_of
 
 _ATTACHED = {rules.attached: name for name, rules in PLATFORMS.items()}
-_TOPOLOGY = re.compile(r"([a-z0-9]+):([1-9][0-9]{0,6}(?:x[1-9][0-9]{0,6})*)")
+_TOPOLOGY = re.compile(r"([a-z0-9-]+):([1-9][0-9]{0,6}(?:x[1-9][0-9]{0,6})*)")
 _CLOUD_NAME = re.compile(r"([a-z0-9]+)-([1-9][0-9]{0,6})")
 _ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
 _EXAMPLES: tuple[str, ...] = (
