@@ -57,7 +57,9 @@ _REARRANGING = (
     "transpose",
 )
 _ACCUMULATING = ("chlo.scan", "reduce_window")
-EVALUATED = frozenset({*_ELEMENTWISE, *_REARRANGING, *_ACCUMULATING, "compare", "convert", "divide", "remainder"})
+EVALUATED = frozenset(
+    {*_ELEMENTWISE, *_REARRANGING, *_ACCUMULATING, "compare", "convert", "divide", "remainder"}
+)
 
 
 def evaluate(name: str, op: Op, operands: Sequence[Array], largest: int) -> Array | None:

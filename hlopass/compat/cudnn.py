@@ -1,44 +1,65 @@
 """JAX's primitives for cuDNN's attention.
 
-Its public function wraps them in a partitioner that needs devices.
+Its public function wraps them in a partitioner that needs devices, and jax 0.10 gives the wrong offsets there
+for keys that have fewer heads than the queries.
 """
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
-# A bias, lengths, offsets and page tables are all left out, by passing an empty array for each.
-_OPTIONAL_OPERANDS = 7
 _SEED = 42
 
 
-def forward(q: Any, k: Any, v: Any, *, is_causal: bool, window: int | None) -> Any:
-    settings = _settings(is_causal, window)
-    return fused._dot_product_attention_fwd_p.bind(q, k, v, *_left_out(q), **settings, is_training=True)
+class Mask(NamedTuple):
+    """The fields are the arguments of `hlopass.jax.cudnn_attention`."""
+
+    is_causal: bool
+    window: int | None
+    lengths: tuple[Any, Any] | None
+    starts: tuple[Any, Any] | None
 
 
-def backward(q: Any, k: Any, v: Any, *residuals: Any, is_causal: bool, window: int | None) -> Any:
-    return fused._dot_product_attention_bwd_p.bind(
-        q, k, v, *_left_out(q), *residuals, **_settings(is_causal, window)
-    )
+def forward(q: Any, k: Any, v: Any, mask: Mask) -> Any:
+    operands = _optional_operands(q, k, mask)
+    return fused._dot_product_attention_fwd_p.bind(q, k, v, *operands, **_settings(mask), is_training=True)
 
 
-def _left_out(q: Any) -> list[Any]:
-    return [jnp.zeros(0, q.dtype)] * _OPTIONAL_OPERANDS
+def backward(q: Any, k: Any, v: Any, mask: Mask, *residuals: Any) -> Any:
+    operands = _optional_operands(q, k, mask)
+    return fused._dot_product_attention_bwd_p.bind(q, k, v, *operands, *residuals, **_settings(mask))
 
 
-def _settings(is_causal: bool, window: int | None) -> dict[str, Any]:
+def _optional_operands(q: Any, k: Any, mask: Mask) -> list[Any]:
+    """Return the bias, two of lengths, two of offsets and two page tables. An empty array stands for none."""
+    absent = [jnp.zeros(0, q.dtype)] * 2
+    if mask.lengths is None or mask.starts is None:
+        return [absent[0], *(mask.lengths or absent), *absent, *absent]
+    lengths = (array.reshape(len(q), -1) for array in mask.lengths)
+    return [absent[0], *lengths, *map(_offsets, mask.starts, (q, k)), *absent]
+
+
+def _offsets(starts: Any, array: Any) -> Any:
+    """cuDNN reads one flat list of elements' offsets, and the end. JAX infers their count from the shape."""
+    examples, tokens, *rest = array.shape
+    padded = jnp.pad(starts, (0, examples), constant_values=examples * tokens)
+    return (padded * math.prod(rest)).reshape(examples, -1)
+
+
+def _settings(mask: Mask) -> dict[str, Any]:
     taken = inspect.signature(fused._dot_product_attention_fwd_cuda_lowering).parameters
+    kinds = ("NO_MASK", "CAUSAL") if mask.lengths is None else ("PADDING", "PADDING_CAUSAL")
     return {name: None for name in ("score_mod_name", "score_mod_jaxpr") if name in taken} | {
         "scale": 1.0,
         "seed": _SEED,
         "dropout_rate": 0.0,
         "variadic_args": (False, False),
-        "mask_type": fused.MaskType.CAUSAL if is_causal else fused.MaskType.NO_MASK,
+        "mask_type": fused.MaskType[kinds[mask.is_causal]],
         "layout": fused.AttentionLayout.BTNH.value,
-        "sliding_window_length": window,
+        "sliding_window_length": mask.window,
     }

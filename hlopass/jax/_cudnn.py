@@ -5,15 +5,27 @@ from __future__ import annotations
 from typing import Any
 
 
-def cudnn_attention(q: Any, k: Any, v: Any, *, is_causal: bool, window: int | None = None) -> tuple[Any, Any]:
-    """Return the output and the log-sum-exp, which is `[batch, heads, queries]`, of one device's attention.
+def cudnn_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    is_causal: bool,
+    window: int | None = None,
+    lengths: tuple[Any, Any] | None = None,
+    starts: tuple[Any, Any] | None = None,
+) -> tuple[Any, Any]:
+    """Return the output and the log-sum-exp, `[sequences, heads, queries]`, of one device's attention.
 
     The arrays are `[batch, length, heads, features]`, and `q` is already scaled. With a `window`, a query
-    sees that many keys, up to its own.
+    sees that many keys, up to its own. `lengths` has two int32 vectors, with the number of queries and of
+    keys in each sequence. The results for all other tokens are undefined. A sequence starts at the front of
+    its example, or else at the tokens that `starts` gives, which count through the whole batch. That needs
+    Hopper or later, one width for all three arrays, and two or more sequences for each example.
     """
     from hlopass.compat import cudnn
 
-    output, logsumexp = cudnn.forward(q, k, v, is_causal=is_causal, window=window)
+    output, logsumexp = cudnn.forward(q, k, v, cudnn.Mask(is_causal, window, lengths, starts))
     return output, logsumexp
 
 
@@ -27,11 +39,12 @@ def cudnn_gradients(
     output_gradient: Any,
     is_causal: bool,
     window: int | None = None,
+    lengths: tuple[Any, Any] | None = None,
+    starts: tuple[Any, Any] | None = None,
 ) -> tuple[Any, Any, Any]:
     """Return the gradients of q, k and v, from the results of an earlier `cudnn_attention`."""
     from hlopass.compat import cudnn
 
-    dq, dk, dv = cudnn.backward(
-        q, k, v, logsumexp, output, output_gradient, is_causal=is_causal, window=window
-    )
+    mask = cudnn.Mask(is_causal, window, lengths, starts)
+    dq, dk, dv = cudnn.backward(q, k, v, mask, logsumexp, output, output_gradient)
     return dq, dk, dv

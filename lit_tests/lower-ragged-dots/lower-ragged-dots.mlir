@@ -1,7 +1,8 @@
 // RUN: hlopass run %s --passes 'set-target{target=cpu},lower-ragged-dots' | filecheck %s
 
-// The kernel is interpreted, so its grid is a loop.
+// One batched matmul takes the first rows of each group, and a loop the rest.
 // CHECK-NOT: chlo.ragged_dot
+// CHECK:     stablehlo.dot_general {{.*}} batching_dims = [0] x [0]
 // CHECK:     stablehlo.while
 // CHECK-NOT: chlo.ragged_dot
 func.func @main(%rows: tensor<6x4xf32>, %matrices: tensor<2x4x3xf32>, %sizes: tensor<2xi32>) -> tensor<6x3xf32> {

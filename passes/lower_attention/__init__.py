@@ -5,7 +5,6 @@ A *kernel* here has an `attend` and a `pull_back`. `docs/raise-attention.md` doc
 
 from hlopass.passes.lower_attention._composite import Composites
 from hlopass.passes.lower_attention._pass import LowerAttention
-from hlopass.passes.lower_attention._settings import triton_settings
 from hlopass.passes.lower_attention._structure import BACKWARD, FORWARD, EmptyRows, Structure
 from hlopass.passes.lower_attention._terms import BIASED_BACKWARD, BIASED_FORWARD, Term, Terms
 
@@ -20,5 +19,4 @@ __all__ = [
     "Structure",
     "Term",
     "Terms",
-    "triton_settings",
 ]

@@ -71,8 +71,8 @@ def _trace(opaque: Op, structure: Structure | Terms) -> None:
     from hlopass.jax import emit
     from hlopass.passes.lower_attention import _biased, _blocks, _dense, _heads, _spreading
 
-    is_biased = isinstance(structure, Terms)
-    way = (_biased.spread, _blocks) if is_biased else (_spreading.spread, _heads.EachHead(_dense))
+    dense = _heads.WithEmptyRows(_heads.EachHead(_dense))
+    way = (_biased.spread, _blocks) if isinstance(structure, Terms) else (_spreading.spread, dense)
     with opaque.building():
         results = emit(*way, opaque.target, structure, None, *opaque.operands)
     opaque.replace_with(*results)

@@ -7,14 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from hlopass.passes.lower_attention._structure import Structure
-
-_LOWEST = float(jnp.finfo(jnp.float32).min)
+from hlopass.passes.lower_attention._structure import LOWEST, Structure
 
 
 def attend(structure: Structure, q: Any, k: Any, v: Any, *real: Any) -> tuple[Any, Any]:
     logits = lax.select(
-        _seen(structure, q, *real), capped := _logits(structure, q, k), lax.full_like(capped, _LOWEST)
+        _seen(structure, q, *real), capped := _logits(structure, q, k), lax.full_like(capped, LOWEST)
     )
     highest = logits.max(-1, keepdims=True)
     total = lax.exp(logits - highest).sum(-1, keepdims=True)

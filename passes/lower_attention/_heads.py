@@ -21,21 +21,35 @@ _ROWS_AT_ONCE = 128
 
 @dataclass(frozen=True)
 class EachHead:
-    """Makes a whole kernel of one that takes a single head of keys, with its group of query heads.
+    """Makes a kernel for a list of heads of keys out of one for a single head, with its group of queries.
 
     For that one, queries are `[group, length, features]`, and keys and values are `[length, features]`.
     """
 
     one_head: Any
 
+    def attend(self, structure: Structure, *arrays: Any) -> Any:
+        return jax.vmap(partial(self.one_head.attend, structure))(*arrays)
+
+    def pull_back(self, structure: Structure, *arrays: Any) -> Any:
+        return jax.vmap(partial(self.one_head.pull_back, structure))(*arrays)
+
+
+@dataclass(frozen=True)
+class WithEmptyRows:
+    """Makes a whole kernel of one for a list of heads, which only has to mark the rows that see no key."""
+
+    heads: Any
+
     def attend(self, structure: Structure, *arrays: Any) -> Sequence[Any]:
-        return _for_each_head(partial(_attend, self.one_head, structure), FORWARD, arrays)
+        return _on_a_list(partial(_attend, self.heads, structure), FORWARD, arrays)
 
     def pull_back(self, structure: Structure, *arrays: Any) -> Sequence[Any]:
-        return _for_each_head(partial(_pull_back, self.one_head, structure), BACKWARD, arrays)
+        return _on_a_list(partial(_pull_back, self.heads, structure), BACKWARD, arrays)
 
 
-def _for_each_head(function: Callable[..., Any], name: str, arrays: Sequence[Any]) -> list[Any]:
+def _on_a_list(function: Callable[..., Any], name: str, arrays: Sequence[Any]) -> list[Any]:
+    """Call `function` with one dimension for the batch and the heads of keys, and one for the groups."""
     rank, grouped, (inputs, outputs) = arrays[1].ndim - 2, arrays[0].ndim - 2, have_groups(name)
     batch, groups = arrays[0].shape[:rank], arrays[0].shape[rank:grouped]
     flat = [
@@ -44,7 +58,7 @@ def _for_each_head(function: Callable[..., Any], name: str, arrays: Sequence[Any
     ]
     return [
         each.reshape(*batch, *((*groups, *each.shape[2:]) if is_grouped else each.shape[1:]))
-        for each, is_grouped in zip(jax.vmap(function)(*flat), outputs)
+        for each, is_grouped in zip(function(*flat), outputs)
     ]
 
 
@@ -54,7 +68,7 @@ def _attend(kernel: Any, structure: Structure, q: Any, k: Any, v: Any, *real: An
     if structure.empty_rows is EmptyRows.IMPOSSIBLE:
         return output, normalizer
     fills = {EmptyRows.ZERO: 0.0, EmptyRows.NAN: math.nan, EmptyRows.GATED_NAN: math.nan}
-    fill = jnp.asarray(fills.get(structure.empty_rows, v.mean(0, dtype=jnp.float32)), v.dtype)
+    fill = jnp.asarray(fills.get(structure.empty_rows, v.mean(1, dtype=jnp.float32)[:, None, None]), v.dtype)
     return jnp.where(normalizer[..., None] < _EMPTY_BELOW, fill, output), normalizer
 
 
@@ -69,14 +83,14 @@ def _pull_back(kernel: Any, structure: Structure, *arrays: Any) -> tuple[Any, ..
     if structure.empty_rows in (EmptyRows.IMPOSSIBLE, EmptyRows.ZERO):
         return tuple(gradients)
     wide = (each.astype(jnp.float32) for each in (q, k, v, jnp.where(is_empty, gradient, 0)))
-    extras = _through_empty_rows(structure, is_empty, *wide)
-    return tuple((each + extra).astype(each.dtype) for each, extra in zip(gradients, extras))
+    extras = jax.vmap(partial(_through_empty_rows, structure))(is_empty, *wide)
+    return tuple(jax.vmap(jnp.add)(own, extra).astype(own.dtype) for own, extra in zip(gradients, extras))
 
 
 def _through_empty_rows(
     structure: Structure, is_empty: Any, q: Any, k: Any, v: Any, gradient: Any
 ) -> tuple[Any, ...]:
-    """All weights of an empty row are equal, so its share of the gradients needs no scores."""
+    """Return the empty rows' share of a head's gradients. It needs no scores, as all weights are equal."""
     if structure.empty_rows is EmptyRows.NAN:
         return jnp.where(is_empty, math.nan, 0), *[jnp.where(is_empty.any(), math.nan, 0)] * 2
     if structure.empty_rows is EmptyRows.GATED_NAN:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from hlopass.analysis import ManualScopes, OpIndex, batch_shardings
 from hlopass.ir import Module, Op
-from hlopass.passes.lower_attention._choosing import KernelName, is_biased, kernel_named, objections
+from hlopass.passes.lower_attention._choosing import KernelName, choose, is_biased, kernel_named
 from hlopass.passes.lower_attention._structure import BACKWARD, FORWARD, Structure
 from hlopass.passes.lower_attention._terms import Terms
 from hlopass.passes.splice import splice
@@ -20,10 +20,10 @@ class LowerAttention(Pass):
     """Replace each `hlopass.attention` composite, and its backward one, with the target's kernel.
 
     On a TPU that is Pallas splash attention, which is interpreted for the target `cpu`. On a GPU it is
-    cuDNN's where that can do it, and otherwise one in Pallas on Triton. A biased attention gets Triton too,
-    or else plain ops in a loop over `blocks` of queries. `kernel` names the one to use, and `block` overrides
-    the chip's block size for splash attention. If none can be, the composite stays, with a warning. A kernel
-    of your own, as in `--bind hlopass.attention=kernels.py:attend`, goes first.
+    cuDNN's, also for padded and packed batches. What those cannot do, such as a bias, gets plain ops in a
+    loop over `blocks` of queries, so the scores are never whole. `kernel` names the one to use, and `block`
+    overrides the chip's block size for splash attention. A kernel of your own, as in
+    `--bind hlopass.attention=kernels.py:attend`, goes first.
 
     Before:  %o, %lse = stablehlo.composite "hlopass.attention" %q, %k, %v, %real_queries, %real_keys
     After:   %o, %lse = sdy.manual_computation(%q, %k, %v, ...) { custom_call @tpu_custom_call ... }
@@ -50,15 +50,11 @@ class LowerAttention(Pass):
         batch_axes = [
             axis.name for each in batches for axis in each.dims[0].axes if mesh and axis.name in mesh.shape
         ]
-        unread, left = list[Op](), dict[str, Op]()
+        unread = list[Op]()
         for site in sites:
-            reasons = objections(site, context, self.kernel)
-            if not (name := next((name for name, reason in reasons.items() if not reason), None)):
-                left.setdefault(", and ".join(map(str, reasons.values())), site)
-                continue
-            context.remark(
-                site, ", since ".join([f"took the kernel {name}", *filter(None, [*reasons.values()][:1])])
-            )
+            name, reason = choose(site, context, self.kernel)
+            report = context.warn if reason and self.kernel else context.remark
+            report(site, f"took the kernel {name}" + (f", since {reason}" if reason else ""))
             shared = site.operands[0].shape[:-2]
             axes = None if mesh is None or scopes.manual_axes(site) else _mesh_axes(shared, mesh, batch_axes)
             spread, kind = (_biased.spread, Terms) if is_biased(site) else (_spreading.spread, Structure)
@@ -66,8 +62,6 @@ class LowerAttention(Pass):
             with site.building():
                 results = emit(spread, kernel, site.target, kind.of(site), axes, *site.operands)
             unread += filter(None, (each.producer for each in replace_op(site, results)))
-        for reason, site in left.items():
-            context.warn(site, f"this attention keeps all its scores in memory, because {reason}")
         erase_if_dead(unread)
         erase_unused_functions(module)
         return True

@@ -6,9 +6,13 @@ import enum
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
 from hlopass.ir import Op
 
 FORWARD, BACKWARD = "hlopass.attention", "hlopass.attention_backward"
+LOWEST = float(np.finfo(np.float32).min)
+"""The log-sum-exp of a query that sees no key is near this."""
 
 
 class EmptyRows(enum.StrEnum):

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from hlopass.analysis import ManualScopes, OpIndex, Role, Roles
 from hlopass.dialects import chlo
@@ -19,20 +18,15 @@ class LowerRaggedDots(Pass):
     """Run each `chlo.ragged_dot` as a grouped matmul, on the devices that have its experts.
 
     The rows are split evenly over the mesh. Where the experts are sharded, each row travels to its expert and
-    back, and none is dropped. On a GPU the kernel is Pallas on Triton, which is interpreted for `cpu`. A
-    TPU's compiler has its own.
+    back, and none is dropped. On a GPU and a CPU, each expert's rows go through plain matmuls. A TPU's
+    compiler has a kernel of its own.
 
     Before:  %y = chlo.ragged_dot %rows, %experts, %sizes
-    After:   %y = sdy.manual_computation(%rows, %experts, %sizes) { send;  kernel;  send back }
+    After:   %y = sdy.manual_computation(%rows, %experts, %sizes) { send;  multiply;  send back }
     """
 
     def apply(self, module: Module, context: Context) -> bool:
         if not (sites := OpIndex.of(module).find("chlo.ragged_dot")):
-            return False
-        if context.platform == "cuda" and not find_spec("jax.experimental.pallas.triton"):
-            context.warn(
-                sites[0], "every expert is computed for every row, because this jax has no Pallas on Triton"
-            )
             return False
         from hlopass.jax import emit
         from hlopass.passes.lower_ragged_dots._spreading import spread
@@ -41,7 +35,9 @@ class LowerRaggedDots(Pass):
         for site in sites:
             mesh = None if scopes.manual_axes(site) else context.mesh
             if (form := _form_of(site, context.platform)) is None:
-                context.remark(site, "left this ragged dot, because it has a batch, or is not of floats")
+                context.remark(
+                    site, "left this ragged dot, because it has a batch, is empty, or is not of floats"
+                )
             elif mesh or context.platform != "tpu":
                 plans.append((site, form, mesh and _axes_for(site, mesh)))
         for site, form, axes in plans:
@@ -60,6 +56,7 @@ def _form_of(site: Op, platform: str) -> Form | None:
     is_plain = len(left.shape) == 2 and len(sizes.shape) == 1 and len(dims.lhs_contracting_dimensions) == 1
     if (
         not is_plain
+        or 0 in left.shape + sizes.shape
         or dims.lhs_batching_dimensions
         or left.dtype != right.dtype
         or left.dtype.name not in _FLOATS

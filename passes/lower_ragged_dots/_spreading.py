@@ -16,6 +16,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import PartitionSpec
 
 from hlopass.passes.lower_ragged_dots._form import Axes, Form
+from hlopass.passes.lower_ragged_dots._grouped_matmul import GroupedMatmul
 
 # In one round, a device takes this many times the rows that it would get if the routing were even.
 _ROOM = 2
@@ -73,10 +74,8 @@ def _in_rounds(form: Form, axes: tuple[str, ...], left: Any, right: Any, ends: A
 def _multiply(form: Form, expected_rows: int, left: Any, right: Any, ends: Any) -> Any:
     with jax.default_matmul_precision(form.precision):
         if form.platform != "tpu":
-            from hlopass.passes.lower_ragged_dots._triton import GroupedMatmul
-
-            kernel = GroupedMatmul(form.dtype, expected_rows, interprets=form.platform == "cpu")
-            return (kernel.product if right.ndim == 3 else kernel.gradient)(left, right, ends)
+            matmul = GroupedMatmul(form.dtype, len(left), expected_rows, ends)
+            return (matmul.product if right.ndim == 3 else matmul.gradient)(left, right)
         sizes = jnp.diff(ends, prepend=0)
         if right.ndim == 3:
             return lax.ragged_dot(left, right, sizes, preferred_element_type=form.dtype)

@@ -23,6 +23,8 @@ class Order:
     """The strides at which any layout is cut to give those factors."""
     scale: float
     is_precise: bool
+    narrow_dtypes: tuple[str, ...]
+    """Those that the target's kernels take. Operands of any other type are widened to float32."""
 
     @property
     def scores(self) -> Layout:

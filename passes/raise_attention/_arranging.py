@@ -111,8 +111,8 @@ def operands(order: Order, form: Form, inputs: Sequence[Any], factor: Any) -> tu
     """
     wanted = (_factors_of(order, name) for name in (OUTPUT, KEY_GRADIENT, VALUE_GRADIENT))
     q, k, v = (_arranged(order, *each) for each in zip(inputs, form.operands, wanted))
-    is_narrow = q.dtype == k.dtype == v.dtype == jnp.bfloat16 and not order.is_precise
-    dtype = jnp.bfloat16 if is_narrow else jnp.float32
+    is_narrow = q.dtype == k.dtype == v.dtype and q.dtype.name in order.narrow_dtypes and not order.is_precise
+    dtype = q.dtype if is_narrow else jnp.float32
     is_real = {
         axis: jnp.ones([each.size for each in (*order.batch, axis)], bool)
         for axis in (order.queries, order.keys)

@@ -95,7 +95,7 @@ class _Finder:
                 views = (*attention.operands.values(), *attention.given)
                 if any(view.value in self._partial_sums for view in views):
                     raise Obstacle("it takes or gives an unreduced value")
-                return attention, order_for(attention)
+                return attention, order_for(attention, self._context.platform)
             except Obstacle:
                 if not ungroups:
                     raise

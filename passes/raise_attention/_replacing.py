@@ -21,7 +21,7 @@ from hlopass.passes.raise_attention._views import View
 from hlopass.rewrite import in_order
 
 
-def order_for(attention: Attention) -> Order:
+def order_for(attention: Attention, platform: str) -> Order:
     """Cut every layout into the same factors, and check that each value has the ones that it should."""
     operands, results = attention.operands, attention.given
     masking: list[View | Test] = [*attention.mask.tests, *attention.ids]
@@ -69,7 +69,10 @@ def order_for(attention: Attention) -> Order:
         if each in masking and not varying <= shared:
             raise Obstacle("its mask differs between the heads of a group")
     batch, groups = (tuple(sorted(each, reverse=True)) for each in (shared, everything - shared))
-    return Order(batch, groups, queries, keys, frozenset(edges), attention.scale, attention.is_precise)
+    narrow = ("bfloat16", "float16") if platform == "cuda" else ("bfloat16",)
+    return Order(
+        batch, groups, queries, keys, frozenset(edges), attention.scale, attention.is_precise, narrow
+    )
 
 
 def _width(view: View) -> int:

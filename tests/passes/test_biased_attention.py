@@ -1,7 +1,6 @@
 """Biases, sinks and masks that cannot be proved keep their results and all their gradients."""
 
 import logging
-from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -102,12 +101,11 @@ BIASES = {
 }
 
 
-@pytest.mark.parametrize("kernel", ["blocks", "triton"])
 @pytest.mark.parametrize("name", BIASES)
-def test_a_bias_keeps_its_gradient(name, kernel, caplog):
+def test_a_bias_keeps_its_gradient(name, caplog):
     logits_of, shape = BIASES[name]
     before = exported(with_weight(logits_of), *(arrays := arrays_with(shape)))
-    assert_same(before, raised(before, caplog, kernel), arrays)
+    assert_same(before, raised(before, caplog), arrays)
     assert AS_DATA in caplog.text
 
 
@@ -144,7 +142,7 @@ SINKS = {
 }
 
 
-@pytest.mark.parametrize("kernel", ["splash", "triton"])
+@pytest.mark.parametrize("kernel", ["splash", "blocks"])
 @pytest.mark.parametrize("name", SINKS)
 def test_a_sink_keeps_its_gradient(name, kernel, caplog):
     logits_of, weights_of, remark = SINKS[name]
@@ -186,12 +184,10 @@ def test_a_gradient_of_the_logits_that_no_bias_has_stays(caplog):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not find_spec("jax.experimental.pallas.triton"), reason="this jax has no Triton")
-def test_the_gpus_kernel_compiles_and_holds_no_scores_of_the_batch():
+def test_on_a_gpu_it_compiles_and_holds_no_scores_of_the_batch():
     logits_of, _ = BIASES["under a mask"]
     shapes = [(16, 2048, 4, 64), (16, 2048, 2, 64), (16, 2048, 2, 64)]
     arrays = [jax.ShapeDtypeStruct(each, jnp.bfloat16) for each in (*shapes, (1, 4, 2048, 2048))]
     before = exported(with_weight(logits_of), *arrays[:3], np.ones((16, 2048), bool), arrays[3])
     after = hlopass.run(before, "raise-attention", target="h100:1")
-    assert len(after.find("stablehlo.custom_call")) == 3
     assert hlopass.compile(after, "h100:1").report.memory.total < 16 * 4 * 2048**2 * 2

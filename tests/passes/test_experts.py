@@ -12,6 +12,7 @@ ROWS, DEPTH, WIDTH, EXPERTS = 203, 24, 130, 8
 ROUTINGS = {
     "uneven, with empty experts": [0, 70, 1, 0, 0, 100, 32, 0],
     "all to one": [0, 0, 0, 0, 0, 0, ROWS, 0],
+    "even": [25] * 8,
     "with rows of no expert": [3, 0, 64, 61, 0, 0, 0, 20],
 }
 OVER_ROWS = lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], [])
@@ -37,13 +38,14 @@ def module(mesh=None, spec=(), dtype="f4", rows=ROWS):
     return hlopass.jax.export(step, arrays, donate=1)
 
 
-def assert_agrees(executable, tolerance=1e-4):
+def assert_agrees(executable, tolerance=1e-4, times=1):
+    """Each routing is stretched to `times` as many rows."""
     random = np.random.default_rng(0)
     rows, experts, gradient = (
         random.normal(size=each).astype("f4")
-        for each in ((ROWS, DEPTH), (EXPERTS, DEPTH, WIDTH), (ROWS, WIDTH))
+        for each in ((times * ROWS, DEPTH), (EXPERTS, DEPTH, WIDTH), (times * ROWS, WIDTH))
     )
-    for sizes in ROUTINGS.values():
+    for sizes in times * np.array([*ROUTINGS.values()]):
         expected = np.zeros_like(gradient), np.zeros_like(rows), experts.copy()
         for group, end in enumerate(np.cumsum(sizes)):
             own = slice(end - sizes[group], end)
@@ -63,6 +65,13 @@ def test_no_row_is_dropped_whatever_the_routing(mesh, spec):
     assert_agrees(hlopass.compile(after, cache=False))
 
 
+@pytest.mark.parametrize("times", [10, 90])
+def test_a_group_may_take_several_tiles(times):
+    after = hlopass.run(module(rows=times * ROWS), "lower-ragged-dots", target="t4:1")
+    assert not after.find("chlo.ragged_dot") and not after.find("stablehlo.custom_call")
+    assert_agrees(hlopass.compile(after, cache=False), 2e-3, times)
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="this jax expands a ragged dot by itself")
 def test_a_tpu_keeps_its_own_kernel_and_gets_the_rows_sent():
     after = hlopass.run(module((1, 8), ("expert",)), "lower-ragged-dots")
@@ -71,10 +80,11 @@ def test_a_tpu_keeps_its_own_kernel_and_gets_the_rows_sent():
 
 
 @pytest.mark.cuda
-def test_on_gpus_each_row_costs_one_expert_and_no_weight_is_gathered():
-    after = hlopass.run(module((1, 8), ("expert",), "bfloat16", 4096), "optimize", target="h100:8")
+@pytest.mark.parametrize(("rows", "padding"), [(4096, 1.5), (32768, 1)])
+def test_on_gpus_each_row_costs_one_expert_and_no_weight_is_gathered(rows, padding):
+    after = hlopass.run(module((1, 8), ("expert",), "bfloat16", rows), "optimize", target="h100:8")
     found = hlopass.estimate(after, "h100:8")
-    assert found.flops == 3 * 2 * (4096 // 8) * DEPTH * WIDTH
+    assert found.flops == padding * 3 * 2 * (rows // 8) * DEPTH * WIDTH
     assert "all-gather" not in {each.kind for each in found.collectives}
     assert hlopass.compile(after, "h100:8").report.num_devices == 8
 

@@ -1,0 +1,108 @@
+"""Grouped matmuls made of plain ones, which the compiler's own libraries run on any card and on a CPU.
+
+Small groups would be too little work for a matmul each, so their first rows go through one batched matmul.
+All other rows go through a loop over the groups that have any, a tile of rows at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+# A group of this many rows keeps a card busy by itself.
+_LARGE_GROUP = 2048
+# The batched matmul has room for this many times a group's even share of the rows.
+_ROOM = 1.5
+# A large group of even size takes this many tiles. Half of a group's last tile is wasted, on average.
+_TILES_PER_GROUP = 4
+
+
+class GroupedMatmul:
+    def __init__(self, dtype: str, count: int, expected_rows: int, ends: Any) -> None:
+        """`ends` has the number of the row after each group's last. Later rows count for nothing.
+
+        There are `count` rows, of which the groups have `expected_rows` if the routing is even.
+        """
+        self._dtype, self._count, self._ends = jnp.dtype(dtype), count, jnp.minimum(ends, count)
+        is_float = jnp.issubdtype(self._dtype, jnp.floating)
+        self._wide = jnp.dtype("float32") if is_float and self._dtype.itemsize < 4 else self._dtype
+        self._starts, even = jnp.pad(self._ends[:-1], (1, 0)), math.ceil(expected_rows / len(ends))
+        self._is_small = even < _LARGE_GROUP
+        self._batched = min(count, math.ceil(_ROOM * even)) if self._is_small else 0
+        self._tile = min(count, max(even, _LARGE_GROUP) // _TILES_PER_GROUP)
+
+    def product(self, rows: Any, matrices: Any) -> Any:
+        result = jnp.zeros((self._count, matrices.shape[2]), self._dtype)
+        if self._is_small:
+            first = jnp.einsum(
+                "grk,gkn->grn", self._first_of_each(rows), matrices, preferred_element_type=self._dtype
+            )
+            places = jnp.arange(self._count)
+            groups = (self._ends <= places[:, None]).sum(1)
+            within = places - self._starts.at[groups].get(mode="clip")
+            result = first.at[groups, within].get(mode="fill", fill_value=0)
+
+        def for_group(group: Any, result: Any) -> Any:
+            matrix = matrices[group]
+
+            def for_tile(start: Any, is_own: Any, result: Any) -> Any:
+                tile = jnp.einsum(
+                    "rk,kn->rn", self._tile_of(rows, start), matrix, preferred_element_type=self._dtype
+                )
+                merged = jnp.where(is_own, tile, self._tile_of(result, start))
+                return lax.dynamic_update_slice_in_dim(result, merged, start, 0)
+
+            return self._over_tiles(group, for_tile, result)
+
+        return self._over_groups(for_group, result)
+
+    def gradient(self, left: Any, right: Any) -> Any:
+        result = jnp.zeros((len(self._ends), left.shape[1], right.shape[1]), self._dtype)
+        if self._is_small:
+            result = jnp.einsum(
+                "grk,grn->gkn", *map(self._first_of_each, (left, right)), preferred_element_type=self._dtype
+            )
+
+        def for_tile(start: Any, is_own: Any, total: Any) -> Any:
+            own = (jnp.where(is_own, self._tile_of(array, start), 0) for array in (left, right))
+            return total + jnp.einsum("rk,rn->kn", *own, preferred_element_type=self._wide)
+
+        def for_group(group: Any, result: Any) -> Any:
+            total = self._over_tiles(group, for_tile, result[group].astype(self._wide))
+            return lax.dynamic_update_index_in_dim(result, total.astype(self._dtype), group, 0)
+
+        return self._over_groups(for_group, result)
+
+    def _first_of_each(self, rows: Any) -> Any:
+        """Return the rows for the batched matmul, by group, with zeros after a group's last."""
+        places = self._starts[:, None] + jnp.arange(self._batched)
+        return rows.at[jnp.where(places < self._ends[:, None], places, self._count)].get(
+            mode="fill", fill_value=0
+        )
+
+    def _tile_of(self, rows: Any, start: Any) -> Any:
+        return lax.dynamic_slice_in_dim(rows, start, self._tile)
+
+    def _over_groups(self, body: Callable[[Any, Any], Any], state: Any) -> Any:
+        """Loop over the groups that have more rows than the batched matmul takes."""
+        counts = jnp.cumsum(self._ends - self._starts > self._batched)
+        state = lax.fori_loop(0, counts[-1], lambda trip, state: body((counts <= trip).sum(), state), state)
+        return set_xla_metadata(state, expected_trips=0 if self._is_small else len(counts))
+
+    def _over_tiles(self, group: Any, body: Callable[[Any, Any, Any], Any], state: Any) -> Any:
+        """Loop over those rows of a group. `body` gets a tile's first row, and which of its rows count."""
+        first, end = self._starts[group] + self._batched, self._ends[group]
+
+        def for_tile(trip: Any, state: Any) -> Any:
+            wanted = first + trip * self._tile
+            start = jnp.minimum(wanted, self._count - self._tile)
+            places = start + jnp.arange(self._tile)[:, None]
+            return body(start, (places >= wanted) & (places < end), state)
+
+        state = lax.fori_loop(0, (end - first + self._tile - 1) // self._tile, for_tile, state)
+        return set_xla_metadata(state, expected_trips=_TILES_PER_GROUP)
