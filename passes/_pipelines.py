@@ -38,6 +38,8 @@ register_pipeline(
         *_SPLICE,
         # The passes below look at one function.
         "inline",
+        # From here on, a cumsum is the same op whichever jax wrote it.
+        "expand-scans",
         "unroll-layers",
         # It goes before recomputing, which would give it a second forward pass to find.
         "raise-attention",

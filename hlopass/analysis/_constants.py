@@ -41,7 +41,7 @@ class Constants(Analysis):
         return array if array is not None and not array.shape else None
 
     def running_sum(self, value: Value) -> tuple[Value, int] | None:
-        """Return the integers that the value is the `cumsum` of, and the dimension, however it is spelled."""
+        """Return what the value is the `cumsum` of, and along which dimension, however that is spelled."""
         op = value.producer
         if op is None or value.index or (dim := summed_dimension(op)) is None:
             return None

@@ -145,14 +145,15 @@ def _gathered(op: Op, source: Array, indices: Array) -> Array | None:
 
 
 def _running_sum(op: Op, operands: Sequence[Array], largest: int) -> Array | None:
+    """Only integers are summed, since for floats the order matters."""
     dim, shape = summed_dimension(op), op.results[0].shape
-    if dim is None or operands[1].any() or math.prod(shape) > largest:
+    if dim is None or operands[0].dtype.kind not in "iu" or operands[1].any() or math.prod(shape) > largest:
         return None
     return np.broadcast_to(operands[0], shape).cumsum(dim, operands[0].dtype)
 
 
 def summed_dimension(op: Op) -> int | None:
-    """Return the dimension along which the op is a `cumsum` of integers, if its second operand is zero.
+    """Return the dimension along which the op is a `cumsum`, if its second operand is zero.
 
     JAX writes that as `chlo.scan` for a GPU from 0.11 on, and otherwise as `reduce_window`.
     """
@@ -161,7 +162,7 @@ def summed_dimension(op: Op) -> int | None:
     [body], source, attributes = op.regions, op.operands[0], op.attributes
     add = body.returned[0].produced_by("stablehlo.add")
     is_sum = add and set(add.operands) == set(body.arguments) and set(body.returned) == {add.result}
-    if not is_sum or source.dtype.kind not in "iu" or op.results[0].shape != source.shape:
+    if not is_sum or op.results[0].shape != source.shape:
         return None
     if op.name == "chlo.scan":
         return None if attributes.get("is_reverse") else int(attributes["dimension"])

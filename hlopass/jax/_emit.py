@@ -13,6 +13,7 @@ from hlopass.compat import jax_settings
 from hlopass.errors import HlopassError
 from hlopass.ir import Module, Op, Value, types_of
 from hlopass.kernels import PythonKernel, function_key, static_key
+from hlopass.passes.expand_scans import ExpandScans
 from hlopass.passes.inline import Inline
 from hlopass.passes.normalize_shardings import normalize
 from hlopass.passes.splice import Splicer
@@ -54,6 +55,7 @@ def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             traced = splicer.instance(name, PythonKernel(lambda _: applied, name, platform), request, before)
         with traced.scope():  # Each copy would otherwise bring its own copies of JAX's helper functions.
             Inline().apply(traced, Context(traced))
+            ExpandScans().apply(traced, Context(traced))
         return traced
 
     instance = module._remember(

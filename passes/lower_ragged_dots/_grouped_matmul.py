@@ -1,7 +1,7 @@
 """Grouped matmuls made of plain ones, which the compiler's own libraries run on any card and on a CPU.
 
-Small groups would be too little work for a matmul each, so their first rows go through one batched matmul.
-All other rows go through a loop over the groups that have any, a tile of rows at a time.
+One batched matmul takes a little more than an even share of the rows from each group. What a group has beyond
+that goes through a loop, a tile of rows at a time.
 """
 
 from __future__ import annotations
@@ -14,12 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-# A group of this many rows keeps a card busy by itself.
-_LARGE_GROUP = 2048
-# The batched matmul has room for this many times a group's even share of the rows.
-_ROOM = 1.5
-# A large group of even size takes this many tiles. Half of a group's last tile is wasted, on average.
-_TILES_PER_GROUP = 4
+# Beyond a group's even share, the batched matmul has room for half as many rows again, up to this many.
+_MOST_SPARE_ROWS = 128
+# A tile is this part of an even share, but large enough to keep a card busy.
+_TILES_PER_SHARE, _SMALLEST_TILE = 4, 256
 
 
 class GroupedMatmul:
@@ -32,28 +30,21 @@ class GroupedMatmul:
         is_float = jnp.issubdtype(self._dtype, jnp.floating)
         self._wide = jnp.dtype("float32") if is_float and self._dtype.itemsize < 4 else self._dtype
         self._starts, even = jnp.pad(self._ends[:-1], (1, 0)), math.ceil(expected_rows / len(ends))
-        self._is_small = even < _LARGE_GROUP
-        self._batched = min(count, math.ceil(_ROOM * even)) if self._is_small else 0
-        self._tile = min(count, max(even, _LARGE_GROUP) // _TILES_PER_GROUP)
+        self._batched = min(count, even + min(even // 2, _MOST_SPARE_ROWS))
+        self._tile = min(count, max(even // _TILES_PER_SHARE, _SMALLEST_TILE))
 
     def product(self, rows: Any, matrices: Any) -> Any:
-        result = jnp.zeros((self._count, matrices.shape[2]), self._dtype)
-        if self._is_small:
-            first = jnp.einsum(
-                "grk,gkn->grn", self._first_of_each(rows), matrices, preferred_element_type=self._dtype
-            )
-            places = jnp.arange(self._count)
-            groups = (self._ends <= places[:, None]).sum(1)
-            within = places - self._starts.at[groups].get(mode="clip")
-            result = first.at[groups, within].get(mode="fill", fill_value=0)
+        by_group = jnp.matmul(self._first_of_each(rows), matrices, preferred_element_type=self._dtype)
+        places = jnp.arange(self._count)
+        groups = (self._ends <= places[:, None]).sum(1)
+        within = places - self._starts.at[groups].get(mode="clip")
+        result = by_group.at[groups, within].get(mode="fill", fill_value=0)
 
         def for_group(group: Any, result: Any) -> Any:
             matrix = matrices[group]
 
             def for_tile(start: Any, is_own: Any, result: Any) -> Any:
-                tile = jnp.einsum(
-                    "rk,kn->rn", self._tile_of(rows, start), matrix, preferred_element_type=self._dtype
-                )
+                tile = jnp.matmul(self._tile_of(rows, start), matrix, preferred_element_type=self._dtype)
                 merged = jnp.where(is_own, tile, self._tile_of(result, start))
                 return lax.dynamic_update_slice_in_dim(result, merged, start, 0)
 
@@ -62,11 +53,8 @@ class GroupedMatmul:
         return self._over_groups(for_group, result)
 
     def gradient(self, left: Any, right: Any) -> Any:
-        result = jnp.zeros((len(self._ends), left.shape[1], right.shape[1]), self._dtype)
-        if self._is_small:
-            result = jnp.einsum(
-                "grk,grn->gkn", *map(self._first_of_each, (left, right)), preferred_element_type=self._dtype
-            )
+        by_group = map(self._first_of_each, (left, right))
+        result = jnp.einsum("grk,grn->gkn", *by_group, preferred_element_type=self._dtype)
 
         def for_tile(start: Any, is_own: Any, total: Any) -> Any:
             own = (jnp.where(is_own, self._tile_of(array, start), 0) for array in (left, right))
@@ -92,7 +80,7 @@ class GroupedMatmul:
         """Loop over the groups that have more rows than the batched matmul takes."""
         counts = jnp.cumsum(self._ends - self._starts > self._batched)
         state = lax.fori_loop(0, counts[-1], lambda trip, state: body((counts <= trip).sum(), state), state)
-        return set_xla_metadata(state, expected_trips=0 if self._is_small else len(counts))
+        return set_xla_metadata(state, expected_trips=0)  # `estimate` counts even routing.
 
     def _over_tiles(self, group: Any, body: Callable[[Any, Any, Any], Any], state: Any) -> Any:
         """Loop over those rows of a group. `body` gets a tile's first row, and which of its rows count."""
@@ -105,4 +93,4 @@ class GroupedMatmul:
             return body(start, (places >= wanted) & (places < end), state)
 
         state = lax.fori_loop(0, (end - first + self._tile - 1) // self._tile, for_tile, state)
-        return set_xla_metadata(state, expected_trips=_TILES_PER_GROUP)
+        return set_xla_metadata(state, expected_trips=1)

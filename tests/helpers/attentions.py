@@ -51,16 +51,19 @@ def with_gradients(attend):
     return step
 
 
-def by_positions(step=1, window=None):
+def _by_a_window(flags):
+    length = flags.shape[1]
+    return lax.reduce_window(flags, 0, lax.add, (1, length), (1, 1), ((0, 0), (length - 1, 0)))
+
+
+def by_positions(step=1, window=None, cumsum=_by_a_window):
     """This is how `transformers` masks packed sequences."""
 
     def attend(q, k, v, is_real):
         places = jnp.arange(is_real.shape[1])
         positions = places - jax.lax.cummax(jnp.where(jnp.diff(is_real, prepend=True), places, 0), 1)
         rises = jnp.diff(positions, prepend=positions[:, :1] - 1)
-        ids = jax.lax.reduce_window(
-            (rises != step).astype("i4"), 0, lax.add, (1, len(places)), (1, 1), ((0, 0), (len(places) - 1, 0))
-        )
+        ids = cumsum((rises != step).astype("i4"))
         by_query, by_key = positions[:, None, :, None], positions[:, None, None]
         seen = (by_key <= by_query) & (ids[:, None, :, None] == ids[:, None, None])
         seen = seen & (by_key > by_query - window) if window else seen

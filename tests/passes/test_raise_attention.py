@@ -266,3 +266,37 @@ def test_large_blocks_have_one_backward_kernel_and_the_same_gradients():
         for each in (512, 1024)
     )
     assert hlopass.check(small, large, arrays, atol=0.03)
+
+
+def constant_penalties(length):
+    padding = np.where(np.arange(length) < length - 7, 0, LOWEST).astype("f4")
+    return {
+        "on keys": lambda s: s + padding,
+        "on queries": lambda s: s + padding[:, None],
+        "of a mild size": lambda s: s + np.maximum(padding, -1e9),
+        "selected": lambda s: jnp.where(padding == 0, s, LOWEST),
+        "the same everywhere": lambda s: s + jnp.maximum(jnp.full(s.shape, 2.0), 3.0),
+    }
+
+
+@pytest.mark.parametrize("name", constant_penalties(8))
+def test_constant_padding_keeps_its_meaning_and_is_never_made_a_whole_mask(name):
+    def module(length):
+        shape = jax.ShapeDtypeStruct((1, length, 2, 16), "f4")
+        return exported(lambda *qkv: simple(*qkv, mask=constant_penalties(length)[name]), *[shape] * 3)
+
+    small, arrays = module(128), [array[:1] for array in inputs(heads=2)[:3]]
+    assert hlopass.check(small, hlopass.run(small, "raise-attention{lower=false}"), arrays, atol=2e-4)
+    large = module(1 << 15)
+    tracemalloc.start()
+    after = hlopass.run(large, "raise-attention{lower=false}")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert after.find("stablehlo.composite") and peak < 1 << 27
+
+
+def test_positions_that_restart_are_proved_for_a_gpu_too(caplog):
+    traced = jax.jit(by_positions(window=20, cumsum=lambda flags: jnp.cumsum(flags, 1))).trace(*inputs())
+    with caplog.at_level(logging.INFO, "hlopass.passes"):
+        hlopass.run(hlopass.parse(traced.lower(lowering_platforms=("cuda",))), "raise-attention{lower=false}")
+    assert "causal, a window of 20, packed" in caplog.text

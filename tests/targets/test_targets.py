@@ -1,9 +1,11 @@
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 
 import hlopass
-from hlopass.targets import Target
+from hlopass.compat import xla
+from hlopass.targets import CHIPS, Target, chip_of
 from support import cli, unary
 
 
@@ -16,6 +18,7 @@ from support import cli, unary
         ("v5litepod-1", "v5e:1x1"),
         ("v5litepod-8", "v5e:2x4"),
         ("v6e-256", "v6e:16x16"),
+        ("A100-40G:8", "a100-40g:8"),
         ("v4-8", "v4:2x2x1"),
         ("v5p-32", "v5p:2x2x4"),
         ("v5p-256", "v5p:4x4x8"),
@@ -61,3 +64,51 @@ def test_a_command_that_needs_libtpu_says_so_before_it_reads_its_input(command):
 def test_compile_says_how_to_install_libtpu():
     with pytest.raises(hlopass.HlopassError, match=r"hlopass\[tpu\]"):
         hlopass.compile(hlopass.parse(unary()), "v5e:2x2")
+
+
+def attach(monkeypatch, kind, capability, gibibytes):
+    """Have JAX list one such card, of which its allocator takes the usual share."""
+    card = SimpleNamespace(device_kind=kind, compute_capability=capability)
+    card.memory_stats = lambda: {"bytes_limit": int(0.75 * gibibytes * 2**30)}
+    card.client = SimpleNamespace(local_devices=lambda: [card])
+    monkeypatch.setattr(xla, "open_devices", lambda _: [card])
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "gibibytes", "row"),
+    [
+        ("NVIDIA H100 80GB HBM3", "9.0", 79.1, "h100"),
+        ("NVIDIA H100 PCIe", "9.0", 79.1, "h100-pcie"),
+        ("NVIDIA H100 NVL", "9.0", 93.1, "h100"),
+        ("NVIDIA H200 NVL", "9.0", 139.8, "h200"),
+        ("NVIDIA A100-PCIE-40GB", "8.0", 39.4, "a100-40g"),
+        ("NVIDIA A800 80GB PCIe", "8.0", 79.2, "a100"),
+        ("NVIDIA GeForce RTX 3090", "8.6", 23.7, "a10"),
+        ("NVIDIA RTX 6000 Ada Generation", "8.9", 47.5, "l40s"),
+        ("Tesla V100-SXM2-32GB", "7.0", 31.7, "t4"),
+        ("NVIDIA B300", "10.3", 268, "b200"),
+        ("A card of the future", "15.1", 512, "rtx5090"),
+    ],
+)
+def test_a_card_keeps_its_capability_and_memory_and_takes_the_nearest_rates(
+    monkeypatch, kind, capability, gibibytes, row
+):
+    attach(monkeypatch, kind, capability, gibibytes)
+    chip = chip_of(Target("gpu"))
+    assert (chip.kind, chip.flops, chip.bandwidth) == (kind, CHIPS[row].flops, CHIPS[row].bandwidth)
+    assert chip.gpu.version == tuple(map(int, capability.split(".")))
+    assert chip.memory == round(gibibytes) << 30
+
+
+def test_a_gpu_that_is_absent_or_foreign_is_still_a_gpu(monkeypatch):
+    monkeypatch.setattr(xla, "open_devices", lambda _: [])
+    assert chip_of(Target("gpu")) == CHIPS["a100"]
+    attach(monkeypatch, "AMD Instinct MI300X", "gfx942", 192)
+    assert chip_of(Target("gpu")).gpu.capability == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["a100-40g", "a10", "h100-pcie", "l40s", "rtx5090"])
+def test_each_generation_compiles_by_name(name):
+    report = hlopass.compile(hlopass.parse(unary()), f"{name}:1").report
+    assert report.device_kind == CHIPS[name].kind
