@@ -69,8 +69,8 @@ class CudnnOnSequences:
         by_token = [_by_token(array, 1, width) for array in (q, k, v)]
 
         def call(queries: Side, keys: Side, results: Sequence[Any]) -> list[Any]:
-            moved = (side.there(array) for side, array in zip((queries, keys, keys), by_token))
-            output, normalizer = cudnn_attention(*moved, **_band(structure), **_extents(queries, keys))
+            moved = _there(queries, keys, *by_token)
+            output, normalizer = cudnn_attention(*moved, **_mask(structure, queries, keys))
             found = queries.back(output), queries.normalizer_back(normalizer)
             return [_where(queries.holds & sequences.sees, *pair) for pair in zip(found, results)]
 
@@ -89,12 +89,11 @@ class CudnnOnSequences:
         def call(queries: Side, keys: Side, results: Sequence[Any]) -> list[Any]:
             sides = queries, keys, keys
             found = cudnn_gradients(
-                *(side.there(array) for side, array in zip(sides, by_token)),
+                *_there(queries, keys, *by_token),
                 output=queries.there(output),
                 logsumexp=queries.normalizer_there(normalizer),
                 output_gradient=queries.there(gradient),
-                **_band(structure),
-                **_extents(queries, keys),
+                **_mask(structure, queries, keys),
             )
             return [_where(side.holds, side.back(new), old) for side, new, old in zip(sides, found, results)]
 
@@ -158,9 +157,13 @@ def _band(structure: Structure) -> dict[str, Any]:
     }
 
 
-def _extents(queries: Side, keys: Side) -> dict[str, Any]:
+def _there(queries: Side, keys: Side, q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+    return queries.there(q), keys.there(k), keys.there(v)
+
+
+def _mask(structure: Structure, queries: Side, keys: Side) -> dict[str, Any]:
     starts = None if queries.starts is None else (queries.starts, keys.starts)
-    return {"lengths": (queries.lengths, keys.lengths), "starts": starts}
+    return _band(structure) | {"lengths": (queries.lengths, keys.lengths), "starts": starts}
 
 
 def _where(by_token: Any, chosen: Any, other: Any) -> Any:

@@ -275,7 +275,9 @@ def constant_penalties(length):
         "on queries": lambda s: s + padding[:, None],
         "of a mild size": lambda s: s + np.maximum(padding, -1e9),
         "selected": lambda s: jnp.where(padding == 0, s, LOWEST),
-        "the same everywhere": lambda s: s + jnp.maximum(jnp.full(s.shape, 2.0), 3.0),
+        "around a whole constant": lambda s: (
+            s + jnp.where(padding == 0, jnp.maximum(jnp.full(s.shape, 0.25), 0.5), LOWEST)
+        ),
     }
 
 
