@@ -130,7 +130,7 @@ class _Rewriter:
             memory=self._memory,
         )
         after = self._showing.around(rewrite, before)
-        _require_same_signature(before, after)
+        require_same_signature(before, after)
         return Answer(after._native_bytecode(), shared_identity(after))
 
     def _explain_recompile(self, name: str, module: Module) -> None:
@@ -145,7 +145,7 @@ class _Rewriter:
         self._latest[name] = module
 
 
-def _require_same_signature(before: Module, after: Module) -> None:
+def require_same_signature(before: Module, after: Module) -> None:
     """JAX has already decided what it passes, what it donates and what it gets back."""
     old, new = (
         [(str(port), str(port.type), port.is_donated) for port in module.main.ports]

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 from jax.experimental import mesh_utils
 
+from hlopass.compat.lowerings import Lowering
 from hlopass.errors import HlopassError
+from hlopass.formats import parse
 from hlopass.ir import Module, Port
 from hlopass.sharding import sharding_of
 
@@ -19,21 +21,27 @@ class Placing:
 
     def __init__(self, mesh: Any, choose: Callable[..., Module]) -> None:
         self._mesh, self._choose = mesh, choose
-        self._chosen: dict[Hashable, list[Any]] = {}
+        self._chosen: dict[Hashable, dict[int, Any]] = {}
 
-    def __call__(self, leaves: Sequence[Any], key: Hashable, export: Callable[[], Module]) -> list[Any]:
+    def __call__(self, leaves: Sequence[Any], key: Hashable, lower: Callable[[], Any]) -> list[Any]:
         """The choice is made once for each key. A step's results then come back in place, at no cost."""
         placed = list(leaves)
         if not (unplaced := [index for index, each in enumerate(leaves) if placement(each) is None]):
             return placed
         if key not in self._chosen:
-            mesh = self._jax_mesh(leaves)
-            module = self._choose(export(), mesh=dict(mesh.shape), target=mesh.devices.flat[0].platform)
-            self._chosen[key] = [jax.NamedSharding(mesh, _spec(port)) for port in module.main.inputs]
+            self._chosen[key] = self._shardings(lower(), self._jax_mesh(leaves), len(leaves))
         wanted = [self._chosen[key][index] for index in unplaced]
         for index, array in zip(unplaced, jax.device_put([leaves[index] for index in unplaced], wanted)):
             placed[index] = array
         return placed
+
+    def _shardings(self, lowered: Any, mesh: Any, count: int) -> dict[int, Any]:
+        """Return the sharding of each leaf. One that the function does not read is replicated."""
+        module = self._choose(parse(lowered), mesh=dict(mesh.shape), target=mesh.devices.flat[0].platform)
+        lowering = Lowering(lowered)
+        ports = zip(lowering.kept, module.main.inputs[lowering.tokens :])
+        specs = {number - len(lowering.constants): _spec(port) for number, port in ports}
+        return {index: jax.NamedSharding(mesh, specs.get(index, jax.P())) for index in range(count)}
 
     def _jax_mesh(self, leaves: Sequence[Any]) -> Any:
         """The compiler is to shard the activations, so the axes are automatic even if the user's are not."""

@@ -65,7 +65,7 @@ def rows_of(stack: Any) -> list[Row]:
 
 
 def plain(leaf: Any) -> Any:
-    return leaf.array if isinstance(leaf, Row) else leaf
+    return leaf.array if type(leaf) is Row else leaf
 
 
 def stack_of(layers: Sequence[Any]) -> Any:

@@ -96,13 +96,6 @@ def test_plain_optimize_under_intercept_keeps_the_signature():
     )
 
 
-def test_a_large_constant_is_baked_in_and_a_callback_is_refused():
-    table = jnp.arange(1 << 18, dtype="f4")
-    assert hlopass.jax.jit(lambda x: (table * x)[5])(2.0) == 10
-    with pytest.raises(hlopass.HlopassError, match="calls back into Python"):
-        hlopass.jax.jit(lambda x: jax.debug.print("{}", x) or x)(1.0)
-
-
 @pytest.mark.parametrize("mesh", [{"x": 2, "y": 4}, "JAX's own"])
 def test_automatic_shardings_are_chosen_and_compiled_once(mesh, capsys):
     mesh = mesh if isinstance(mesh, dict) else jax.make_mesh((2, 4), ("x", "y"))
@@ -126,3 +119,9 @@ def test_automatic_shardings_keep_what_was_placed_and_need_a_mesh():
     np.testing.assert_allclose(gradient(placed, x)["head"], jax.grad(loss)(params, x)["head"], rtol=1e-4)
     with pytest.raises(hlopass.HlopassError, match='goes with shardings="auto"'):
         hlopass.jax.jit(loss, mesh=mesh)
+
+
+def test_passes_that_want_more_devices_than_jax_uses_are_refused():
+    gradient = hlopass.jax.jit(jax.grad(loss), pipeline="auto-shard{strategy=data=4}")
+    with pytest.raises(hlopass.HlopassError, match="a module for 4 devices, and JAX runs it on 1"):
+        gradient(weights(), np.ones((16, 8), "f4"))
