@@ -1,10 +1,11 @@
 """Prints the tables of docs/performance.md. Every figure is a ratio of two things measured in this run.
 
     python tools/bench.py --corpus FOLDER [SECTION...]
+    python tools/bench.py card
 
 FOLDER holds big/llama_train_8, big/llama_train_80, models, pairs, jax and torch. Beside it are by_hand.py,
-which writes the hand-tuned step; peak.py, which asks a compiler for a module's memory; workloads.py, which
-exports stock steps; and race.py, which times one contender on a GPU.
+which writes the hand-tuned step; peak.py, which asks a compiler for a module's memory; and workloads.py,
+which exports stock steps. `card` needs none of that. It runs on a real GPU, or else rehearses on the CPU.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from benchmarks import (
     calls,
+    card,
     compiling,
     corpus,
     gpus,
@@ -27,12 +29,12 @@ from benchmarks import (
     stock,
     time_model,
 )
+from benchmarks.measuring import print_table
 
 SECTIONS = {
     "optimize": models.optimize,
     "optimize-gpu": gpus.optimize,
     "stock-steps": stock.never_worse,
-    "race": gpus.race,
     "published-steps": time_model.published,
     "own-steps": time_model.own_runs,
     "estimate": models.estimate,
@@ -61,10 +63,7 @@ def print_section(name, corpus_folder):
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["HLOPASS_CACHE_DIR"] = scratch
         print(f"\n## {name}\n")
-        for index, row in enumerate(SECTIONS[name](corpus_folder, Path(scratch))):
-            print("| " + " | ".join(map(str, row)) + " |", flush=True)
-            if index == 0:
-                print("|---" * len(row) + "|")
+        print_table(SECTIONS[name](corpus_folder, Path(scratch)))
 
 
 def main():
@@ -72,8 +71,18 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default, all")
-    parser.add_argument("--corpus", type=Path, required=True)
+    parser.add_argument("--corpus", type=Path)
+    of_card = parser.add_argument_group("for card")
+    of_card.add_argument("--out", type=Path, default="card-results", help="the folder for results and logs")
+    of_card.add_argument("--only", default="", help="a regular expression for jobs, such as 'race hlopass'")
+    of_card.add_argument("--rehearse", action="store_true", help="stay on the CPU even if there is a GPU")
     options = parser.parse_args()
+    if options.sections == ["card"]:
+        sys.exit(card.main(options.out.resolve(), is_rehearsal=options.rehearse, only=options.only))
+    if unknown := [name for name in options.sections if name not in SECTIONS]:
+        parser.error(f"'{unknown[0]}' is no section of the corpus")
+    if not options.corpus:
+        parser.error("all but card need --corpus")
     os.environ.update(
         JAX_PLATFORMS="cpu",
         JAX_NUM_CPU_DEVICES="8",

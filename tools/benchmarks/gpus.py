@@ -1,8 +1,6 @@
-"""GPUs: what XLA's compiler says with no card, and the race on a real one."""
+"""GPUs: what XLA's compiler says with no card."""
 
-import importlib.util
 import json
-import os
 import sys
 
 from benchmarks.measuring import HLOPASS, once
@@ -10,8 +8,6 @@ from benchmarks.measuring import HLOPASS, once
 TARGET = "h100:16"
 # These are six FLOPs for each token and each weight of a matmul, and those of causal attention.
 _USEFUL_FLOPS = 6 * 4 * 8192 * (7_504_658_432 + 32 * 4096 * 8192)
-_CONTENDERS = ("jax", "jax-scan", "torch-compile", "torch-eager", "hlopass")
-_LOSS_TOLERANCE = 2e-2
 
 
 def optimize(corpus, scratch):
@@ -43,45 +39,3 @@ def optimize(corpus, scratch):
             f"{found.step_seconds * 1e3:.0f} ms",
             f"{found.step_seconds / baseline[1]:.2f}",
         )
-
-
-def has_a_card():
-    return importlib.util.find_spec("jax_plugins") is not None and os.access("/dev/nvidiactl", os.R_OK)
-
-
-def race(corpus, scratch):
-    """Without a card, this is a tiny rehearsal on the CPU, which shows only that the losses agree."""
-    flags = [] if has_a_card() else ["--tiny"]
-    if not flags:
-        del os.environ["JAX_PLATFORMS"]
-    results = {
-        name: json.loads(
-            once([sys.executable, corpus.parent / "race.py", name, *flags]).output.splitlines()[-1]
-        )
-        for name in _CONTENDERS
-    }
-    ours = results["hlopass"]
-    yield (
-        "Contender" + " (rehearsed on a CPU)" * bool(flags),
-        "Step",
-        "Ours / its",
-        "First step",
-        "Ours / its",
-        "GiB",
-        "Losses",
-    )
-    for name, each in results.items():
-        yield (
-            name,
-            f"{each['step_ms']} ms",
-            f"{ours['step_ms'] / each['step_ms']:.2f}",
-            f"{each['first_seconds']} s",
-            f"{ours['first_seconds'] / max(0.1, each['first_seconds']):.2f}",
-            each["peak_gib"],
-            each["losses"],
-        )
-    if any(
-        abs(own - other) > _LOSS_TOLERANCE
-        for own, other in zip(ours["losses"], results["torch-eager"]["losses"])
-    ):
-        sys.exit("the losses differ from eager PyTorch's")

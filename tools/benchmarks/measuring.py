@@ -23,6 +23,14 @@ class Cost(NamedTuple):
     output: bytes
 
 
+def print_table(rows):
+    """Print Markdown, each row as it comes. The first is the heading."""
+    for index, row in enumerate(rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        if index == 0:
+            print("|---" * len(row) + "|")
+
+
 def peer(name, *arguments):
     return [sys.executable, Path(__file__).with_name(f"peer_{name}.py"), *arguments]
 

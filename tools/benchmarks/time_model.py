@@ -5,7 +5,7 @@ import itertools
 import os
 from dataclasses import replace
 
-from benchmarks.gpus import has_a_card
+from benchmarks.card import has_a_card
 from benchmarks.measuring import export_workload, workloads_beside
 
 # Each is a model, its batch and length, the hardware, the memory for `optimize`, and the published seconds.
