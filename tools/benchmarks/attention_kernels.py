@@ -3,6 +3,7 @@
 python -m benchmarks.attention_kernels CASE [--rehearse]
 """
 
+import functools
 import json
 import logging
 import logging.handlers
@@ -67,8 +68,8 @@ def _step(case):
         if case.tokens:
             of_keys = ids[:, None, None, :]
             masks.append(ids[:, None, :, None] == of_keys if case.tokens == "packed" else of_keys > 0)
-        for mask in masks:
-            logits = jnp.where(mask, logits, -1e30)
+        if masks:
+            logits = jnp.where(functools.reduce(jnp.logical_and, masks), logits, -1e30)
         return jnp.einsum("bhqk,bhkf->bhqf", jax.nn.softmax(logits).astype(v.dtype), v)
 
     def step(q, k, v, gradient, bias, ids):
