@@ -188,7 +188,8 @@ def test_the_stacks_of_a_rolled_step_go_by_the_modules_that_fill_them(target):
     )
     rolled = hlopass.run(module, "inline,roll-layers{stack-arguments recompute=false},shard-activations")
     found = hlopass.estimate(rolled, target)
-    stacks = [each for each in found.buffers if each.shape == "f32[5,1000,192]"]
+    # Older compilers leave a few of their own copies with no name.
+    stacks = [each for each in found.buffers if each.shape == "f32[5,1000,192]" and each.name]
     assert stacks and all("layers.*" in each.scope and "mlp" in each.scope for each in stacks)
     assert {each.category for each in found.buffers if each.shape == "f32[5,192,128]"} == {
         "weights",

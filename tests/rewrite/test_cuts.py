@@ -49,6 +49,7 @@ def elementwise(name):
         "clamp fma": "f32 f32 f32 f32",
         "compare": "f32 f32 i1",
         "complex": "f32 f32 complex<f32>",
+        "conj": "complex<f32> complex<f32>",
         "convert": "f32 i32",
         "select": "i1 f32 f32 f32",
     }
@@ -157,9 +158,9 @@ SAMPLES = {
         traced(lambda x, y, at: lax.dynamic_update_slice(x, y, [at] * 3), BOX, (4, 2, 2), []),
         traced(lambda x: lax.dynamic_update_slice(x, jnp.zeros((4, 2, 2)), [0, 1, 0]), BOX),
     ],
-    "stablehlo.fft": [
-        written("stablehlo.fft", "4x6x2xf32", "4x6x2xcomplex<f32>", f"{RFFT}, fft_length = array<i64: 2>"),
-        written("stablehlo.fft", "4x6x2xf32", "4x6x2xcomplex<f32>", f"{RFFT}, fft_length = array<i64: 6, 2>"),
+    "stablehlo.fft": [  # jaxlib 0.7.1 aborts on an FFT in a loop over smaller arrays.
+        written("stablehlo.fft", "4x64x2xf32", "4x64x2xcomplex<f32>", f"{RFFT}, fft_length = array<i64: 2>"),
+        written("stablehlo.fft", "4x64x2xf32", "4x64x2xcomplex<f32>", f"{RFFT}, fft_length = array<i64: 64, 2>"),
     ],
     "stablehlo.gather": [
         traced(gather((1, 6, 1), (2, 3), (0,), (0,)), BOX, [4, 2, 1]),
