@@ -21,6 +21,8 @@ from hlopass.passes.lower_attention._sequences import sequences_of
 from support import exported
 
 BLOCKS = "blocks"
+# On a CPU, jax 0.7.1 cannot multiply bfloat16 into float32.
+NARROW = "bfloat16" if jax.__version_info__ >= (0, 10) else "float16"
 
 
 def arrays(dtype="f4", length=192, keys=None, features=16, values=None, key_heads=2):
@@ -138,7 +140,7 @@ def test_blocks_keep_results_and_gradients(name):
 @pytest.mark.parametrize("name", CASES)
 def test_cudnn_goes_first_and_blocks_do_the_rest(name):
     kernel, mask, sizes = CASES[name]
-    before = exported(step(**mask), *(given := arrays("bfloat16", **sizes)))
+    before = exported(step(**mask), *(given := arrays(NARROW, **sizes)))
     after = hlopass.run(before, "raise-attention", target="h100:1")
     assert [op.target for op in calls_to_cudnn(after)] == [CUDNN, CUDNN + "Backward"] * (kernel == CUDNN)
     assert not after.find("stablehlo.composite")
@@ -173,7 +175,7 @@ def test_only_an_example_that_is_not_made_of_sequences_leaves_cudnn():
 
 def test_each_device_finds_its_own_sequences():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
-    mask, (*given, _) = {"is_packed": True}, arrays("bfloat16", length=128)
+    mask, (*given, _) = {"is_packed": True}, arrays(NARROW, length=128)
     batches = list(batches_of_ids(128))
     placed = [
         jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, P("data")))
