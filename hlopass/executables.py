@@ -53,7 +53,8 @@ def load_executable(path: StrPath, target: str | None = None, *, recompile: bool
     """Read an `.hlox` file, for its own target or for `target`.
 
     One that was compiled for another target, compiler version or CPU is refused, unless `recompile` allows
-    compiling the module inside again. The file holds machine code, which runs when the result is called.
+    compiling the module inside again. Code that a known fault of XLA's may have spoiled is always compiled
+    again. The file holds machine code, which runs when the result is called.
     """
     artifact = read_artifact(path)
     module, report = parse(artifact.module, str(path)), artifact.report
@@ -63,15 +64,22 @@ def load_executable(path: StrPath, target: str | None = None, *, recompile: bool
         problem = _staleness(artifact, built_for)
     else:
         problem = f"it was compiled for {built_for}, not {wanted}"
-    if problem is None:
+    if problem is None and not _may_be_miscompiled(artifact, Program(module, built_for)):
         return Executable(artifact._replace(module=b""), module)
-    if not recompile:
+    if problem and not recompile:
         raise HlopassError(
             problem, SourceLocation(str(path)), ["--recompile compiles the module inside again"]
         )
-    if wanted.name == built_for.name:
+    if problem is None or wanted.name == built_for.name:
         return compile(module, built_for.name, slices=built_for.slices, options=report.options)
     return compile(module, wanted.name)
+
+
+def _may_be_miscompiled(artifact: Artifact, program: Program) -> bool:
+    """Whether it was compiled without a remedy that the module needs, or without a row for each rank."""
+    report = artifact.report
+    needed = {fault.name for fault in program.faults}
+    return not needed <= set(report.avoided_faults or ()) or report.ranks != program.ranks
 
 
 def _staleness(artifact: Artifact, target: Target) -> str | None:

@@ -32,7 +32,8 @@ def command(
 ) -> int:
     """Run two modules, and compare their results.
 
-    Exits 1 if a result differs, and 2 if the comparison says nothing, as when a result is all NaN.
+    Exits 1 if a result differs, also from that of another of XLA's code paths.
+    Exits 2 if the comparison says nothing, as when a result is all NaN.
     """
     from hlopass.runtime.checking import compare, compile_afresh
     from hlopass.targets import Target

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -28,12 +28,15 @@ class Request(NamedTuple):
     module: ir.Module
     platform: str
     uses_shardy: bool
+    options: Mapping[str, Any]
 
 
 class Answer(NamedTuple):
     bytecode: bytes
     cache_key: str | None
     """It stands for the module in JAX's persistent cache. With None, JAX hashes the module itself."""
+    options: Mapping[str, Any]
+    """They replace those of the request. JAX's persistent cache has them in its key."""
 
 
 Rewriter = Callable[[Request], Answer]
@@ -82,10 +85,13 @@ class Hook:
             # They go by name, since their order differs between versions.
             given, key = signature.bind(*args, **kwargs).arguments, None
             if rewriter := self._rewriters.get(self._setting.value):
-                module, options = given["computation"], given["compile_options"].executable_build_options
-                request = Request(module, given["backend"].platform, options.use_shardy_partitioner)
+                module, settings = given["computation"], given["compile_options"]
+                uses_shardy = settings.executable_build_options.use_shardy_partitioner
+                overrides = dict(settings.env_option_overrides)
+                request = Request(module, given["backend"].platform, uses_shardy, overrides)
                 with self.activate(0):  # A pass may use JAX too.
-                    bytecode, key = rewriter(request)
+                    bytecode, key, options = rewriter(request)
+                settings.env_option_overrides = list(options.items())
                 given["computation"] = ir.Module.parse(bytecode, module.context)
             token = _CACHE_KEY.set(key)
             try:

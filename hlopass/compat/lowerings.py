@@ -76,6 +76,7 @@ class Lowering:
         self._settings = self._computation.compile_args
         self.platform: str = self._computation._platforms[0]
         self.device_count: int = self._settings["num_devices"]
+        self.options: Mapping[str, Any] = dict(self._computation._compiler_options_kvs)
         self.constants: Sequence[Any] = self._computation.const_args
         """The large arrays that the function closes over. A call passes them before its own leaves."""
         self.kept: Sequence[int] = sorted(self._settings["kept_var_idx"])
@@ -103,12 +104,10 @@ class Lowering:
         )
 
     def with_module(self, bytecode: bytes, options: Mapping[str, Any]) -> Any:
-        """Return a `Lowered` for another module. The function's own compiler options go before these."""
+        """Return a `Lowered` for another module, with these compiler options in place of its own."""
         lowered, computation = copy.copy(self._lowered), copy.copy(self._computation)
         computation._hlo = ir.Module.parse(bytecode, computation._hlo.context)
-        computation._compiler_options_kvs = tuple(
-            {**options, **dict(computation._compiler_options_kvs)}.items()
-        )
+        computation._compiler_options_kvs = tuple(options.items())
         vars(computation).update(_executable=None, _hlopass_copies={})
         lowered._lowering = computation
         return lowered

@@ -11,6 +11,9 @@ from hlopass.compiling._cache import Cache as Cache
 from hlopass.compiling._environment import compiler_versions as compiler_versions
 from hlopass.compiling._environment import digest_of as digest_of
 from hlopass.compiling._environment import machine_digest as machine_digest
+from hlopass.compiling._faults import DISABLED_PASSES as DISABLED_PASSES
+from hlopass.compiling._faults import YNNPACK_FUSIONS as YNNPACK_FUSIONS
+from hlopass.compiling._faults import avoid_faults as avoid_faults
 from hlopass.compiling._job import STAND_IN_PREFIX as STAND_IN_PREFIX
 from hlopass.compiling._job import CompilerRefusal as CompilerRefusal
 from hlopass.compiling._job import Job as Job

@@ -27,8 +27,15 @@ class Job:
     free_arguments: tuple[bool, ...]
     """For each argument, whether the compiler may choose its sharding."""
     free_results: tuple[bool, ...]
+    avoided_faults: tuple[str, ...]
+    remedial_options: dict[str, bool | int | float | str]
+    """They suit only this jaxlib and this module, so the report leaves them out."""
     device_order: tuple[int, ...] = ()
     """As in an `Artifact`."""
+
+    @property
+    def all_options(self) -> dict[str, bool | int | float | str]:
+        return self.options | self.remedial_options
 
 
 class CompilerRefusal(Exception):

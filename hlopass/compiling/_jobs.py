@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from hlopass import __version__
 from hlopass.analysis import Survey
 from hlopass.compiling._environment import compiler_versions, digest_of, machine_digest
+from hlopass.compiling._faults import options_around
 from hlopass.compiling._job import Job
 from hlopass.compiling._program import Program, beyond_the_hash, process_tie
 from hlopass.compiling._refusals import check_custom_calls, check_process_tie
@@ -15,15 +16,15 @@ from hlopass.hashing import canonical_graph, hash_of
 from hlopass.ir import Module
 from hlopass.targets import Target
 
-# Raising this retires every entry in the cache. Entries of scheme 1 were compiled with other options than
-# JAX's.
-_KEY_SCHEME = 2
+# Raising this retires every entry in the cache. Raise it when a fault's remedy changes.
+_KEY_SCHEME = 3
 Options = Mapping[str, bool | int | float | str]
 
 
 def job_for(program: Program, target: Target, options: Options | None) -> Job:
     check_custom_calls(program, target)
     check_process_tie(program, target)
+    options = {**advised_options(target), **(options or {})}
     return Job(
         target=target.name,
         slices=target.slices,
@@ -33,12 +34,14 @@ def job_for(program: Program, target: Target, options: Options | None) -> Job:
         hash=program.hash,
         partitioner=program.style.value,
         compiler=compiler_versions(target),
-        options={**advised_options(target), **(options or {})},
+        options=options,
         jax_settings=jax_settings(),
         arguments=program.arguments,
         results=program.results,
         free_arguments=program.freedom(program.main.inputs),
         free_results=program.freedom(program.main.outputs),
+        avoided_faults=tuple(fault.name for fault in program.faults),
+        remedial_options=options_around(program.faults, options),
     )
 
 
@@ -46,7 +49,7 @@ def cache_key(program: Program, job: Job) -> str:
     from importlib import metadata
 
     target = Target(job.target, job.slices)
-    settings = (job.options, job.jax_settings, compiler_flags(target))
+    settings = (job.all_options, job.avoided_faults, job.jax_settings, compiler_flags(target))
     versions = (_KEY_SCHEME, __version__, job.compiler, metadata.version("jax"))
     return digest_of(
         program.identity,

@@ -12,6 +12,7 @@ from itertools import zip_longest
 import jaxlib.version
 
 from hlopass.analysis import Survey
+from hlopass.compiling._faults import faults_in, rewrite_around
 from hlopass.compiling._renumbering import in_mesh_order
 from hlopass.compiling._report import TOKEN, Buffer, Report
 from hlopass.hashing import canonical_graph, hash_of
@@ -31,6 +32,7 @@ from hlopass.ir import (
     leaf_types,
     shape_of,
 )
+from hlopass.passes.stack_ranks import is_for_one_rank
 from hlopass.pipeline import Context, PassRecord, build_built_in, run_passes
 from hlopass.sharding import Mesh, Sharding, infer_mesh, shardings_of
 from hlopass.targets import Target
@@ -40,7 +42,6 @@ Observer = Callable[[PassRecord], None]
 # XLA calls these back while it compiles. The executable is then free of them.
 PARTITIONING_HOOKS = ("CustomSPMDPartitioning", "InspectSharding")
 _CALLBACK = re.compile(r"python.*callback|^xla_\w*callback|^(SendToHost|RecvFromHost)$")
-_ABORTS_ON_UNREDUCED = jaxlib.version.__version_info__ >= (0, 12, 2)
 _CPU_KNOWS_TRANSFERS = jaxlib.version.__version_info__ >= (0, 10)
 
 
@@ -53,16 +54,20 @@ class Program:
         self._target, self._observe = target, observe
         steps = ["select-platform"] * bool(CallingConvention.of(module).platforms)
         steps += ["normalize-shardings"] * self.survey.is_mixed  # XLA would drop the shardings of one style.
+        stacks_ranks = is_for_one_rank(self.survey)
+        steps += ["stack-ranks"] * stacks_ranks
         if steps:
             module = self._after(module, steps)
             self.survey = Survey(module)
         self.module = module
         self.device_count = self.survey.device_count
+        self.ranks = self.device_count if stacks_ranks else None
         self.style = self.survey.style
         self.main = module.main
         self._check_signature()
-        self._check_partial_sums()
         self._check_body()
+        self.faults = faults_in(self.survey, target)
+        """Those of XLA's that the compile has to avoid."""
 
     def _check_signature(self) -> None:
         if not self.main.has_body:
@@ -77,12 +82,6 @@ class Program:
             if leaf_types([port.type]) != [port.type]:
                 raise port.error(f"{port} is a tuple; export the module with flat arguments")
 
-    def _check_partial_sums(self) -> None:
-        for holder, shardings in self.survey.annotated if _ABORTS_ON_UNREDUCED else ():
-            is_imported = isinstance(holder, Port) or holder.name.startswith("sdy.")
-            if is_imported and any(each.unreduced for each in shardings):
-                raise holder.error("this jaxlib cannot compile an unreduced value", "jax 0.12.1 can")
-
     def _check_body(self) -> None:
         if OPTIMIZED in self.module.attributes and (fused := self.module.find("mhlo.fusion", "mhlo.bitcast")):
             raise fused[0].error(
@@ -90,14 +89,15 @@ class Program:
                 "read the same compile's before_optimizations dump",
             )
         self.survey.require_known_device_count()
-        for (
-            collective
-        ) in self.survey.collectives:  # XLA aborts on one that names a device which is not there.
+        # XLA aborts on a collective that names a device which is not there.
+        for collective in self.survey.collectives:
             count, kind = (self.device_count, "device") if collective.names_devices else (1, "replica")
             if (highest := collective.groups.max(initial=0)) >= count:
                 raise collective.op.error(
                     f"'{collective.op.name}' names {kind} {highest}, and the module is for {count}",
-                    "an HLO proto does not record its device counts, and the same dump's text does",
+                    "state the number of devices, as in: hlopass run IN --mesh ranks=8 -o OUT"
+                    if collective.names_devices
+                    else "only SPMD compiles, whose collectives have a channel and use global device ids",
                 )
 
     @property
@@ -164,6 +164,7 @@ class Program:
             report,
             mesh=self.mesh.shape,
             mesh_device_ids=self.mesh.device_ids,
+            ranks=self.ranks,
             arguments=renamed(report.arguments, self.arguments),
             results=renamed(report.results, self.results),
         )
@@ -178,7 +179,10 @@ class Program:
         steps = ["normalize-memory-kinds", "flatten-results", "pad-signature", "expand-ragged-dots"]
         steps += ["constrain-op-shardings"] * (self.device_count > 1)
         steps += ["drop-transfers"] * (self._target.name == "cpu" and not _CPU_KNOWS_TRANSFERS)
-        return self._after(module, [*steps, "prepare-entry"]), order
+        module = self._after(module, [*steps, "prepare-entry"])
+        module._spell_out_resources()
+        rewrite_around(self.faults, module)
+        return module, order
 
     def _after(self, module: Module, steps: Sequence[str]) -> Module:
         settings = Context(module.copy(), self._target)

@@ -87,6 +87,10 @@ class Report:
     collectives: tuple[CollectiveCount, ...]
     arguments: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
+    avoided_faults: tuple[str, ...] | None = None
+    """The names of the faults of XLA's that the compile worked round. An older file does not say."""
+    ranks: int | None = None
+    """For the module of one rank, how many there are. Each argument and result has a row for each."""
 
     def to_json(self) -> dict[str, Any]:
         data: dict[str, Any] = to_json(self)

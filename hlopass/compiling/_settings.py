@@ -75,6 +75,12 @@ def advised_options(target: Target) -> dict[str, Setting]:
     }
 
 
+def flag_value(name: str) -> str | None:
+    """Return what `XLA_FLAGS` sets an option to, if anything."""
+    values = re.findall(rf"--{name}=(\S*)", os.environ.get("XLA_FLAGS", ""))
+    return values[-1].strip("'\"") if values else None
+
+
 def asks_for_a_dump(target: Target, options: Mapping[str, Setting]) -> bool:
     return any(map(_DUMP_FLAG.search, [*options, *compiler_flags(target)]))
 

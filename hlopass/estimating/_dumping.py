@@ -31,7 +31,7 @@ def ledger_of(job: Job, bytecode: bytes, folder: Path, *, to_the_end: bool = Fal
     target, devices = Target(job.target, job.slices), _devices_for(job)
     if needs_stand_ins(bytecode, target):
         bytecode = with_stand_ins(bytecode)
-    dumping = {**job.options, "xla_dump_to": str(folder)}
+    dumping = {**job.all_options, "xla_dump_to": str(folder)}
     options = xla.Options(job.partitioner == "shardy", dumping, job.free_arguments, job.free_results)
     compiling = ThreadPoolExecutor(1).submit(
         xla.compile_bytecode, bytecode, devices, options, load=not target.is_offline

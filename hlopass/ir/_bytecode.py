@@ -20,16 +20,21 @@ _LARGE = 1 << 23
 _PRODUCER_START = len(BYTECODE_MAGIC) + 1
 
 
+def spell_out_resources(root: ir.Operation) -> list[ir.Attribute]:
+    """Make each `dense_resource` dense, since VHLO and XLA take no other kind. Return every constant."""
+    constants = walk(root, lambda op: op.name == "stablehlo.constant")
+    for op in constants:
+        if is_resource(value := op.attributes["value"]):
+            op.attributes["value"] = from_array(to_array(value), root.context)
+    return [op.attributes["value"] for op in constants]
+
+
 def write_portable(scratch: ir.Module, stream: BinaryIO) -> None:
     """Write `scratch` as a portable artifact. That destroys it, so pass a copy."""
-    elements = 0
-    for op in walk(scratch.operation, lambda op: op.name == "stablehlo.constant"):
-        value = op.attributes["value"]
-        if is_resource(value):  # VHLO has none.
-            value = op.attributes["value"] = from_array(to_array(value), scratch.context)
-        if isinstance(value, ir.DenseElementsAttr) and not value.is_splat:
-            elements += math.prod(value.type.shape)
-    if elements < _LARGE:
+    dense = (
+        value for value in spell_out_resources(scratch.operation) if isinstance(value, ir.DenseElementsAttr)
+    )
+    if sum(math.prod(value.type.shape) for value in dense if not value.is_splat) < _LARGE:
         stream.write(mlir.write_portable(scratch))
         return
     with tempfile.NamedTemporaryFile(prefix="hlopass-") as file:

@@ -290,6 +290,10 @@ class Module:
             ):
                 self._bury(old)
 
+    def _spell_out_resources(self) -> None:
+        self._history.revision += 1
+        _bytecode.spell_out_resources(self._root)
+
     def _native_bytecode(self) -> bytes:
         return mlir.native_bytecode(self._root)
 

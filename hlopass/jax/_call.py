@@ -54,6 +54,7 @@ def _callable_copy(module: Module) -> Module:
     except HlopassError as error:
         raise module.error(f"the module {error.message}", *error.notes) from None
     copy = module.copy()
+    copy._spell_out_resources()
     normalize(copy, Style.SHARDY)
     return copy
 

@@ -20,6 +20,7 @@ from hlopass.passes.roll_layers import RollLayers
 from hlopass.pipeline import Pass, PipelineSpec, Showing, build_pipeline
 from hlopass.running import run
 from hlopass.support import StrPath
+from hlopass.targets import Target
 
 if TYPE_CHECKING:
     from hlopass.compat.compile_hook import Answer, Request
@@ -112,7 +113,7 @@ class _Rewriter:
 
     def __call__(self, request: Request) -> Answer:
         from hlopass.compat.compile_hook import Answer
-        from hlopass.compiling import shared_identity
+        from hlopass.compiling import avoid_faults, shared_identity
 
         name = request.module.operation.attributes["sym_name"].value
         before = parse(native_bytecode(request.module.operation), name)
@@ -131,7 +132,8 @@ class _Rewriter:
         )
         after = self._showing.around(rewrite, before)
         require_same_signature(before, after)
-        return Answer(after._native_bytecode(), shared_identity(after))
+        options = avoid_faults(after, Target.parse(target), request.options)
+        return Answer(after._native_bytecode(), shared_identity(after), options)
 
     def _explain_recompile(self, name: str, module: Module) -> None:
         from hlopass.hashing import diff

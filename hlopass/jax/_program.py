@@ -11,7 +11,7 @@ import jax
 from hlopass.analysis import Survey
 from hlopass.compat.lowerings import Groups, Lowering
 from hlopass.compat.tracing import uses_shardy
-from hlopass.compiling import advised_options
+from hlopass.compiling import advised_options, avoid_faults
 from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, Module, Port
 from hlopass.jax._intercept import require_same_signature
@@ -42,7 +42,8 @@ class Rewriter(NamedTuple):
             require_same_signature(before, after)
         elif not lowering.can_stack(_groups(after.main.inputs), _groups(after.main.outputs)):
             return self.rewritten(lowered, may_stack=False)
-        return lowering.with_module(after._native_bytecode(), advised_options(target)), after
+        options = avoid_faults(after, target, {**advised_options(target), **lowering.options})
+        return lowering.with_module(after._native_bytecode(), options), after
 
 
 class Program:

@@ -14,6 +14,7 @@ import numpy as np
 from hlopass.compiling import Buffer
 from hlopass.errors import HlopassError, SourceLocation, abridged
 from hlopass.ir import Array, dtype_named
+from hlopass.runtime._stacking import of_one_rank
 from hlopass.support import StrPath, atomic_write, reporting_os_errors
 
 _PREFIXES = ("arg", "arr_")
@@ -68,8 +69,13 @@ def to_torch(array: Array) -> Any:
     return raw.view(dtype).reshape(array.shape) if array.size else torch.empty(array.shape, dtype=dtype)
 
 
-def read_inputs(path: StrPath, signatures: Sequence[Sequence[Buffer | None]]) -> list[Array]:
-    """Read the arguments for one of `signatures`, in which None stands for an argument that is ignored."""
+def read_inputs(
+    path: StrPath, signatures: Sequence[Sequence[Buffer | None]], *, has_ranks: bool = False
+) -> list[Array]:
+    """Read the arguments for one of `signatures`, in which None stands for an argument that is ignored.
+
+    With `has_ranks`, an array may have the shape of one rank.
+    """
     place = SourceLocation(str(path))
     with reporting_os_errors(path, "read"), Path(path).open("rb") as stream:
         try:
@@ -78,6 +84,10 @@ def read_inputs(path: StrPath, signatures: Sequence[Sequence[Buffer | None]]) ->
                 arrays = [np.asarray(archive[key]) for key in keys]
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
             raise HlopassError(f"cannot read the file as an .npz of arrays: {error}", place) from None
+    buffers = [
+        of_one_rank(buffer) if has_ranks and buffer and array.ndim < len(buffer.shape) else buffer
+        for array, buffer in zip(arrays, buffers)
+    ]
     return [
         _narrowed(array, buffer, key, place) if buffer else array
         for array, buffer, key in zip(arrays, buffers, keys)

@@ -81,7 +81,8 @@ class Executable:
         arguments, convention = self.report.arguments, CallingConvention.of(self._module)
         kept = dict(zip(convention.kept_arguments, unstacked(arguments)))
         exported = [[kept.get(index) for index in range(convention.argument_count or 0)]]
-        return read_inputs(path, [unstacked(arguments), arguments, *filter(None, exported)])
+        signatures = [unstacked(arguments), arguments, *filter(None, exported)]
+        return read_inputs(path, signatures, has_ranks=bool(self.report.ranks))
 
     def _as_compiled_from(self, equal: Module) -> Executable:
         report = Program(equal, Target(self.report.target)).with_own_names(self.report)

@@ -1,9 +1,10 @@
-"""Between a module's original signature and the one that `roll-layers{stack-arguments}` gave it."""
+"""Between a module's original signature and the one that `roll-layers` or `stack-ranks` gave it."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from hlopass.compiling import Buffer
@@ -32,6 +33,16 @@ def unstacked(buffers: Sequence[Buffer]) -> list[Buffer]:
         return [Buffer(None, buffer.shape[1:], buffer.dtype)] * buffer.shape[0]
 
     return in_original_order(buffers, buffers, layers)
+
+
+def rank_dimension(buffer: Buffer) -> int:
+    """Return where `stack-ranks` has put the rows of the ranks. A stack of layers keeps those first."""
+    return 1 if buffer.stacked_from else 0
+
+
+def of_one_rank(buffer: Buffer) -> Buffer:
+    dim = rank_dimension(buffer)
+    return replace(buffer, shape=(*buffer.shape[:dim], *buffer.shape[dim + 1 :]))
 
 
 def in_original_order(

@@ -135,7 +135,9 @@ def test_a_result_that_is_unreduced_everywhere():
     }"""
     module = parse(typed(text, "tensor<2x2xf32>"))
     if not (0, 8) <= jax.__version_info__ < (0, 12, 2):
-        with pytest.raises(hlopass.HlopassError, match=r"this jaxlib cannot (return|compile)"):
+        with pytest.raises(
+            hlopass.HlopassError, match=r"this jaxlib cannot return|an unreduced value at the edge"
+        ):
             hlopass.compile(module)
         return
     executable = hlopass.compile(module)
@@ -164,11 +166,12 @@ def test_a_cloud_name_has_its_shape_and_its_links(name, topology, wraparound):
 
 @pytest.mark.libtpu
 def test_an_executable_refuses_a_pod_of_another_shape(tmp_path):
-    hlopass.compile(parse(unary()), "v5e:2x4").save(tmp_path / "out.hlox")
+    split = unary(attributes='mhlo.sharding = "{devices=[8]<=[8]}"')
+    hlopass.compile(parse(split), "v5e:2x4").save(tmp_path / "out.hlox")
     script = f"""
         import hlopass
-        from hlopass.backend import _devices
-        from hlopass.runtime import _runtime
+        from hlopass.compiling.xla import _devices
+        from hlopass.runtime.devices import _runtime
         _runtime.devices_of = lambda _, count: _devices.devices_of(hlopass.Target("v5e:4x4"), count)
         try:
             hlopass.load_executable("{tmp_path}/out.hlox").place(None)

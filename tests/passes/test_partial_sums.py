@@ -30,11 +30,7 @@ TWO_PRODUCTS = typed(
 def test_a_partial_sum_is_not_merged_with_a_whole_one(pipeline):
     x, after = np.arange(16, dtype="f4").reshape(4, 4), hlopass.run(hlopass.parse(TWO_PRODUCTS), pipeline)
     assert len(after.find("stablehlo.dot_general")) == 2
-    if jax.__version_info__ >= (0, 12, 2):
-        with pytest.raises(hlopass.HlopassError, match="cannot compile an unreduced value"):
-            execute(after, x)
-    else:
-        np.testing.assert_array_equal(execute(after, x), execute(hlopass.parse(TWO_PRODUCTS), x))
+    np.testing.assert_array_equal(execute(after, x), execute(hlopass.parse(TWO_PRODUCTS), x))
 
 
 def test_the_hash_tells_the_merged_module_apart():

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -6,7 +9,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from support import execute, unary
+from hlopass.runtime.devices._runtime import _assigned_devices
+from support import execute, run_python_in_two_processes, unary
 
 DOUBLE = "%y = stablehlo.add %x, %x : T"
 
@@ -172,3 +176,29 @@ def test_runs_on_an_attached_tpu(tmp_path):
     [y] = hlopass.load_executable(tmp_path / "double.hlox")(np.arange(count * 8, dtype=np.float32))
     assert {device.platform for device in y.devices()} == {"tpu"}
     np.testing.assert_array_equal(y, np.arange(count * 8) * 2)
+
+
+def test_a_program_for_one_device_loads_in_each_process_of_a_job(tmp_path):
+    hlopass.compile(hlopass.parse(unary())).save(tmp_path / "one.hlox")
+    script = f"""
+        import hlopass, numpy as np
+        [y] = hlopass.load_executable("{tmp_path}/one.hlox")(np.full(8, rank, "f4"))
+        print(y.devices() == set(jax.local_devices()), round(float(y[0]), 2))
+    """
+    assert run_python_in_two_processes(script) == ["True 0.0\n", "True 0.84\n"]
+
+
+@pytest.mark.parametrize(("target", "environment"), [("tpu", "1 x 4x4x1"), ("v5e:4x4", "")])
+def test_a_program_for_one_chip_takes_one_of_its_own_host(target, environment, monkeypatch):
+    """No pod is at hand, so these are the descriptions of the chips of one, as its last host sees them."""
+    client = SimpleNamespace(process_index=lambda: 3)
+    chips = [
+        SimpleNamespace(
+            id=n, process_index=n // 4, coords=(n % 4, n // 4, 0), device_kind="TPU v5 lite", client=client
+        )
+        for n in range(16)
+    ]
+    monkeypatch.setattr("hlopass.compiling.xla._devices.attached_devices", lambda _: chips)
+    artifact = hlopass.compile(hlopass.parse(unary()))._artifact
+    report = replace(artifact.report, target=target, device_kind="TPU v5 lite")
+    assert _assigned_devices(artifact._replace(report=report, environment=environment), None) == [chips[12]]

@@ -40,7 +40,7 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         free_results = [
             is_free and index not in fixed_results for index, is_free in enumerate(job.free_results)
         ]
-        options = xla.Options(job.partitioner == "shardy", job.options, job.free_arguments, free_results)
+        options = xla.Options(job.partitioner == "shardy", job.all_options, job.free_arguments, free_results)
         made = xla.compile_bytecode(bytecode, devices, options, load=load)
         return made, _with_shardings(job.results, made.get_output_shardings(), job)
 
@@ -71,6 +71,7 @@ def run_job(job: Job, bytecode: bytes) -> Artifact:
         collectives=count_collectives(executable.hlo_modules()[0]) if is_sharded else (),
         arguments=_with_shardings(job.arguments, executable.get_parameter_shardings(), job),
         results=results,
+        avoided_faults=job.avoided_faults,
     )
     environment = pod_shape(devices[0].client.devices()) if target.name == "tpu" else ""
     return Artifact(report, serialized, environment, device_order=job.device_order)

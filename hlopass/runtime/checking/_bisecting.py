@@ -29,11 +29,18 @@ def check_each_pass(snapshots: Sequence[tuple[str, Module]], inputs: str | None,
             )
             arrays = executable._read_inputs(inputs) if inputs else None
             continue
-        comparison = compare(reference[1], executable, arrays)
+        comparison = compare(reference[1], executable, arrays, trusts_before=checked > 0)
         place, lines = (
             module.error("").location,
             [str(each) for each in comparison.results if not each.agrees or each.says_nothing],
         )
+        if comparison.miscompiles:
+            notes = [note.removeprefix("note: ") for note in comparison.notes]
+            raise ResultsDifferError(
+                f"XLA miscompiles the module before or after '{name}'",
+                place,
+                [*comparison.miscompiles, *notes],
+            )
         if comparison.differs:
             raise ResultsDifferError(
                 f"the pass '{name}' changed the results", place, lines or [str(comparison)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,13 @@ from hlopass.runtime._arrays import is_integer
 from hlopass.runtime._executable import Executable
 from hlopass.runtime._stacking import unstacked
 from hlopass.runtime.checking._adapter import Adapted
+from hlopass.runtime.checking._second_opinion import NoSecondOpinion, miscompiled_results
 from hlopass.runtime.checking._tolerances import ResultComparison, Tolerances
 from hlopass.runtime.devices import to_host
 from hlopass.support import StrPath
 from hlopass.targets import Target
+
+_MISCOMPILE_NOTE = "note: the first number is from XLA with its optimizations off, so the fault is XLA's"
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,14 @@ class Comparison:
 
     results: tuple[ResultComparison, ...] = ()
     signature_difference: str | None = None
+    miscompiles: tuple[str, ...] = ()
+    """A line for each result that another of XLA's code paths computes differently from the same module."""
+    notes: tuple[str, ...] = ()
 
     @property
     def differs(self) -> bool:
-        return self.signature_difference is not None or not all(each.agrees for each in self.results)
+        is_wrong = self.signature_difference is not None or bool(self.miscompiles)
+        return is_wrong or not all(each.agrees for each in self.results)
 
     @property
     def says_nothing(self) -> bool:
@@ -43,7 +50,8 @@ class Comparison:
         return not self.differs and not self.says_nothing
 
     def __str__(self) -> str:
-        return self.signature_difference or "\n".join(map(str, self.results)) or "the modules have no results"
+        lines = [*map(str, self.results), *self.miscompiles, *self.notes]
+        return self.signature_difference or "\n".join(lines) or "the modules have no results"
 
 
 def check(
@@ -60,7 +68,7 @@ def check(
 
     Integers must be equal. Floats must be within `atol + rtol * abs(before)`, where by default `rtol` suits
     the dtype and `atol` the result's magnitudes. If a pass changed the signature, pass `after` as an
-    `Adapted`.
+    `Adapted`. Another of XLA's code paths gives a second opinion, so that a miscompile of both shows.
     """
     adapter, module = (after, after.module) if isinstance(after, Adapted) else (None, after)
     old, new = compile_afresh(before, target), compile_afresh(module, target)
@@ -82,15 +90,18 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     adapter: Adapted | None = None,
+    trusts_before: bool = False,
 ) -> Comparison:
+    """A second opinion is taken on `before`, unless it has had one, and on `after` if the two differ."""
     if adapter is None and (difference := _signature_difference(before, after)):
         return Comparison(signature_difference=difference)
     attempts = [inputs] if inputs is not None else _seeded_inputs(unstacked(before.report.arguments), seed)
     for arrays in attempts:
         copies = [_undonatable(array) for array in arrays]
         old = to_host(before(*copies))
-        new = to_host(after(*(adapter.arguments(list(copies)) if adapter else copies)))
-        new = list(map(np.asarray, adapter.results(new))) if adapter else new
+        adapted = adapter.arguments(list(copies)) if adapter else copies
+        given = to_host(after(*adapted))
+        new = list(map(np.asarray, adapter.results(list(given)))) if adapter else given
         if difference := _type_difference(
             "result", *([f"{each.dtype}{list(each.shape)}" for each in side] for side in (old, new))
         ):
@@ -100,7 +111,17 @@ def compare(
         comparison = Comparison(tuple(tolerances.compare(index, *pair) for index, pair in enumerate(pairs)))
         if not comparison.says_nothing:
             break
-    return comparison
+    runs = {} if trusts_before else {"before": (before, copies, old)}
+    if comparison.differs:
+        runs["after"] = after, list(adapted), given
+    miscompiles, notes = list[str](), list[str]()
+    for name, run in runs.items():
+        try:
+            miscompiles += [f"{name}, {line}" for line in miscompiled_results(*run, tolerances)]
+        except NoSecondOpinion as reason:
+            notes.append(f"note: there is no second opinion on the module {name}: {reason}")
+    notes += [_MISCOMPILE_NOTE] * bool(miscompiles)
+    return replace(comparison, miscompiles=tuple(miscompiles), notes=tuple(notes))
 
 
 def arguments_for(executable: Executable, inputs: Sequence[Any] | StrPath | None) -> list[Any]:

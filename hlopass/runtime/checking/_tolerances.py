@@ -61,8 +61,8 @@ class Tolerances:
             return ResultComparison(
                 index, type, True, detail="identical" + ", and all zero" * (a.size > 1 and not a.any())
             )
+        gaps = gaps_between(a, b)
         with np.errstate(all="ignore"):
-            gaps = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
             is_exact = before.dtype == np.bool_ or is_integer(before.dtype)
             wrong = ~same if is_exact else ~same & ~(np.isfinite(gaps) & (gaps <= self._allowed(before)))
         at = np.unravel_index(int(np.argmax(np.where(wrong if wrong.any() else ~same, gaps, -1))), a.shape)
@@ -97,10 +97,18 @@ class Tolerances:
         return next(filter(None, steps), None)
 
 
+def gaps_between(first: Array, second: Array) -> Array:
+    """Return how far apart each two elements are. A NaN is infinitely far from all but another."""
+    a, b = _wide(first), _wide(second)
+    with np.errstate(all="ignore"):
+        gaps = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, gaps)
+
+
 def _step(old: Array, new: Array) -> float | None:
     step = float(np.abs(_wide(new) - _wide(old)).max())
     return max(step, np.finfo(float).tiny) if step <= np.abs(_wide(old)).max() / 10 else None
 
 
 def _wide(array: Array) -> Array:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)

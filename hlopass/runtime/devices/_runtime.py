@@ -10,10 +10,12 @@ import numpy as np
 
 from hlopass.compat import xla
 from hlopass.compat.tracing import x64_enabled
-from hlopass.compiling import TOKEN, Artifact
+from hlopass.compiling import TOKEN, Artifact, Buffer
 from hlopass.compiling.xla import describe_pod, devices_of, in_partition_order, pod_shape
 from hlopass.errors import HlopassError, SourceLocation
 from hlopass.ir import CallingConvention
+from hlopass.runtime._stacking import unstacked
+from hlopass.runtime.devices._ranks import for_every_rank, lacks_rows, of_first_rank
 from hlopass.runtime.devices._slots import Slot
 from hlopass.runtime.devices._stacks import Stacking
 from hlopass.targets import Target
@@ -22,7 +24,7 @@ from hlopass.targets import Target
 class Runtime:
     def __init__(self, artifact: Artifact, source: str, convention: CallingConvention) -> None:
         self._convention = convention
-        report = artifact.report
+        report = self._report = artifact.report
         self._place = SourceLocation(source)
         self._platform = Target(report.target).platform
         if any(buffer.dtype == TOKEN for buffer in (*report.arguments, *report.results)):
@@ -59,9 +61,12 @@ class Runtime:
 
     def place(self, arrays: Sequence[Any], how: Callable[[Slot, Any], Any] = Slot.place) -> list[Any]:
         arrays = self._of_the_entry(arrays)
-        if not self._stacking.is_stacked(arrays):
-            arrays = self._stacking.stack_arguments(arrays)
         try:
+            if self._report.ranks:
+                labels = map("arg {}".format, range(len(arrays)))
+                arrays = list(map(for_every_rank, arrays, self._buffers_of(arrays), labels))
+            if not self._stacking.is_stacked(arrays):
+                arrays = self._stacking.stack_arguments(arrays)
             return list(map(how, self._arguments, arrays))
         except HlopassError as error:
             error.location = self._place
@@ -82,11 +87,19 @@ class Runtime:
         results: list[Any] = self._loaded.execute_sharded(placed).consume_with_handlers(self._handlers)
         for index, slot in self._irregular:
             results[index] = slot.regular(results[index])
-        if self._stacking.has_stacked_results and not self._stacking.is_stacked(self._of_the_entry(arrays)):
+        given = self._of_the_entry(arrays)
+        if self._report.ranks and given and all(map(lacks_rows, given, self._buffers_of(given))):
+            with x64_enabled(True):
+                results = of_first_rank(results, self._report.results)
+        if self._stacking.has_stacked_results and not self._stacking.is_stacked(given):
             with x64_enabled(True):
                 return self._stacking.unstack_results(results), False
         is_as_given = len(placed) == len(arrays) and all(map(operator.is_, placed, map(xla.key_data, arrays)))
         return results, is_as_given and not self._irregular
+
+    def _buffers_of(self, arrays: Sequence[Any]) -> Sequence[Buffer]:
+        arguments = self._report.arguments
+        return arguments if self._stacking.is_stacked(arrays) else unstacked(arguments)
 
     def _is_own_platform_index(self, array: Any) -> bool:
         """A caller may still pass the argument that compiling made a constant."""
@@ -95,14 +108,14 @@ class Runtime:
 
     def _of_the_entry(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """Leave out the arguments that only the exported function has. The rest may be stacked or not."""
-        counts = count, unstacked = len(self._arguments), self._stacking.argument_count
+        counts = count, original = len(self._arguments), self._stacking.argument_count
         if len(arrays) in counts:
             return arrays
         if len(arrays) == self._convention.argument_count:
             return [arrays[index] for index in self._convention.kept_arguments]
         if len(arrays) - 1 in counts and self._is_own_platform_index(arrays[0]):
             return arrays[1:]
-        also = f", or {unstacked} before stacking" if unstacked != count else ""
+        also = f", or {original} before stacking" if original != count else ""
         raise HlopassError(f"the executable takes {count} arguments{also}, not {len(arrays)}", self._place)
 
 
@@ -115,6 +128,8 @@ def _assigned_devices(artifact: Artifact, place: SourceLocation) -> list[Any]:
         raise HlopassError(
             f"cannot run an executable for {compiled_for}: {error.message}", place, error.notes
         ) from None
+    if report.num_devices == 1 and devices[0].device_kind == report.device_kind:
+        return devices[:1]  # It routes nothing, so it runs on any host of any pod, whatever the ids there.
     by_id = {device.id: device for device in devices}
     if devices[0].device_kind != report.device_kind or not by_id.keys() >= set(report.device_assignment):
         raise HlopassError(

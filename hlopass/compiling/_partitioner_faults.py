@@ -1,0 +1,189 @@
+"""Finds the ops that XLA mistreats on several devices, and rewrites them. `_faults` has the table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+
+import numpy as np
+
+from hlopass.analysis import Calls, Shardings, Survey
+from hlopass.compat.forks import is_in_a_job
+from hlopass.dialects import ir, stablehlo
+from hlopass.ir import (
+    Array,
+    Op,
+    ScatterDimensions,
+    Value,
+    is_static,
+)
+from hlopass.pipeline import Context, build_built_in, run_passes
+from hlopass.rewrite import replace_op, resized
+from hlopass.sharding import (
+    Collective,
+    Style,
+)
+
+_NUMBER = "hlopass.scatter"
+
+
+def cropping_pads(survey: Survey) -> list[Op]:
+    pads = survey.index.find("stablehlo.pad") if survey.device_count > 1 else []
+    return [op for op in pads if is_static(op.result.type) and _edges(op).min(initial=0) < 0]
+
+
+def slice_in_place_of_cropping(pads: Sequence[Op]) -> None:
+    """Write each pad with a negative edge as a slice of a pad that has none."""
+    for op in pads:
+        (value, filling), edges, interior = op.operands, _edges(op), list(op.attributes["interior_padding"])
+        (low, high), starts = np.maximum(edges, 0).tolist(), np.maximum(-edges[0], 0)
+        ends = (starts + op.result.shape).tolist()
+        with op.building():
+            if any([*low, *high, *interior]):
+                value = stablehlo.pad(value, filling, low, high, interior)
+            cropped = stablehlo.slice(value, starts.tolist(), ends, [1] * len(ends))
+        replace_op(op, [cropped])
+
+
+def _edges(pad: Op) -> Array:
+    return np.array([list(pad.attributes[f"edge_padding_{side}"]) for side in ("low", "high")], np.int64)
+
+
+def strided_single_elements(survey: Survey) -> list[Op]:
+    slices = survey.index.find("stablehlo.slice") if survey.device_count > 1 else []
+    return [op for op in slices if _needed_strides(op) != list(op.attributes["strides"])]
+
+
+def drop_strides(slices: Sequence[Op]) -> None:
+    """Take a single element with a stride of 1."""
+    for op in slices:
+        starts, strides = np.array(list(op.attributes["start_indices"])), np.array(_needed_strides(op))
+        ends = np.minimum(starts + op.result.shape * strides, op.operands[0].shape)
+        with op.building():
+            plain = stablehlo.slice(op.operands[0], starts.tolist(), ends.tolist(), strides.tolist())
+        replace_op(op, [plain])
+
+
+def _needed_strides(op: Op) -> list[int]:
+    pairs = zip(op.result.type.shape, op.attributes["strides"])
+    return [1 if size == 1 else stride for size, stride in pairs]
+
+
+def scattered_dimensions(scatter: Op) -> dict[int, int]:
+    """Map each dimension of the indices along which updates may meet, to that dimension of the updates."""
+    dims, count = scatter.dimensions, len(scatter.results)
+    assert isinstance(dims, ScatterDimensions)
+    indices, update = (value.type for value in scatter.operands[count : count + 2])
+    pairs = zip(
+        (dim for dim in range(indices.rank) if dim != dims.index_vector_dim),
+        (dim for dim in range(update.rank) if dim not in dims.update_window_dims),
+    )
+    return {ours: theirs for ours, theirs in pairs if ours not in dims.scatter_indices_batching_dims}
+
+
+def maybe_uneven_scatters(survey: Survey) -> list[Op]:
+    """Return the scatters whose updates the devices might share unevenly. Only propagation can tell."""
+
+    def may_be_uneven(op: Op) -> bool:
+        indices = op.operands[len(op.results)]
+        sizes = (indices.shape[dim] for dim in scattered_dimensions(op)) if is_static(indices.type) else ()
+        return any(size % survey.device_count for size in sizes)
+
+    is_split = any(tiles > 1 for sharding in survey.shardings for tiles in sharding.tiles)
+    return list(filter(may_be_uneven, survey.index.find("stablehlo.scatter"))) if is_split else []
+
+
+def pad_updates(scatters: Sequence[Op]) -> None:
+    """Pad what is unevenly sharded to whole tiles, with updates whose index is out of range."""
+    for op, tiles in zip(scatters, _tiles_of_updates(scatters)):
+        count, pairs = len(op.results), scattered_dimensions(op)
+        indices = op.operands[count]
+        extra = {dim: -indices.shape[dim] % tiles[dim] for dim in pairs}
+        if not any(extra.values()):
+            continue
+        outside = op.insert_constant(np.array(-1).astype(indices.dtype))
+        zeros, ends = [0] * len(indices.shape), [extra.get(dim, 0) for dim in range(len(indices.shape))]
+        with op.building():
+            op.set_operand(count, stablehlo.pad(indices, outside, zeros, ends, zeros))
+        grown = {pairs[dim]: size for dim, size in extra.items()}
+        for position, update in enumerate(op.operands[count + 1 :], count + 1):
+            shape = [size + grown.get(dim, 0) for dim, size in enumerate(update.shape)]
+            op.set_operand(position, resized(update, shape, op))
+        op.attributes.discard("indices_are_sorted", "unique_indices")
+
+
+def _tiles_of_updates(scatters: Sequence[Op]) -> list[dict[int, int]]:
+    """Return, by the dimension of each scatter's indices, a multiple of the number of its tiles.
+
+    Shardy's propagation speaks for GSPMD's too.
+    """
+    module = scatters[0].module
+    survey, copy = Survey.of(module), module.copy()
+    twins = dict(zip(module.find("stablehlo.scatter"), copy.find("stablehlo.scatter")))
+    for number, op in enumerate(scatters):
+        twins[op].attributes[_NUMBER] = number
+    steps = ["normalize-shardings"] * (survey.style is Style.GSPMD or survey.is_mixed)
+    steps += ["inline"] * any(op.function != module.main for op in scatters)  # Its calls may differ.
+    run_passes(build_built_in(",".join(steps)), Context(copy))
+    propagated, found = Shardings(copy), [dict.fromkeys(scattered_dimensions(op), 1) for op in scatters]
+    for op in (op for op in copy.find("stablehlo.scatter") if _NUMBER in op.attributes):
+        tiles, count = found[op.attributes[_NUMBER]], len(op.results)
+        indices, update = (propagated[value] for value in op.operands[count : count + 2])
+        for ours, theirs in scattered_dimensions(op).items():
+            counts = (indices.tiles[ours] if indices else 1, update.tiles[theirs] if update else 1)
+            tiles[ours] = math.lcm(tiles[ours], *counts)
+    return found
+
+
+def scatters_in_loops(survey: Survey) -> list[Op]:
+    scatters = survey.index.find("stablehlo.scatter") if survey.device_count > 1 else []
+    loops = survey.index.find("stablehlo.while") if scatters else []
+    if not loops:
+        return []
+    calls = Calls(survey.module, survey.index)
+
+    def is_in_a_loop(op: Op) -> bool:
+        return any(map(op.is_inside, loops))
+
+    references = (pair for pairs in calls.references.values() for pair in pairs)
+    repeated = calls.reachable(callee for call, callee in references if is_in_a_loop(call))
+    return [op for op in scatters if is_in_a_loop(op) or op.function.symbol in repeated]
+
+
+def reduce_scatters_in_a_job(survey: Survey) -> list[Op]:
+    """Return the reduce-scatters among devices, if `jax.distributed` has given this process's CPUs Gloo."""
+    collectives = survey.collectives if is_in_a_job() else []
+    return [
+        each.op for each in collectives if each.op.name == "stablehlo.reduce_scatter" and each.names_devices
+    ]
+
+
+def exchange_and_reduce(reduce_scatters: Sequence[Op]) -> None:
+    """Write each as an all-to-all, which sends as much, and a reduction of the parts that arrive."""
+    for op in reduce_scatters:
+        [value], dim, groups = op.operands, op.attributes["scatter_dimension"], Collective(op).groups
+        attributes = {
+            **dict.fromkeys(("split_dimension", "concat_dimension"), dim),
+            "split_count": groups.shape[1],
+            "replica_groups": groups,
+            "channel_handle": op.attributes.raw("channel_handle"),
+        }
+        arrived = op.insert_before("stablehlo.all_to_all", [value], [value.type], attributes).result
+        shape, parts = np.array(op.result.shape), []
+        for number in range(groups.shape[1]):
+            starts = np.where(np.arange(len(shape)) == dim, number * shape, 0)
+            with op.building():
+                part = stablehlo.slice(arrived, starts.tolist(), (starts + shape).tolist(), [1] * len(shape))
+                parts.append(op.module.value(stablehlo.convert(op.result.type, part)))
+        replace_op(op, [reduce(partial(_combined, op), parts)])
+
+
+def _combined(reduction: Op, left: Value, right: Value) -> Value:
+    """Apply the region of a reduction to each pair of elements."""
+    attributes = {"dimensions": ir.DenseI64ArrayAttr.get([*range(len(left.shape))], left.module.context)}
+    mapping = reduction.insert_before("stablehlo.map", [left, right], [left.type], attributes, regions=1)
+    [source], [body] = reduction.regions, mapping.regions
+    arguments = body.create_body([argument.type for argument in source.arguments])
+    body.set_returned(source.copy_to(body.terminator, arguments))
+    return mapping.result

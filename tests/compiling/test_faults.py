@@ -1,0 +1,306 @@
+"""Each of XLA's known faults has a program here that meets it on some jaxlib, and must be right on all."""
+
+import re
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import hlopass
+from hlopass.analysis import Survey
+from hlopass.compiling import _faults, read_artifact, write_artifact
+from hlopass.compiling._faults import FAULTS
+from support import ROOT, execute, exported, run_python, run_python_in_two_processes
+
+RANDOM = np.random.default_rng(0)
+ROWS, LONG = np.arange(32, dtype="i4").reshape(2, 16), np.arange(300, dtype="i4")
+BY_NAME = {fault.name: fault for fault in FAULTS}
+
+
+def on_four(function, *specs, result):
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("d",))
+    shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+    return jax.jit(function, in_shardings=shardings, out_shardings=NamedSharding(mesh, result))
+
+
+def through_hlopass(jitted, *arrays):
+    return execute(hlopass.parse(jitted.lower(*arrays)), *arrays)[0]
+
+
+def is_found(name, module):
+    return bool(BY_NAME[name].find(Survey(module)))
+
+
+def test_the_manual_shows_the_table():
+    def row(fault):
+        since, fixed = (".".join(map(str, version or ())) for version in (fault.since, fault.fixed_in))
+        versions = ", ".join([f"from {since}"] * bool(since) + [f"before {fixed}"] * bool(fixed)) or "all"
+        platforms = ", ".join(fault.platforms) if len(fault.platforms) < 3 else "all"
+        remedy = fault.remedy if fault.rewrite or fault.options else f"**refused**; {fault.remedy}"
+        pairs = (report.split("#") for report in fault.reports)
+        links = ", ".join(f"[{number}](https://github.com/{home}/issues/{number})" for home, number in pairs)
+        return f"| `{fault.name}` | {versions} | {platforms} | {fault.effect} | {remedy} | {links} |"
+
+    shown = re.findall(r"^\| `.*", (ROOT / "docs/xla-faults.md").read_text(), re.MULTILINE)
+    assert shown == list(map(row, FAULTS)), "\n".join(map(row, FAULTS))
+
+
+@pytest.mark.parametrize(
+    "way_in",
+    [
+        "lambda *arrays: hlopass.compile(hlopass.jax.export(function, arrays))(*arrays)[0]",
+        "hlopass.jax.jit(function)",
+        "hlopass.jax.intercept()(jax.jit(function))",
+    ],
+)
+def test_reductions_are_right_and_do_not_crash(way_in):
+    """It has a process of its own, with XLA's default flags."""
+    script = f"""
+        import hlopass, jax, numpy as np
+        random = np.random.default_rng(0)
+        for function, shapes in [
+            (lambda a, b: ((a @ b.T) ** 2).sum(0), [(3, 3), (40_000, 3)]),
+            (lambda a, b: (a * b).sum(3), [(2, 1, 3, 2, 8, 8, 8)] * 2),
+        ]:
+            arrays = [random.standard_normal(shape, "f4") for shape in shapes]
+            np.testing.assert_allclose(({way_in})(*arrays), function(*arrays), rtol=1e-3, atol=1e-3)
+    """
+    run_python(script, {"XLA_FLAGS": ""})
+
+
+@pytest.mark.parametrize("start", [-30, 3, 15, 40])
+def test_a_start_is_clamped_also_where_it_is_sharded_or_nested(start):
+    def sliced(x, at, size):
+        return lax.dynamic_slice_in_dim(x, at, size, -1, allow_negative_indices=False)
+
+    def updated(x, at):
+        return lax.dynamic_update_slice_in_dim(x, jnp.full((2, 1), -1), at, 1, allow_negative_indices=False)
+
+    at, columns = np.int32(start), P(None, "d")
+    window = through_hlopass(on_four(lambda x, at: sliced(x, at, 12), columns, P(), result=columns), ROWS, at)
+    np.testing.assert_array_equal(window, ROWS[:, np.clip(start, 0, 4) :][:, :12])
+    written = through_hlopass(on_four(updated, columns, P(), result=columns), ROWS, at)
+    np.testing.assert_array_equal(written, np.where(np.arange(16) == np.clip(start, 0, 15), -1, ROWS))
+    nested = through_hlopass(jax.jit(lambda x, at: sliced(sliced(x, at, 8), at, 2)), ROWS, at)
+    np.testing.assert_array_equal(nested, ROWS[:, np.clip(start, 0, 8) + np.clip(start, 0, 6) :][:, :2])
+
+
+def test_an_update_that_is_made_from_its_own_operand():
+    def updated(x, at):
+        return lax.dynamic_update_slice_in_dim(x, -x[:, :1], at, 1)
+
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+    tiled, x = NamedSharding(mesh, P("a", "b")), ROWS.reshape(4, 8)
+    jitted = jax.jit(updated, in_shardings=(tiled, NamedSharding(mesh, P())), out_shardings=tiled)
+    np.testing.assert_array_equal(through_hlopass(jitted, x, np.int32(6)), updated(x, 6))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_loops_counter_is_left_as_it_is(reverse):
+    def scanned(x):
+        return lax.scan(lambda total, row: (total + row,) * 2, x[0], x, reverse=reverse)[1]
+
+    assert not is_found("unclamped-starts", exported(scanned, ROWS))
+
+
+def test_a_counter_that_runs_past_the_end_is_not_trusted():
+    def summed(x, count):
+        def add(state):
+            return state[0] + 1, state[1] + lax.dynamic_index_in_dim(x, state[0])
+
+        return lax.while_loop(lambda state: state[0] < count, add, (np.int32(0), x[:1]))[1]
+
+    assert not is_found("unclamped-starts", exported(lambda x: summed(x, 300), LONG))
+    assert is_found("unclamped-starts", exported(lambda x: summed(x, 301), LONG))
+    assert is_found("unclamped-starts", exported(summed, LONG, np.int32(2)))
+
+
+@pytest.mark.parametrize(("dtype", "index"), [("u1", 200), ("i1", 100), ("u4", 2**31 + 5)])
+def test_narrow_and_unsigned_indices(dtype, index):
+    def gathered(x, at):
+        return lax.gather(x, at, lax.GatherDimensionNumbers((), (0,), (0,)), (1,), mode="promise_in_bounds")
+
+    def scattered(x, at):
+        return lax.scatter_add(x, at, np.int32([7]), lax.ScatterDimensionNumbers((), (0,), (0,)), mode="drop")
+
+    at, last = np.array([[index]], dtype), min(index, 299)
+    assert through_hlopass(jax.jit(lambda x: gathered(x, at[0])), LONG) == last
+    assert (
+        through_hlopass(jax.jit(lambda x: lax.dynamic_slice_p.bind(x, at[0, 0], slice_sizes=(1,))), LONG)
+        == last
+    )
+    assert through_hlopass(on_four(gathered, P("d"), P(), result=P()), LONG, at) == last
+    np.testing.assert_array_equal(through_hlopass(jax.jit(scattered), LONG, at), LONG + 7 * (index == LONG))
+
+
+def turns(x):
+    def turned(by):
+        return jnp.concatenate([lax.pad(x, 0, [(-by, 0, 0)]), lax.pad(x, 0, [(0, by - 4, 0)])])
+
+    return turned(1) - turned(3) + lax.pad(x, 9, [(-4, 1, 1)])
+
+
+def test_crops_of_one_sharded_value_are_told_apart():
+    x, jitted = np.int32([1, 20, 300, 4000]), on_four(turns, P("d"), result=P("d"))
+    np.testing.assert_array_equal(through_hlopass(jitted, x), turns(x))
+    with hlopass.jax.intercept():
+        np.testing.assert_array_equal(jitted(x), turns(x))
+    np.testing.assert_array_equal(hlopass.jax.jit(jitted)(x), turns(x))
+
+
+def test_a_single_element_of_a_sharded_value_with_a_stride():
+    x = ROWS.reshape(8, 4)
+    jitted = on_four(lambda x: lax.slice(x, (7, 0), (8, 4), (3, 2)), P("d"), result=P())
+    np.testing.assert_array_equal(through_hlopass(jitted, x), x[7:, ::2])
+
+
+@pytest.mark.parametrize("style", ["shardy", "gspmd"])
+@pytest.mark.parametrize("length", [7, 8])
+def test_the_padding_of_unevenly_sharded_updates_is_not_scattered(length, style):
+    def counted(ids):
+        return jnp.zeros((16, 2), "i4").at[ids[:, :length]].add(ids[:, :length, None] + np.int32([1, 2]))
+
+    ids = ROWS[:, :8] % 5
+    module = hlopass.run(on_four(counted, P(None, "d"), result=P()).lower(ids), sharding=style)
+    np.testing.assert_array_equal(execute(module, ids)[0], counted(ids))
+    _faults.rewrite_around([BY_NAME["uneven-scatters"]], module)
+    assert bool(module.find("stablehlo.pad")) == (length == 7)
+
+
+IDS, UPDATES = RANDOM.integers(0, 8, (4, 8, 1), "i4"), RANDOM.standard_normal((4, 8, 8), "f4")
+SUMS = {
+    "scatter": (
+        """%zeros = stablehlo.constant dense<0.0> : tensor<8x8xf32>
+        %sum = "stablehlo.scatter"(%zeros, %ids, %x) <{scatter_dimension_numbers = #stablehlo.scatter<
+            update_window_dims = [2], inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 2>}> ({
+          ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+            %c = stablehlo.add %a, %b : tensor<f32>
+            stablehlo.return %c : tensor<f32>
+        }) : (tensor<8x8xf32>, tensor<4x8x1xi32>, tensor<4x8x8xf32>) -> tensor<8x8xf32>""",
+        np.einsum("abc,abd->cd", np.eye(8)[IDS[..., 0]], UPDATES),
+    ),
+    "matmul": (
+        """%sum = stablehlo.dot_general %x, %x, contracting_dims = [0, 1] x [0, 1]
+            : (tensor<4x8x8xf32>, tensor<4x8x8xf32>) -> tensor<8x8xf32>""",
+        np.einsum("abc,abd->cd", UPDATES, UPDATES),
+    ),
+}
+
+
+@pytest.mark.parametrize("result", ['[{"model"}, {}]', '[{}, {"model"}]', "[{}, {}]"])
+@pytest.mark.parametrize("kind", SUMS)
+def test_a_sum_that_is_deferred_over_one_of_its_two_axes(kind, result):
+    split = 'sdy.sharding = #sdy.sharding<@mesh, [{"data"}, {"model"}, {}]>'
+    text = f"""sdy.mesh @mesh = <["data"=2, "model"=4]>
+    func.func @main(%ids: tensor<4x8x1xi32> {{{split}}}, %x: tensor<4x8x8xf32> {{{split}}}) -> tensor<8x8xf32> {{
+      {SUMS[kind][0]}
+      %terms = sdy.sharding_constraint %sum <@mesh, {result}, unreduced={{"data"}}> : tensor<8x8xf32>
+      %whole = sdy.sharding_constraint %terms <@mesh, {result}> : tensor<8x8xf32>
+      return %whole : tensor<8x8xf32>
+    }}"""
+    np.testing.assert_allclose(execute(hlopass.parse(text), IDS, UPDATES)[0], SUMS[kind][1], atol=1e-4)
+
+
+def test_a_reduce_scatter_between_processes():
+    script = """
+        import hlopass, numpy as np
+        from jax.sharding import PartitionSpec as P
+        from hlopass.runtime.devices import to_host
+        def summed(x):
+            return jax.lax.psum_scatter(x, "d", scatter_dimension=1, tiled=True)
+        mesh, x = jax.sharding.Mesh(jax.devices(), ("d",)), np.random.default_rng(0).standard_normal((2, 1 << 21), "f4")
+        lowered = jax.jit(jax.shard_map(summed, mesh=mesh, in_specs=P("d"), out_specs=P(None, "d"))).lower(x)
+        executable = hlopass.compile(hlopass.parse(lowered))
+        for _ in range(4):
+            np.testing.assert_array_equal(to_host(executable(x))[0][0], x.sum(0))
+        print(*(each.kind for each in executable.report.collectives))
+    """
+    kind = "all-to-all" if BY_NAME["gloo-reduce-scatter"].affects(hlopass.Target("cpu")) else "reduce-scatter"
+    assert run_python_in_two_processes(script) == [f"{kind}\n"] * 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b: (x @ w + b).reshape(2, -1, 8, 16).transpose(0, 2, 1, 3) / 8,
+        lambda x, w, b: -2 * jax.nn.relu(x @ w + b),
+        lambda x, w, b: jax.nn.gelu(x @ w) * 2,
+    ],
+)
+def test_cublas_gets_no_factor_that_belongs_after_its_epilogue(function, tmp_path):
+    operands = [jax.ShapeDtypeStruct(shape, "f4") for shape in [(2, 64, 128), (128, 128), (128,)]]
+    options = {"xla_gpu_enable_triton_gemm": False, "xla_dump_to": str(tmp_path)}
+    hlopass.compile(hlopass.jax.export(function, operands, platform="cuda"), "h100:1", options=options)
+    [optimized] = tmp_path.glob("*gpu_after_optimizations.txt")
+    assert re.findall(r'"alpha_real":([-\d.]+)', optimized.read_text()) == ["1"]
+
+
+def test_only_a_sharded_scatter_in_a_loop_keeps_all_reduces_there():
+    def add(table, ids):
+        return table.at[ids].add(1), None
+
+    def looped(table, ids):
+        return lax.scan(jax.jit(add), table, ids)[0]
+
+    def after_a_loop(table, ids):
+        return add(lax.fori_loop(0, 3, lambda _, x: x * 2, table), ids)[0]
+
+    def module_of(function):
+        return hlopass.parse(on_four(function, P("d"), P(None, "d"), result=P("d")).lower(LONG, ROWS))
+
+    assert is_found("hoisted-all-reduce", module_of(looped))
+    assert not is_found("hoisted-all-reduce", module_of(after_a_loop))
+    assert not is_found("hoisted-all-reduce", exported(looped, LONG, ROWS))
+
+
+def test_a_remedy_adds_to_the_passes_that_the_user_disables(monkeypatch):
+    faults, name = [BY_NAME["hoisted-all-reduce"], BY_NAME["ynnpack-reductions"]], _faults.DISABLED_PASSES
+    monkeypatch.setenv("XLA_FLAGS", f"--{name}=cse --{_faults.YNNPACK_FUSIONS}=-reduce")
+    assert _faults.options_around(faults, {}) == {name: "cse,while-loop-all-reduce-code-motion"}
+    assert _faults.options_around(faults, {name: "dce"}) == {name: "dce,while-loop-all-reduce-code-motion"}
+
+
+def test_neither_the_cache_nor_a_file_serves_code_that_lacks_a_remedy(monkeypatch, tmp_path, empty_cache):
+    def updated(x, at):
+        return lax.dynamic_update_slice_in_dim(x, np.int32([-1]), at, 0)
+
+    arrays, path = (LONG, np.int32(1000)), tmp_path / "old.hlox"
+    module = hlopass.parse(on_four(updated, P("d"), P(), result=P("d")).lower(*arrays))
+    with monkeypatch.context() as patch:
+        patch.setattr(_faults, "FAULTS", ())
+        hlopass.compile(module).save(path)
+    old = read_artifact(path)
+    write_artifact(path, old._replace(report=replace(old.report, avoided_faults=None)))
+    mended = hlopass.load_executable(path)
+    assert mended.report.cache == "miss" and "unclamped-starts" in mended.report.avoided_faults
+    assert np.asarray(mended(*arrays)[0])[-1] == -1
+    mended.save(path)
+    monkeypatch.delattr("hlopass.executables.artifact_for")
+    assert hlopass.load_executable(path).report == mended.report
+
+
+@pytest.mark.parametrize("type", ["f32", "bf16", "i8", "i1"])
+def test_weights_in_resource_blobs(type):
+    data, wanted = {
+        "f32": ("0000803F00000040", [1, 2]),
+        "bf16": ("803F0040", [1, 2]),
+        "i8": ("01FF", [1, -1]),
+        "i1": ("0100", [1, 0]),
+    }[type]
+    module = hlopass.parse(
+        f"""module {{ func.func @forward() -> tensor<2xf32> {{
+          %gain = stablehlo.constant dense_resource<gain> : tensor<2x{type}>
+          %y = stablehlo.convert %gain : (tensor<2x{type}>) -> tensor<2xf32>
+          return %y : tensor<2xf32>
+        }} }}
+        {{-# dialect_resources: {{ builtin: {{ gain: "0x04000000{data}" }} }} #-}}"""
+    )
+    assert execute(module)[0].tolist() == wanted
+    assert hlopass.jax.as_function(module)().tolist() == wanted
+    assert "dense_resource" in module.text()
