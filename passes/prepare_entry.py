@@ -16,7 +16,7 @@ class PrepareEntry(Pass):
     """Leave only the entry and what it calls, under the name and with the attributes that XLA looks for.
 
     The device count is stated, and the layouts that a module from HLO lists move to its arguments and
-    results.
+    results. A TPU's tiles are left out of the layouts for any other platform.
 
     Before:  func.func @forward(...), func.func @other(...), module @kernel {...}
     After:   func.func public @main(...)
@@ -28,6 +28,8 @@ class PrepareEntry(Pass):
         set_device_count(module, Survey.of(module).device_count)
         main = module.main
         _move_layouts_to_ports(main)
+        if context.platform != "tpu":
+            _drop_tiles(main)
         for nested in module.children("builtin.module"):
             nested.erase()
         for function in module.functions:
@@ -47,3 +49,12 @@ def _move_layouts_to_ports(main: Function) -> None:
             for port, layout in zip(ports, layouts) if len(layouts) == len(ports) else ():
                 if (order := list(np.ravel(layout))) != sorted(order, reverse=True):
                     port.attributes.setdefault("mhlo.layout_mode", f"{{{','.join(map(str, order))}}}")
+
+
+def _drop_tiles(main: Function) -> None:
+    """Keep only the order of the dimensions in a layout such as `{1,0:T(8,128)}`."""
+    with main.batch():
+        for port in main.ports:
+            order, has_tiles, _ = port.attributes.get("mhlo.layout_mode", "").partition(":")
+            if has_tiles:
+                port.attributes["mhlo.layout_mode"] = f"{order}}}"

@@ -155,7 +155,7 @@ FAULTS = (
         "hoisted-all-reduce",
         "a sharded scatter that accumulates in a loop loses updates",
         "all-reduces stay in their loops",
-        _partitioner_faults.scatters_in_loops,
+        _partitioner_faults.accumulating_scatters,
         options={DISABLED_PASSES: "while-loop-all-reduce-code-motion"},
         since=(0, 9),
         fixed_in=(0, 12, 2),

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from hlopass.analysis import Calls, Constants, Survey
-from hlopass.compiling._origins import passed_as
+from hlopass.compiling._origins import REARRANGING, producers_of
 from hlopass.dialects import stablehlo
-from hlopass.ir import Op, Value
+from hlopass.ir import Op
 
 # cuBLAS can add a bias and then apply an activation, whose last op is a maximum or a product.
 _EPILOGUE = tuple(f"stablehlo.{name}" for name in ("add", "maximum", "multiply", "subtract"))
 _LONGEST_EPILOGUE = 3
-# XLA moves a factor across these.
-_TRANSPARENT = tuple(f"stablehlo.{name}" for name in ("convert", "reshape", "transpose"))
 
 
 def factors_after_epilogues(survey: Survey) -> list[Op]:
@@ -23,16 +21,7 @@ def factors_after_epilogues(survey: Survey) -> list[Op]:
         return []
     calls, constants = Calls(survey.module, survey.index), Constants(survey.module)
 
-    def producers(value: Value) -> set[Op]:
-        found, pending, seen = set[Op](), [value], {value}
-        while pending:
-            op = (value := pending.pop()).producer
-            sources = op.operands if op and op.name in _TRANSPARENT else passed_as(value, calls)
-            if op and not sources:
-                found.add(op)
-            pending += [source for source in sources if source not in seen]
-            seen.update(sources)
-        return found
+    producers = partial(producers_of, calls=calls, through=REARRANGING)
 
     @cache
     def is_epilogue(op: Op, length: int) -> bool:

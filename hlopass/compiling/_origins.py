@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import ml_dtypes
@@ -13,6 +13,8 @@ from hlopass.analysis import Calls, Survey
 from hlopass.ir import Op, Value
 from hlopass.sharding import is_constraint
 
+# XLA moves other ops across these.
+REARRANGING = ("stablehlo.convert", "stablehlo.reshape", "stablehlo.transpose")
 _DEEPEST_EXPRESSION = 64
 _PASSING_ON = ("stablehlo.convert", "stablehlo.optimization_barrier", "stablehlo.reshape")
 # Each of these has its extremes where its operands have theirs.
@@ -36,6 +38,19 @@ def passed_as(value: Value, calls: Calls) -> list[Value]:
     if op.name == "func.call" and (callee := calls.functions[str(op.target)]).has_body:
         return [callee.terminator.operands[value.index]]
     return op.operands if is_constraint(op) else []
+
+
+def producers_of(value: Value, calls: Calls, through: Container[str]) -> set[Op]:
+    """Return the ops that a value comes from, looking past calls, constraints and the ops named `through`."""
+    found, pending, seen = set[Op](), [value], {value}
+    while pending:
+        op = (value := pending.pop()).producer
+        sources = op.operands if op and op.name in through else passed_as(value, calls)
+        if op and not sources:
+            found.add(op)
+        pending += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return found
 
 
 class Range(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 
 from hlopass.analysis import Calls, Shardings, Survey
 from hlopass.compat.forks import is_in_a_job
+from hlopass.compiling._origins import REARRANGING, producers_of
 from hlopass.dialects import ir, stablehlo
 from hlopass.ir import (
     Array,
@@ -136,19 +137,18 @@ def _tiles_of_updates(scatters: Sequence[Op]) -> list[dict[int, int]]:
     return found
 
 
-def scatters_in_loops(survey: Survey) -> list[Op]:
-    scatters = survey.index.find("stablehlo.scatter") if survey.device_count > 1 else []
-    loops = survey.index.find("stablehlo.while") if scatters else []
-    if not loops:
+def accumulating_scatters(survey: Survey) -> list[Op]:
+    """Return the scatters whose result, or a sum with it, a loop carries on."""
+    if survey.device_count == 1 or not survey.index.find("stablehlo.scatter"):
         return []
-    calls = Calls(survey.module, survey.index)
-
-    def is_in_a_loop(op: Op) -> bool:
-        return any(map(op.is_inside, loops))
-
-    references = (pair for pairs in calls.references.values() for pair in pairs)
-    repeated = calls.reachable(callee for call, callee in references if is_in_a_loop(call))
-    return [op for op in scatters if is_in_a_loop(op) or op.function.symbol in repeated]
+    calls, through = Calls(survey.module, survey.index), (*REARRANGING, "stablehlo.add")
+    carried = (value for loop in survey.index.find("stablehlo.while") for value in loop.regions[1].returned)
+    return [
+        op
+        for value in carried
+        for op in producers_of(value, calls, through)
+        if op.name == "stablehlo.scatter"
+    ]
 
 
 def reduce_scatters_in_a_job(survey: Survey) -> list[Op]:

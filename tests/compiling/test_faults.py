@@ -241,7 +241,7 @@ def test_cublas_gets_no_factor_that_belongs_after_its_epilogue(function, tmp_pat
     assert re.findall(r'"alpha_real":([-\d.]+)', optimized.read_text()) == ["1"]
 
 
-def test_only_a_sharded_scatter_in_a_loop_keeps_all_reduces_there():
+def test_only_a_sharded_scatter_that_a_loop_accumulates_keeps_all_reduces_there():
     def add(table, ids):
         return table.at[ids].add(1), None
 
@@ -251,12 +251,31 @@ def test_only_a_sharded_scatter_in_a_loop_keeps_all_reduces_there():
     def after_a_loop(table, ids):
         return add(lax.fori_loop(0, 3, lambda _, x: x * 2, table), ids)[0]
 
+    def consumed(table, ids):
+        return lax.scan(lambda x, row: (x * add(x, row)[0], None), table, ids)[0]
+
     def module_of(function):
         return hlopass.parse(on_four(function, P("d"), P(None, "d"), result=P("d")).lower(LONG, ROWS))
 
     assert is_found("hoisted-all-reduce", module_of(looped))
     assert not is_found("hoisted-all-reduce", module_of(after_a_loop))
+    assert not is_found("hoisted-all-reduce", module_of(consumed))
     assert not is_found("hoisted-all-reduce", exported(looped, LONG, ROWS))
+
+
+@pytest.mark.cuda
+def test_the_all_reduce_of_an_accumulating_scatter_stays_in_its_loop(tmp_path):
+    def accumulated(ids, rows):
+        return lax.scan(lambda table, x: (table.at[x[0]].add(x[1]), None), jnp.zeros((96, 256)), (ids, rows))[
+            0
+        ]
+
+    jitted = on_four(accumulated, P(None, "d"), P(None, "d"), result=P())
+    lowered = jitted.lower(np.zeros((4, 1024), "i4"), np.zeros((4, 1024, 256), "f4"))
+    hlopass.compile(hlopass.parse(lowered), "h100:4", options={"xla_dump_to": str(tmp_path)})
+    [optimized] = tmp_path.glob("*gpu_after_optimizations.txt")
+    called, entry = optimized.read_text().split("\nENTRY")
+    assert " all-reduce" in called and "all-reduce" not in entry
 
 
 def test_a_remedy_adds_to_the_passes_that_the_user_disables(monkeypatch):
@@ -264,6 +283,23 @@ def test_a_remedy_adds_to_the_passes_that_the_user_disables(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", f"--{name}=cse --{_faults.YNNPACK_FUSIONS}=-reduce")
     assert _faults.options_around(faults, {}) == {name: "cse,while-loop-all-reduce-code-motion"}
     assert _faults.options_around(faults, {name: "dce"}) == {name: "dce,while-loop-all-reduce-code-motion"}
+
+
+def test_jaxs_persistent_cache_serves_no_code_that_lacks_a_remedy(tmp_path):
+    script = """
+        import hlopass, jax, numpy as np
+        from hlopass.compiling import _faults
+        _faults.FAULTS = {faults}
+        a, b = np.ones((3, 3), "f4"), np.random.default_rng(0).standard_normal((40_000, 3), "f4")
+        def function(a, b):
+            return ((a @ b.T) ** 2).sum(0)
+        for jitted in (hlopass.jax.jit(function), hlopass.jax.intercept()(jax.jit(function))):
+            print(np.allclose(jitted(a, b), function(a, b), atol=1e-3))
+    """
+    caching = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    run_python(script.format(faults="()"), caching)
+    assert any(tmp_path.iterdir())
+    assert run_python(script.format(faults="_faults.FAULTS"), caching).split() == ["True", "True"]
 
 
 def test_neither_the_cache_nor_a_file_serves_code_that_lacks_a_remedy(monkeypatch, tmp_path, empty_cache):

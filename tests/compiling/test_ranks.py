@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hlopass
-from support import cli, execute
+from support import cli, execute, unary
 
 CHANNEL = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>"
 SUM = """({ ^bb0(%a: tensor<f32>, %b: tensor<f32>):
@@ -105,3 +105,10 @@ def test_rolled_layers_keep_their_ranks():
     assert len(rolled.main.inputs) == 2
     assert hlopass.check(hlopass.parse(text), rolled)
     assert hlopass.check(hlopass.parse(text), rolled, [X[0], *X])
+
+
+@pytest.mark.parametrize("layout", ["auto", "{0,1}", "{1,0:T(8,128)}", "{0,1:T(8,128)(2,1)}"])
+def test_a_module_with_no_collective_runs_whatever_its_layout(layout):
+    attributes = f'jax.buffer_donor = true, mhlo.layout_mode = "{layout}"'
+    module = hlopass.parse(unary("%y = stablehlo.negate %x : T", "tensor<4x2xf32>", attributes))
+    np.testing.assert_array_equal(execute(module, W)[0], -W)
