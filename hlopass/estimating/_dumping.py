@@ -38,7 +38,7 @@ def ledger_of(job: Job, bytecode: bytes, folder: Path, *, to_the_end: bool = Fal
     )
     while wait([compiling], None if to_the_end else _POLL_SECONDS).not_done:
         if stem := finished_dump(folder, target.platform, has_stopped=False):
-            return read_ledger(stem, _described(job))
+            return read_ledger(stem, _described(job), target.platform)
     if (error := compiling.exception()) and not finished_dump(folder, target.platform, has_stopped=True):
         raise CompilerRefusal(str(error), devices[0].device_kind)
     return read_dump(job, folder)
@@ -46,8 +46,9 @@ def ledger_of(job: Job, bytecode: bytes, folder: Path, *, to_the_end: bool = Fal
 
 def read_dump(job: Job, folder: Path) -> Ledger:
     """Read what a compile that is over has left in a folder."""
-    if stem := finished_dump(folder, Target(job.target).platform, has_stopped=True):
-        return read_ledger(stem, _described(job))
+    target = Target(job.target)
+    if stem := finished_dump(folder, target.platform, has_stopped=True):
+        return read_ledger(stem, _described(job), target.platform)
     raise HlopassError("this compiler's dump is not what hlopass expects: it has no memory usage report")
 
 

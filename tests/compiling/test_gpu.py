@@ -92,6 +92,17 @@ def test_a_program_that_is_too_large_for_the_card_is_explained():
 
 
 @pytest.mark.cuda
+def test_temporaries_count_in_whichever_memory_space_of_the_card():
+    """From jax 0.12 on, those of a program with collectives have a space of their own."""
+    rows = jax.NamedSharding(MESH, jax.P("data"))
+    x = jax.ShapeDtypeStruct((4096, 4096), "float32", sharding=rows)
+    module = hlopass.jax.export(lambda x: jnp.tanh(x @ x) @ x, (x,), platform="cuda")
+    memory = hlopass.compile(module, "h100:16").report.memory
+    assert memory.temporaries >= 4 * 4096 * 4096
+    assert hlopass.estimate(module, "h100:16").peak_bytes == pytest.approx(memory.total, rel=0.01)
+
+
+@pytest.mark.cuda
 def test_cudnns_attention_is_estimated_and_compiled_with_no_card(tmp_path):
     def loss(q, k, v):
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type="float32")

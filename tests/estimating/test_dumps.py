@@ -99,7 +99,7 @@ def test_a_strange_dump_is_refused_plainly(tmp_path):
     for ending in (".txt", "-buffer-assignment.txt", "-live-range.txt", "-memory-usage-report.txt"):
         (tmp_path / f"module{ending}").write_text("something new")
     with pytest.raises(hlopass.HlopassError, match="dump is not what hlopass expects"):
-        read_ledger(str(tmp_path / "module"), CHIP)
+        read_ledger(str(tmp_path / "module"), CHIP, "tpu")
 
 
 def test_a_dump_whose_files_are_written_in_parallel_is_finished_once_each_is_closed(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-LEDGER_FORMAT = 3
+LEDGER_FORMAT = 4
 Tags = tuple[int, ...]
 """The number of an op in `Module.find()`, after those of the calls around it.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +24,8 @@ _TEXT, _ASSIGNMENT, _LIVE_RANGES = ".txt", "-buffer-assignment.txt", "-live-rang
 _LAST_ON_A_TPU = "_after_buffer_assignment.txt"
 # From jaxlib 0.11 on, each file is written by a thread of its own. Before, the usage report came last.
 _WRITES_IN_PARALLEL = jaxlib.version.__version_info__ >= (0, 11)
+# A TPU's numbered memory spaces are other memories than HBM. A GPU's are parts of it, but for 5, the host's.
+_SPACE_ON_A_CARD = re.compile(r"color (?!5,)\d+, |S\((?!5\))\d+\)")
 
 
 def finished_dump(folder: Path, platform: str, *, has_stopped: bool) -> str | None:
@@ -53,9 +56,11 @@ def _is_written(path: Path) -> bool:
     return True
 
 
-def read_ledger(stem: str, chip: Devices) -> Ledger:
+def read_ledger(stem: str, chip: Devices, platform: str) -> Ledger:
     try:
         text, assignment = (Path(stem + end).read_text(errors="replace") for end in (_TEXT, _ASSIGNMENT))
+        if platform == "cuda":
+            text, assignment = (_SPACE_ON_A_CARD.sub("", each) for each in (text, assignment))
         # An older libtpu has no such file, and puts the live ranges after the assignment.
         live_ranges = Path(stem + _LIVE_RANGES)
         hlo = Hlo(text)
