@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from hlopass.analysis import Calls, Shardings, Survey
+from hlopass.analysis import Calls, ManualScopes, Shardings, Survey
 from hlopass.compat.forks import is_in_a_job
 from hlopass.compiling._origins import REARRANGING, producers_of
 from hlopass.dialects import ir, stablehlo
@@ -138,17 +138,19 @@ def _tiles_of_updates(scatters: Sequence[Op]) -> list[dict[int, int]]:
 
 
 def accumulating_scatters(survey: Survey) -> list[Op]:
-    """Return the scatters whose result, or a sum with it, a loop carries on."""
+    """Return the scatters that XLA partitions, and whose result, or a sum with it, a loop carries on."""
     if survey.device_count == 1 or not survey.index.find("stablehlo.scatter"):
         return []
     calls, through = Calls(survey.module, survey.index), (*REARRANGING, "stablehlo.add")
     carried = (value for loop in survey.index.find("stablehlo.while") for value in loop.regions[1].returned)
-    return [
-        op
-        for value in carried
-        for op in producers_of(value, calls, through)
-        if op.name == "stablehlo.scatter"
-    ]
+    producers = (op for value in carried for op in producers_of(value, calls, through))
+    scopes = ManualScopes(survey.module, survey.index)
+
+    def is_partitioned(op: Op) -> bool:
+        mesh = scopes.mesh(op)
+        return not (mesh and scopes.is_certain(op) and scopes.manual_axes(op) >= mesh.shape.keys())
+
+    return [op for op in producers if op.name == "stablehlo.scatter" and is_partitioned(op)]
 
 
 def reduce_scatters_in_a_job(survey: Survey) -> list[Op]:

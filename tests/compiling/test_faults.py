@@ -231,6 +231,13 @@ def test_a_reduce_scatter_between_processes():
         lambda x, w, b: (x @ w + b).reshape(2, -1, 8, 16).transpose(0, 2, 1, 3) / 8,
         lambda x, w, b: -2 * jax.nn.relu(x @ w + b),
         lambda x, w, b: jax.nn.gelu(x @ w) * 2,
+        lambda x, w, b: jax.nn.gelu(x @ w + b) * 2,
+        lambda x, w, b: jax.nn.silu(x @ w + b) / 3,
+        lambda x, w, b: (x @ w + b + b) * 2,
+        lambda x, w, b: (x @ w - b) * 2,
+        lambda x, w, b: (x @ w + b) * b * 2,
+        lambda x, w, b: (x @ w + b + 1) * 2,
+        lambda x, w, b: (x[0, :2] @ w + b) * 2 * 3,
     ],
 )
 def test_cublas_gets_no_factor_that_belongs_after_its_epilogue(function, tmp_path):
@@ -238,7 +245,8 @@ def test_cublas_gets_no_factor_that_belongs_after_its_epilogue(function, tmp_pat
     options = {"xla_gpu_enable_triton_gemm": False, "xla_dump_to": str(tmp_path)}
     hlopass.compile(hlopass.jax.export(function, operands, platform="cuda"), "h100:1", options=options)
     [optimized] = tmp_path.glob("*gpu_after_optimizations.txt")
-    assert re.findall(r'"alpha_real":([-\d.]+)', optimized.read_text()) == ["1"]
+    calls = re.findall(r'"alpha_real":([-\d.]+).*"epilogue":"(\w+)"', optimized.read_text())
+    assert calls and all(factor == "1" or epilogue == "DEFAULT" for factor, epilogue in calls)
 
 
 def test_only_a_sharded_scatter_that_a_loop_accumulates_keeps_all_reduces_there():
