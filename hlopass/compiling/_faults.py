@@ -86,6 +86,16 @@ FAULTS = (
         reports=["openxla/xla#49118", "openxla/xla#49120", "openxla/xla#49121", "openxla/xla#49122"],
     ),
     Fault(
+        "self-updates",
+        "an update in place that reads its own operand, beside a reshape, reads what it has just written",
+        "it updates a copy",
+        _index_faults.reshaped_self_updates,
+        _index_faults.update_copies,
+        fixed_in=(0, 12, 2),
+        platforms=["cpu"],
+        reports=["openxla/xla#49176"],
+    ),
+    Fault(
         "update-fusions",
         "a sharded dynamic update with a clamped start can crash the code generator",
         "the older code generator is used",

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hlopass.analysis import Constants, Survey
-from hlopass.compiling._origins import Range, Ranges
+from hlopass.analysis import Calls, Constants, Survey
+from hlopass.compiling._origins import REARRANGING, Range, Ranges, upstream_of
 from hlopass.dialects import stablehlo
 from hlopass.ir import Op, Use, Value, is_static, tensor_type
 
 _SLICES = ("stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice")
+_RESHAPING = ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.transpose")
+_NEVER_FUSED = ("stablehlo.convolution", "stablehlo.custom_call", "stablehlo.dot_general", "stablehlo.while")
 
 
 def _index_operands(op: Op) -> range:
@@ -86,3 +88,45 @@ def _unclamped_starts(op: Op, ranges: Ranges) -> Iterator[tuple[Use, int]]:
 
 def sharded_updates(survey: Survey) -> list[Op]:
     return survey.index.find("stablehlo.dynamic_update_slice") if survey.device_count > 1 else []
+
+
+def reshaped_self_updates(survey: Survey) -> list[Op]:
+    """Return the updates of one window that are computed from their own operand, and are beside a reshape."""
+    calls = Calls(survey.module, survey.index)
+
+    def is_reshaped(value: Value) -> bool:
+        def is_handed_to_a_reshape(op: Op, position: int) -> bool:
+            callers = calls.callers(op.function.symbol) if op.name == "func.return" else []
+            return any(is_reshaped(call.results[position]) for call in callers if call.name == "func.call")
+
+        return any(use.op.name in _RESHAPING or is_handed_to_a_reshape(*use) for use in value.readers)
+
+    def is_at_risk(op: Op) -> bool:
+        base, second, *rest = op.operands
+        is_scatter = op.name == "stablehlo.scatter"
+        if len(op.results) > 1 or not is_static(base.type) or not base.shape:
+            return False
+        if is_scatter and second.type.rank > 1 and max(second.shape[:-1]) > 1:  # It has several windows.
+            return False
+        same = upstream_of(base, calls, lambda op: op.name in REARRANGING)
+        if not (
+            is_reshaped(op.result)
+            or any(value.produced_by(name) for value in same for name in _RESHAPING[1:])
+        ):
+            return False
+        read = upstream_of(rest[0] if is_scatter else second, calls, lambda op: op.name not in _NEVER_FUSED)
+        return not same.keys().isdisjoint(read)
+
+    return list(filter(is_at_risk, survey.index.find("stablehlo.dynamic_update_slice", "stablehlo.scatter")))
+
+
+def update_copies(ops: Sequence[Op]) -> None:
+    """Have each op update a copy of its operand. XLA keeps a `select` whose condition it cannot fold."""
+    for op in ops:
+        base = op.operands[0]
+        absent = op.insert_constant(np.broadcast_to(np.int32(-1), base.shape))
+        zeros = op.insert_constant(np.broadcast_to(np.zeros((), base.dtype), base.shape))
+        with op.building():
+            positions = stablehlo.iota(absent.type, int(np.argmax(base.shape)))
+            always = stablehlo.compare(positions, absent, stablehlo.ComparisonDirectionAttr.get("NE"))
+            op.set_operand(0, stablehlo.select(always, base, zeros))

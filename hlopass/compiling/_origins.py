@@ -40,17 +40,22 @@ def passed_as(value: Value, calls: Calls) -> list[Value]:
     return op.operands if is_constraint(op) else []
 
 
+def upstream_of(value: Value, calls: Calls, is_passed: Callable[[Op], bool]) -> dict[Value, bool]:
+    """Follow a value back past calls, constraints and such ops. Say of each value whether it is an end."""
+    found, pending = dict[Value, bool](), [value]
+    while pending:
+        if (value := pending.pop()) not in found:
+            op = value.producer
+            sources = passed_as(value, calls) or (op.operands if op and is_passed(op) else [])
+            found[value] = not sources
+            pending += sources
+    return found
+
+
 def producers_of(value: Value, calls: Calls, through: Container[str]) -> set[Op]:
     """Return the ops that a value comes from, looking past calls, constraints and the ops named `through`."""
-    found, pending, seen = set[Op](), [value], {value}
-    while pending:
-        op = (value := pending.pop()).producer
-        sources = op.operands if op and op.name in through else passed_as(value, calls)
-        if op and not sources:
-            found.add(op)
-        pending += [source for source in sources if source not in seen]
-        seen.update(sources)
-    return found
+    met = upstream_of(value, calls, lambda op: op.name in through)
+    return {op for source, is_end in met.items() if is_end and (op := source.producer)}
 
 
 class Range(NamedTuple):

@@ -100,6 +100,22 @@ def test_an_update_that_is_made_from_its_own_operand():
     np.testing.assert_array_equal(through_hlopass(jitted, x, np.int32(6)), updated(x, 6))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: lax.dynamic_update_slice(y := x.reshape(4, 8), -y[:2], (1, 0)),
+        lambda x: lax.dynamic_update_slice(y := x + 1, y[:7], (1, 0)).reshape(1, 8, 4),
+        lambda x: (y := x + 1).at[1:].set(y[:-1]).reshape(1, 8, 4),
+        lambda x: jax.jit(lambda y: y.at[1:].set(y[:-1]))(x + 1)[None],
+    ],
+)
+def test_an_update_with_a_shifted_part_of_its_operand(function):
+    x = jnp.arange(32).reshape(8, 4)
+    with jax.disable_jit():
+        wanted = function(x)
+    np.testing.assert_array_equal(through_hlopass(jax.jit(function), x), wanted)
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_loops_counter_is_left_as_it_is(reverse):
     def scanned(x):
