@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import jaxlib.version
 
 from hlopass.analysis import Survey
-from hlopass.compiling import _index_faults, _matmul_faults, _partial_sum_faults, _partitioner_faults
+from hlopass.compiling import (
+    _index_faults,
+    _loop_faults,
+    _matmul_faults,
+    _partial_sum_faults,
+    _partitioner_faults,
+)
 from hlopass.compiling._settings import Setting, flag_value
 from hlopass.ir import Module, Op, Port
 from hlopass.targets import PLATFORMS, Target
@@ -56,6 +62,25 @@ FAULTS = (
         fixed_in=(0, 11, 2),
         platforms=["cpu"],
         reports=["jax-ml/jax#39103", "jax-ml/jax#39257", "jax-ml/jax#40412"],
+    ),
+    Fault(
+        "associative-scans",
+        "a `chlo.scan`, which is how JAX writes a cumsum for a GPU, aborts the compiler",
+        "a cumsum becomes a `reduce_window`, and any other scan a loop",
+        _loop_faults.associative_scans,
+        _loop_faults.spell_out_scans,
+        since=(0, 8),
+        platforms=["cpu"],
+    ),
+    Fault(
+        "looped-ffts",
+        "a small FFT in a loop aborts the compiler",
+        "small loops are compiled as large ones are",
+        _loop_faults.ffts_beside_loops,
+        options={DISABLED_PASSES: "small-while-loop-hoisting"},
+        fixed_in=(0, 10, 2),
+        platforms=["cpu"],
+        reports=["jax-ml/jax#31446"],
     ),
     Fault(
         "scaled-epilogue",

@@ -73,6 +73,34 @@ def test_reductions_are_right_and_do_not_crash(way_in):
     run_python(script, {"XLA_FLAGS": ""})
 
 
+def test_a_cumsum_that_was_exported_for_a_gpu_runs_on_a_cpu():
+    ones = np.ones((2, 1024), jnp.bfloat16)  # A loop would stop counting at 256.
+    module = hlopass.jax.export(lambda x: jnp.cumsum(x, 1), [ones], platform="cuda")
+    np.testing.assert_allclose(np.asarray(execute(module, ones)[0], "f4")[0], np.arange(1, 1025), rtol=0.02)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="older jaxlibs cannot parse the op")
+def test_a_scan_that_is_no_cumsum():
+    row, rows = "tensor<2xi32>", "tensor<2x16xi32>"
+    text = f"""func.func @main(%x: {rows}, %first: {row}) -> ({rows}, {row}) {{
+      %y:2 = chlo.scan(%x) inits (%first) dimension=1 attributes {{is_associative = true, is_reverse = true}} {{
+      ^bb0(%input: {row}, %carry: {row}):
+        %sum = stablehlo.add %input, %carry : {row}
+        stablehlo.return %sum, %sum : {row}, {row}
+      }} : ({rows}, {row}) -> ({rows}, {row})
+      return %y#0, %y#1 : {rows}, {row}
+    }}"""
+    sums, totals = execute(hlopass.parse(text), ROWS, np.int32([7, 7]))
+    np.testing.assert_array_equal(sums, 7 + ROWS[:, ::-1].cumsum(1)[:, ::-1])
+    np.testing.assert_array_equal(totals, 7 + ROWS.sum(1))
+
+
+def test_a_small_fft_in_a_loop():
+    x = ROWS.reshape(8, 4).astype("c8")
+    looped = jax.jit(lambda x: lax.map(jnp.fft.fft, x))
+    np.testing.assert_allclose(through_hlopass(looped, x), np.fft.fft(x), atol=1e-4)
+
+
 @pytest.mark.parametrize("start", [-30, 3, 15, 40])
 def test_a_start_is_clamped_also_where_it_is_sharded_or_nested(start):
     def sliced(x, at, size):
