@@ -141,7 +141,9 @@ class Proved(Logits):
                 return EmptyRows.ZERO if is_safe else EmptyRows.NAN
             if is_selected:
                 return EmptyRows.GATED_NAN
-        if len(penalties) == 1 and (is_selected or penalties[0] <= _SWALLOWING):
+        # Selects of one fill leave the same row as a single select does. Added penalties would pile up.
+        is_level = len(set(penalties)) == 1 if is_selected else len(penalties) == 1
+        if is_level and (is_selected or penalties[0] <= _SWALLOWING):
             return EmptyRows.MEAN if is_selected and is_gated else EmptyRows.MEAN_WITH_GRADIENT
         raise Obstacle("a row that is all padding would depend on how its masks add up")
 

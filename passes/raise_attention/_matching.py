@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from hlopass.dialects import ir, stablehlo
 from hlopass.ir import Op, Use, Value
 from hlopass.passes.lower_attention import EmptyRows
 from hlopass.passes.raise_attention._algebra import Atom, Polynomial
@@ -190,8 +191,8 @@ class Matcher:
         return {edge for each in (*layout, self._queries, self._keys) for edge in (each.stride, each.end)}
 
     def _note_matmul(self, dot: Op) -> None:
-        if "algorithm" in dot.attributes:
-            raise Obstacle("a matmul in it names its algorithm")
+        if "algorithm" in dot.attributes and not _multiplies_as_kernels_do(dot):
+            raise Obstacle("a matmul in it names its algorithm, and the kernel has another")
         for value in (*dot.operands, dot.result):
             if value.dtype.name not in FLOATS:
                 raise Obstacle(f"the kernel has no {value.dtype}")
@@ -266,6 +267,21 @@ class Matcher:
             View(use.op.result, layout),
             sums_keys,
         )
+
+
+def _multiplies_as_kernels_do(dot: Op) -> bool:
+    """Whether the matmul's algorithm is one product in an operand's own 16-bit type, summed in float32.
+
+    `jax.nn.dot_product_attention` names that one.
+    """
+    algorithm = stablehlo.DotAlgorithm(dot.attributes.raw("algorithm"))
+    narrow = [operand.type.element_type for operand in dot.operands if operand.dtype.itemsize == 2]
+    return (
+        algorithm.lhs_precision_type == algorithm.rhs_precision_type
+        and algorithm.lhs_precision_type in narrow
+        and isinstance(algorithm.accumulation_type, ir.F32Type)
+        and algorithm.num_primitive_operations == 1
+    )
 
 
 def _past_gates(value: Value, reader: Op, scores: Scores) -> tuple[Value, list[Op]]:

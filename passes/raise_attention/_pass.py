@@ -82,7 +82,7 @@ class _Finder:
         """The text says why the masks are data, if they are."""
         if product.result.dtype.name not in FLOATS:
             raise Obstacle(f"the kernel has no {product.result.dtype}")
-        if any(0 in each.shape for each in product.operands):
+        if any(0 in operand.shape for operand in product.operands):
             raise Obstacle("its queries or keys are empty")
         mesh, manual = self._context.mesh, self._scopes.manual_axes(product)
         if not self._scopes.is_certain(product) or (mesh and manual and not manual.issuperset(mesh.shape)):

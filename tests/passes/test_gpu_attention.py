@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
+from attentions import with_gradients
 from cudnn_reference import CUDNN, calls_to_cudnn, with_reference_for_cudnn
 from hlopass.passes.lower_attention import Structure
 from hlopass.passes.lower_attention._sequences import sequences_of
@@ -54,13 +55,13 @@ def step(behind=None, ahead=0, cap=None, is_padded=False, is_packed=False, pads_
         weights = jax.nn.softmax(jnp.where(seen, cap * jnp.tanh(scores / cap) if cap else scores, fill))
         return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
-    def with_gradients(q, k, v, is_real):
+    def differentiated(q, k, v, is_real):
         output, pull_back = jax.vjp(lambda *each: attend(*each, is_real), q, k, v)
         return output, pull_back(
             jnp.cos(jnp.arange(output.size, dtype="f4").reshape(output.shape)).astype(q.dtype)
         )
 
-    return with_gradients
+    return differentiated
 
 
 # Each has the kernel that it gets in bfloat16, its mask and its sizes.
@@ -161,6 +162,28 @@ def test_cudnn_is_right_for_any_mask_at_run_time(name, target):
     executable = on_a_cpu(after)
     for ids in batches:
         assert_agrees_with_float32(executable, mask, *given, ids, tolerance=0.01)
+
+
+def by_jax_nn(q, k, v, is_real):
+    """In 16 bits, it names the algorithm of its first matmul."""
+    return jax.nn.dot_product_attention(q, k, v, mask=is_real[:, None, None], is_causal=True)
+
+
+def masked_twice(q, k, v, is_real):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type="f4") / 4
+    scores = jnp.where(is_real[:, None, None], jnp.where(jnp.tri(192, dtype=bool), scores, -1e30), -1e30)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+
+@pytest.mark.parametrize("attend", [by_jax_nn, masked_twice])
+def test_cudnn_takes_other_spellings_of_padded_attention(attend):
+    *floats, is_real = given = arrays(NARROW, key_heads=4)
+    before = hlopass.jax.export(with_gradients(attend), given, platform="cuda")
+    after = hlopass.run(before, "raise-attention", target="h100:1")
+    assert len(calls_to_cudnn(after)) == 2
+    expected = jax.jit(with_gradients(attend))(*(array.astype("f4") for array in floats), is_real)
+    for found, wanted in zip(on_a_cpu(after)(*given), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(np.asarray(found, "f4"), wanted, atol=0.02 * np.abs(wanted).max())
 
 
 def test_only_an_example_that_is_not_made_of_sequences_leaves_cudnn():

@@ -48,7 +48,22 @@ def scaled_at_run_time(q, k, v, is_real):
     return eager(lambda scores, seen: added(scores / (is_real.mean() + 0.1), seen))(q, k, v, is_real)
 
 
+def in_turn(inner=-1e30, is_packed=False):
+    """The causal mask is selected first, and the padding or the packing after it."""
+
+    def attend(q, k, v, is_real):
+        ids = segments_of(is_real)
+        other = ids[:, None, :, None] == ids[:, None, None] if is_packed else is_real[:, None, None]
+        return eager(
+            lambda scores, seen: jnp.where(other, jnp.where(seen, scores, inner), -1e30), is_padded=False
+        )(q, k, v, is_real)
+
+    return attend
+
+
 VARIANTS = {
+    "causal, and then padded": (in_turn(), {}),
+    "causal, and then packed": (in_turn(is_packed=True), {}),
     "a scale that is an argument": (scaled_at_run_time, {}),
     "positions that restart": (by_positions(window=20), {}),
     "softmax(where=)": (with_where, {"heads": 2}),
@@ -101,6 +116,13 @@ def test_an_attention_in_a_manual_region_is_raised_there(passes):
     after = hlopass.run(before, passes, target="cpu")
     assert bool(after.find("stablehlo.composite")) == ("false" in passes)
     assert not after.find("stablehlo.custom_call", target="hlopass.attention")
+    assert hlopass.check(before, after, arrays, atol=2e-4)
+
+
+def test_masks_with_two_fills_are_data_since_an_empty_row_tells_them_apart():
+    before = exported(with_gradients(in_turn(inner=-1e9)), *(arrays := inputs()))
+    after = hlopass.run(before, "raise-attention{lower=false}")
+    assert after.find("stablehlo.composite")[0].target == "hlopass.biased_attention"
     assert hlopass.check(before, after, arrays, atol=2e-4)
 
 
