@@ -32,6 +32,7 @@ def command(
 ) -> int:
     """Run two modules, and compare their results.
 
+    If they differ, it names the first line at which the modules part.
     Exits 1 if a result differs, also from that of another of XLA's code paths.
     Exits 2 if the comparison says nothing, as when a result is all NaN.
     """

@@ -23,6 +23,7 @@ from hlopass.errors import HlopassError
 @click.option(
     "--recompile", is_flag=True, help="If the .hlox is for another target or compiler, compile it again."
 )
+@click.option("--find-nans", is_flag=True, help="Fail at the first op that makes a NaN, and name its line.")
 @click.option("--coordinator", metavar="HOST:PORT", help="Run across processes, which meet here.")
 @click.option("--num-processes", type=click.IntRange(1), help="How many processes take part.")
 @click.option("--process-id", type=click.IntRange(0), help="Which this one is. Process 0 is the coordinator.")
@@ -36,6 +37,7 @@ def command(
     inputs: str | None,
     output: str,
     recompile: bool,
+    find_nans: bool,
     coordinator: str | None,
     num_processes: int | None,
     process_id: int | None,
@@ -61,18 +63,26 @@ def command(
     keep_jax_to(platform)
     cluster = Cluster.from_flags(coordinator, num_processes, process_id, timeout)
     with progress(lambda: f"running {program}"):
-        if cluster:  # Device ids depend on the cluster, so it compiles for itself.
-            module = read_module(program)
+        module = read_module(program) if cluster or find_nans or not is_executable(program) else None
+        if module and find_nans:
+            from hlopass.runtime.checking import with_nan_check
+
+            module, nan_error = with_nan_check(module)
+        if module is None:
+            executable = hlopass.load_executable(program, target, recompile=recompile)
+        elif cluster:  # Device ids depend on the cluster, so it compiles for itself.
             cluster.join(Survey(module).device_count if platform == "cpu" else None)
             executable = hlopass.compile(module, platform, cache=False)
-        elif is_executable(program):
-            executable = hlopass.load_executable(program, target, recompile=recompile)
         else:
-            executable = hlopass.compile(read_module(program), chosen.name, verbose=verbose)
+            executable = hlopass.compile(module, chosen.name, verbose=verbose)
         arguments = executable.report.arguments
         if arguments and not inputs:
             raise HlopassError(f"{program} takes {len(arguments)} arguments; pass them with --inputs")
         results = to_host(executable(*(executable._read_inputs(inputs) if inputs else ())))
-    write_outputs(output, results)
+    error = nan_error(results.pop()) if find_nans else None
+    if error is None:
+        write_outputs(output, results)
     if cluster:
         cluster.leave()
+    if error:
+        raise error

@@ -108,3 +108,17 @@ def test_inputs_by_position_or_by_name(keys, write):
     assert np.load("out.npz")["out0"] == 4
     np.savez("in.npz", other=np.float32(1))
     assert "its keys are other" in cli("exec", "in.mlir", "--inputs", "in.npz", "-o", "out.npz").err
+
+
+@pytest.mark.parametrize("program", ["log.mlir", "log.hlox"])
+def test_find_nans_names_the_line_and_writes_nothing(write, folder, program):
+    write("log.mlir", unary('%y = stablehlo.log %x : T loc("head/log"("model.py":7:3))'))
+    assert cli("compile", "log.mlir", "--target", "cpu", "-o", "log.hlox").status == 0
+    np.savez("good.npz", arg0=np.ones(8, "f4"))
+    np.savez("bad.npz", arg0=-np.ones(8, "f4"))
+    status, _, errors = cli("exec", program, "--find-nans", "--inputs", "bad.npz", "-o", "out.npz")
+    assert status == 2
+    assert "model.py:7:3: error: 'stablehlo.log' makes the first NaN, in head, in the forward phase" in errors
+    assert not os.path.exists("out.npz")
+    assert cli("exec", program, "--find-nans", "--inputs", "good.npz", "-o", "out.npz").status == 0
+    assert {name: array.tolist() for name, array in np.load("out.npz").items()} == {"out0": [0] * 8}

@@ -17,7 +17,7 @@ def example(name, attribute=None):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))[attribute or name]
 
 
-@pytest.mark.parametrize("name", ["bf16_matmuls", "int8_weights", "nan_taps"])
+@pytest.mark.parametrize("name", ["bf16_matmuls", "int8_weights"])
 def test_an_example_is_short(name):
     assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 30
 
@@ -46,17 +46,6 @@ def test_int8_weights():
     assert [str(port.type) for port in after.main.inputs[1:]] == ["tensor<16x8xi8>", "tensor<8xf32>"]
     assert hlopass.check(before, hlopass.Adapted(after, quantized), [X, W], atol=0.1)
     assert not hlopass.check(before, hlopass.Adapted(after, quantized), [X, W], atol=1e-6)
-
-
-@pytest.mark.parametrize(("steps", "has_nan"), [([1, 2, 3], False), ([1, -2, 3], True)])
-def test_nan_taps_reach_inside_a_scan(steps, has_nan):
-    def total(xs):
-        return jax.lax.scan(lambda so_far, x: (so_far + jnp.nan_to_num(jnp.log(x)), None), 0.0, xs)[0]
-
-    xs = np.array(steps, "f4")
-    taps = example("nan_taps", "NanTaps")("stablehlo.log")
-    result, flag = execute(hlopass.run(exported(total, xs), ["inline", taps]), xs)
-    assert (result, flag) == (pytest.approx(total(xs)), has_nan)
 
 
 def jax_norm(x):

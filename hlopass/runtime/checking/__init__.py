@@ -1,4 +1,4 @@
-"""Runs two modules, and compares their results.
+"""Runs two modules, and compares their results. Finds the line where the numbers go wrong.
 
 It is not part of the public API.
 """
@@ -10,4 +10,5 @@ from hlopass.runtime.checking._check import arguments_for as arguments_for
 from hlopass.runtime.checking._check import check as check
 from hlopass.runtime.checking._check import compare as compare
 from hlopass.runtime.checking._check import compile_afresh as compile_afresh
+from hlopass.runtime.checking._nans import with_nan_check as with_nan_check
 from hlopass.runtime.checking._tolerances import ResultComparison as ResultComparison

@@ -34,8 +34,8 @@ def check_each_pass(snapshots: Sequence[tuple[str, Module]], inputs: str | None,
             module.error("").location,
             [str(each) for each in comparison.results if not each.agrees or each.says_nothing],
         )
+        notes = [note.removeprefix("note: ") for note in comparison.notes]
         if comparison.miscompiles:
-            notes = [note.removeprefix("note: ") for note in comparison.notes]
             raise ResultsDifferError(
                 f"XLA miscompiles the module before or after '{name}'",
                 place,
@@ -43,7 +43,7 @@ def check_each_pass(snapshots: Sequence[tuple[str, Module]], inputs: str | None,
             )
         if comparison.differs:
             raise ResultsDifferError(
-                f"the pass '{name}' changed the results", place, lines or [str(comparison)]
+                f"the pass '{name}' changed the results", place, [*lines, *notes] or [str(comparison)]
             )
         if comparison.says_nothing:
             raise HlopassError(

@@ -18,6 +18,7 @@ from hlopass.runtime._arrays import is_integer
 from hlopass.runtime._executable import Executable
 from hlopass.runtime._stacking import unstacked
 from hlopass.runtime.checking._adapter import Adapted
+from hlopass.runtime.checking._parting import Run, describe_parting
 from hlopass.runtime.checking._second_opinion import NoSecondOpinion, miscompiled_results
 from hlopass.runtime.checking._tolerances import ResultComparison, Tolerances
 from hlopass.runtime.devices import to_host
@@ -69,6 +70,7 @@ def check(
     Integers must be equal. Floats must be within `atol + rtol * abs(before)`, where by default `rtol` suits
     the dtype and `atol` the result's magnitudes. If a pass changed the signature, pass `after` as an
     `Adapted`. Another of XLA's code paths gives a second opinion, so that a miscompile of both shows.
+    If a result differs, a note names the first line at which the modules part.
     """
     adapter, module = (after, after.module) if isinstance(after, Adapted) else (None, after)
     old, new = compile_afresh(before, target), compile_afresh(module, target)
@@ -121,6 +123,8 @@ def compare(
         except NoSecondOpinion as reason:
             notes.append(f"note: there is no second opinion on the module {name}: {reason}")
     notes += [_MISCOMPILE_NOTE] * bool(miscompiles)
+    if comparison.differs:
+        notes.append(f"note: {describe_parting(Run(before, copies), Run(after, adapted), rtol, atol)}")
     return replace(comparison, miscompiles=tuple(miscompiles), notes=tuple(notes))
 
 

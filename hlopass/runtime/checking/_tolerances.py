@@ -73,7 +73,7 @@ class Tolerances:
 
     def _allowed(self, result: Array) -> Array:
         size = np.abs(_wide(result))
-        rtol = _TOLERANCES.get(result.dtype.name, _NARROW_TOLERANCE) if self.rtol is None else self.rtol
+        rtol = default_rtol(result.dtype) if self.rtol is None else self.rtol
         telling = size[np.isfinite(size) & (size > 0)]
         # The quartile keeps a few huge values, such as a mask's, from excusing the rest.
         scale = min(telling.max() / 10, 100 * np.quantile(telling, 0.25)) if telling.size else 0.0
@@ -95,6 +95,11 @@ class Tolerances:
         is_near = np.abs(heads - _wide(result.flat[:_HEAD])).max(axis=1) <= np.abs(heads).max(axis=1) / 10
         steps = (_step(self._alike[kind][index], result) for index in np.flatnonzero(is_near))
         return next(filter(None, steps), None)
+
+
+def default_rtol(dtype: np.dtype[np.generic]) -> float:
+    """Return the relative difference that rounding explains in a dtype. For an exact one that is 0."""
+    return 0.0 if dtype == np.bool_ or is_integer(dtype) else _TOLERANCES.get(dtype.name, _NARROW_TOLERANCE)
 
 
 def gaps_between(first: Array, second: Array) -> Array:
