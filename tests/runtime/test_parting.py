@@ -63,6 +63,18 @@ def test_a_line_that_is_computed_in_other_steps_is_not_blamed():
     assert f"part at {location}" in parting(before, after)
 
 
+def test_a_value_that_a_pass_adds_to_a_line_is_not_blamed():
+    before = exported(layer, X)
+    after, location = broken(before)
+    [sine], [exponential] = after.find("stablehlo.sine"), after.find("stablehlo.exponential")
+    [operand] = exponential.operands
+    with sine.building():
+        zero = stablehlo.subtract(sine.operands[0], sine.operands[0])
+    with exponential.building():
+        exponential.set_operand(0, stablehlo.add(operand, zero))
+    assert f"part at {location}" in parting(before, after)
+
+
 def test_the_earliest_value_is_found_across_runs(monkeypatch):
     def model(x):
         for index in range(2):

@@ -1,14 +1,14 @@
 """Finds the first line at which two modules part.
 
-A *line* is a source position in a scope. The values that leave it are returned from both modules. One of the
-second module has parted if it agrees with none that the first computes there with the same type. So a pass
-may reorder, merge or repeat ops, and compute a line in other steps, and is not blamed for that.
+A *line* is a source position in a scope. The values that leave it are returned from both modules. It has
+parted if each module has a value there that agrees with none of the other's of the same type. So a pass may
+reorder, merge, repeat or add ops, and compute a line in other steps, and is not blamed for that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,12 +22,14 @@ from hlopass.pipeline import Context, build_built_in, run_passes
 from hlopass.rewrite import carry_out, inlining_obstacle
 from hlopass.runtime._executable import Executable
 from hlopass.runtime.checking._model_place import describe_place
-from hlopass.runtime.checking._tolerances import Tolerances, default_rtol
+from hlopass.runtime.checking._tolerances import ResultComparison, Tolerances, default_rtol
 from hlopass.runtime.devices import to_host
 from hlopass.targets import Target
 
 _LOOP = "stablehlo.while"
 _CONTROL_FLOW = (_LOOP, "stablehlo.case", "stablehlo.if", "sdy.manual_computation")
+# A pass puts these at the location of any op that they serve, so they pair only with their like.
+_SCAFFOLDING = (*_CONTROL_FLOW, "stablehlo.constant", "stablehlo.optimization_barrier")
 # One run of the two modules returns about this many bytes of their values.
 _BYTES_AT_ONCE = 1 << 30
 _NO_LOCATIONS = (
@@ -66,30 +68,43 @@ def _describe_parting(old: _Side, new: _Side, rtol: float | None, atol: float | 
     arguments = [array for array in old.run.arguments if isinstance(array, np.ndarray)]
     tolerances = cache(lambda relative: Tolerances(relative, atol, arguments))
 
-    def difference(key: Hashable, number: int, ours: dict[int, Array], theirs: Array) -> str | None:
-        """Compare with the value at the same place in the line's order, and only then with the others."""
-        rank, partners = new.numbers[key].index(number), old.numbers[key]
-        details = []
-        for partner in (*partners[rank:], *partners[:rank][::-1]):
-            inherited = old.probes[partner].inherited_rtol
-            comparison = tolerances(inherited if rtol is None else rtol).compare(0, ours[partner], theirs)
-            if comparison.agrees:
-                return None
-            details.append(f"{comparison.type}, {comparison.detail}")
-        return details[0]
+    def compare(
+        ours: dict[int, Array], theirs: dict[int, Array], first: int, second: int
+    ) -> ResultComparison:
+        relative = old.probes[first].inherited_rtol if rtol is None else rtol
+        return tolerances(relative).compare(0, ours[first], theirs[second])
 
-    earliest, detail = len(new.probes), None
+    earliest, found = len(new.probes), None
     for batch in _batches(keys, old, new):
         if new.numbers[batch[0]][0] > earliest:
             break
-        ours, theirs = old.values_of(batch), new.values_of(batch)
-        for number in sorted(number for number in theirs if number < earliest):
-            if found := difference(new.probes[number].key, number, ours, theirs[number]):
-                earliest, detail = number, found
-                break
-    if detail is None:
+        compared = cache(partial(compare, old.values_of(batch), new.values_of(batch)))
+        for key in batch:
+            seconds = new.numbers[key]
+            pair = _parted_pair(old.numbers[key], seconds, compared) if seconds[0] < earliest else None
+            if pair and pair[1] < earliest:
+                earliest, found = pair[1], compared(*pair)
+    if found is None:
         return "the values that could be paired by location all agree, so the modules part at another"
-    return f"the modules first part at {new.probes[earliest].describe()}: {detail}"
+    return f"the modules first part at {new.probes[earliest].describe()}: {found.type}, {found.detail}"
+
+
+def _parted_pair(
+    firsts: Sequence[int], seconds: Sequence[int], compared: Callable[[int, int], ResultComparison]
+) -> tuple[int, int] | None:
+    """Return each module's earliest value at a line that agrees with none of the other's there."""
+
+    def unmatched(own: Sequence[int], others: Sequence[int], agree: Callable[[int, int], bool]) -> int | None:
+        for rank, number in enumerate(own):
+            likeliest_first = (*others[rank:], *others[:rank])
+            if not any(agree(number, other) for other in likeliest_first):
+                return number
+        return None
+
+    if (second := unmatched(seconds, firsts, lambda second, first: compared(first, second).agrees)) is None:
+        return None
+    first = unmatched(firsts, seconds, lambda first, second: compared(first, second).agrees)
+    return None if first is None else (first, second)
 
 
 def _batches(keys: Sequence[Hashable], *sides: _Side) -> Iterator[list[Hashable]]:
@@ -193,7 +208,8 @@ class _Inlined:
                 if has_dtype(value.type) and op.location.line:
                     coarsest = self._coarsest[value]
                     inherited = coarsest if coarsest > default_rtol(value.dtype) else None
-                    yield _Probe(value, original, calls, (_line_of(op), str(value.type), nest), inherited)
+                    key = _line_of(op), str(value.type), nest, op.name if op.name in _SCAFFOLDING else None
+                    yield _Probe(value, original, calls, key, inherited)
 
     def _inline(
         self, original: Op, call: Op, calls: tuple[Op, ...], nest: tuple[Hashable, ...]
