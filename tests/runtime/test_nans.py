@@ -44,14 +44,14 @@ def in_a_second_call(x):
 
 def in_a_branch(x):
     def root():
-        return jax.lax.sqrt(x)  # here
+        return jax.lax.sqrt(x)
 
     return jax.lax.switch((x[0] > 0).astype(int), [lambda: jnp.log(-x), root, lambda: jnp.log(-x)])
 
 
 def in_a_condition(x):
     def goes_on(index):
-        return jax.lax.sqrt(x[index]) < 1.9  # here
+        return jax.lax.sqrt(x[index]) < 1.9
 
     return jax.lax.while_loop(goes_on, lambda index: index + 1, 0)
 
@@ -75,12 +75,22 @@ def in_a_complex_number(x):
 
 @pytest.mark.parametrize(
     "function",
-    [hidden, in_a_second_call, in_a_branch, in_a_condition, in_a_composite, by_overflow, in_a_complex_number],
+    [hidden, in_a_second_call, in_a_composite, by_overflow, in_a_complex_number],
 )
 def test_the_line_is_named(function):
     module = exported(function, GOOD)
     assert first_nan(module, GOOD) is None
     assert first_nan(module, BAD).location[:2] == (__file__, marked_line(function))
+
+
+@pytest.mark.parametrize("function", [in_a_branch, in_a_condition])
+def test_the_op_inside_control_flow_is_named(function):
+    """JAX 0.7 gives such an op the line of the control flow around it."""
+    module = exported(function, GOOD)
+    assert first_nan(module, GOOD) is None
+    [root], error = module.find("stablehlo.sqrt"), first_nan(module, BAD)
+    assert error.location == root.location
+    assert error.message.startswith("'stablehlo.sqrt' makes the first NaN")
 
 
 def test_the_earliest_iteration_of_each_loop_is_named():
