@@ -154,6 +154,22 @@ FAULTS = (
         fixed_in=(0, 12, 2),
     ),
     Fault(
+        "uneven-scatter-batches",
+        "a scatter whose batch is unevenly sharded aborts the partitioner, unless its indices are int32",
+        "they are converted",
+        _partitioner_faults.maybe_uneven_odd_batches,
+        _partitioner_faults.make_uneven_indices_int32,
+        fixed_in=(0, 12, 2),
+    ),
+    Fault(
+        "overlapping-pools",
+        "a max pool's gradient is wrong if it is sharded along windows of two strides or more",
+        "it is computed whole along those dimensions",
+        _partitioner_faults.overlapping_selections,
+        _partitioner_faults.keep_overlaps_whole,
+        fixed_in=(0, 12, 2),
+    ),
+    Fault(
         "half-deferred-sums",
         "a sum that is unreduced over some mesh axes is never made over the others",
         "its operands are gathered over the others",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -12,21 +12,12 @@ from hlopass.analysis import Calls, ManualScopes, Shardings, Survey
 from hlopass.compat.forks import is_in_a_job
 from hlopass.compiling._origins import REARRANGING, producers_of
 from hlopass.dialects import ir, stablehlo
-from hlopass.ir import (
-    Array,
-    Op,
-    ScatterDimensions,
-    Value,
-    is_static,
-)
+from hlopass.ir import Array, Module, Op, ScatterDimensions, Value, is_static, tensor_type
 from hlopass.pipeline import Context, build_built_in, run_passes
 from hlopass.rewrite import replace_op, resized
-from hlopass.sharding import (
-    Collective,
-    Style,
-)
+from hlopass.sharding import Axis, Collective, Dim, Sharding, Style, constrain
 
-_NUMBER = "hlopass.scatter"
+_NUMBER = "hlopass.number"
 
 
 def cropping_pads(survey: Survey) -> list[Op]:
@@ -71,8 +62,68 @@ def _needed_strides(op: Op) -> list[int]:
     return [1 if size == 1 else stride for size, stride in pairs]
 
 
-def scattered_dimensions(scatter: Op) -> dict[int, int]:
-    """Map each dimension of the indices along which updates may meet, to that dimension of the updates."""
+def overlapping_selections(survey: Survey) -> list[Op]:
+    """Return the `select_and_scatter`s of a sharded module whose windows overlap by a stride or more."""
+    ops = survey.index.find("stablehlo.select_and_scatter") if _splits_anything(survey) else []
+    return list(filter(_overlapping_dimensions, ops))
+
+
+def keep_overlaps_whole(ops: Sequence[Op]) -> None:
+    """Constrain each op's arrays to be whole along those windows. Their other dimensions stay open."""
+    style, (copy, twins) = Survey.of(ops[0].module).style, _twins_in_shardy(ops)
+    scopes, default = ManualScopes.of(copy), Survey.of(copy).mesh
+    for op, own in zip(ops, twins):
+        twin = next((twin for twin in own if not _is_manual(twin, scopes)), None)
+        if twin is None or (mesh := scopes.mesh(twin) or default) is None:
+            continue
+        dims = [Dim(is_open=dim not in _overlapping_dimensions(op)) for dim in range(op.result.type.rank)]
+        manual = [Axis(name) for name in mesh.shape if name in scopes.manual_axes(twin)]
+        whole = Sharding(mesh, tuple(dims), manual=tuple(manual) if style is Style.GSPMD else ())
+        for position, operand in enumerate(op.operands[:2]):
+            op.set_operand(position, constrain(operand, whole, op, style))
+        op.result.wrap(lambda value, place, whole=whole: constrain(value, whole, place, style))
+
+
+def _overlapping_dimensions(op: Op) -> list[int]:
+    ones = [1] * op.result.type.rank
+    sizes, strides = (op.attributes.get(name, ones) for name in ("window_dimensions", "window_strides"))
+    return [dim for dim, (size, stride) in enumerate(zip(sizes, strides)) if size >= 2 * stride]
+
+
+def _splits_anything(survey: Survey) -> bool:
+    return survey.device_count > 1 and any(
+        tiles > 1 for sharding in survey.shardings for tiles in sharding.tiles
+    )
+
+
+def _is_manual(op: Op, scopes: ManualScopes) -> bool:
+    """Whether the op is certainly in a region where every axis is manual, so that XLA never partitions it."""
+    mesh = scopes.mesh(op)
+    return bool(mesh and scopes.is_certain(op) and scopes.manual_axes(op) >= mesh.shape.keys())
+
+
+def _twins_in_shardy(ops: Sequence[Op]) -> tuple[Module, list[list[Op]]]:
+    """Return a copy of the module in Shardy's style, and the ops that each of these has become in it.
+
+    The ops have one name. Calls are inlined, since their shardings may differ.
+    """
+    module, name = ops[0].module, ops[0].name
+    survey, copy = Survey.of(module), module.copy()
+    copies = dict(zip(module.find(name), copy.find(name)))
+    for number, op in enumerate(ops):
+        copies[op].attributes[_NUMBER] = number
+    steps = ["normalize-shardings"] * (survey.style is Style.GSPMD or survey.is_mixed)
+    steps += ["inline"] * any(op.function != module.main for op in ops)
+    run_passes(build_built_in(",".join(steps)), Context(copy))
+    twins: list[list[Op]] = [[] for _ in ops]
+    for twin in copy.find(name):
+        if _NUMBER in twin.attributes:
+            twins[twin.attributes[_NUMBER]].append(twin)
+    return copy, twins
+
+
+def _listing_dimensions(scatter: Op) -> dict[int, int]:
+    """Map each dimension of the indices that lists updates to that dimension of the updates."""
     dims, count = scatter.dimensions, len(scatter.results)
     assert isinstance(dims, ScatterDimensions)
     indices, update = (value.type for value in scatter.operands[count : count + 2])
@@ -80,19 +131,51 @@ def scattered_dimensions(scatter: Op) -> dict[int, int]:
         (dim for dim in range(indices.rank) if dim != dims.index_vector_dim),
         (dim for dim in range(update.rank) if dim not in dims.update_window_dims),
     )
-    return {ours: theirs for ours, theirs in pairs if ours not in dims.scatter_indices_batching_dims}
+    return dict(pairs)
+
+
+def scattered_dimensions(scatter: Op) -> dict[int, int]:
+    """Do the same for those along which updates may meet, which are all but the batching ones."""
+    assert isinstance(scatter.dimensions, ScatterDimensions)
+    batching = scatter.dimensions.scatter_indices_batching_dims
+    return {ours: theirs for ours, theirs in _listing_dimensions(scatter).items() if ours not in batching}
 
 
 def maybe_uneven_scatters(survey: Survey) -> list[Op]:
     """Return the scatters whose updates the devices might share unevenly. Only propagation can tell."""
 
-    def may_be_uneven(op: Op) -> bool:
-        indices = op.operands[len(op.results)]
-        sizes = (indices.shape[dim] for dim in scattered_dimensions(op)) if is_static(indices.type) else ()
-        return any(size % survey.device_count for size in sizes)
+    scatters = survey.index.find("stablehlo.scatter") if _splits_anything(survey) else []
+    return [op for op in scatters if _may_be_uneven(op, scattered_dimensions(op), survey)]
 
-    is_split = any(tiles > 1 for sharding in survey.shardings for tiles in sharding.tiles)
-    return list(filter(may_be_uneven, survey.index.find("stablehlo.scatter"))) if is_split else []
+
+def maybe_uneven_odd_batches(survey: Survey) -> list[Op]:
+    """Return the scatters whose indices are not int32, and might be shared unevenly along a batch."""
+    scatters = survey.index.find("stablehlo.scatter") if _splits_anything(survey) else []
+    return [
+        op
+        for op in scatters
+        if op.operands[len(op.results)].dtype != np.int32
+        and _may_be_uneven(op, _listing_dimensions(op).keys() - scattered_dimensions(op), survey)
+    ]
+
+
+def _may_be_uneven(scatter: Op, dims: Iterable[int], survey: Survey) -> bool:
+    indices = scatter.operands[len(scatter.results)]
+    return is_static(indices.type) and any(indices.shape[dim] % survey.device_count for dim in dims)
+
+
+def make_uneven_indices_int32(scatters: Sequence[Op]) -> None:
+    """Convert the indices that are unevenly sharded, since XLA pads them with an int32. They saturate."""
+    limits = np.iinfo(np.int32)
+    for op, tiles in zip(scatters, _tiles_of_updates(scatters)):
+        indices = op.operands[len(op.results)]
+        if any(indices.shape[dim] % count for dim, count in tiles.items()):
+            own = np.iinfo(indices.dtype)
+            bounds = max(own.min, limits.min), min(own.max, limits.max)
+            low, high = (op.insert_constant(np.array(bound, indices.dtype)) for bound in bounds)
+            wanted = tensor_type(indices.shape, limits.dtype, op.module.context)
+            with op.building():
+                op.set_operand(len(op.results), stablehlo.convert(wanted, stablehlo.clamp(low, indices, high)))
 
 
 def pad_updates(scatters: Sequence[Op]) -> None:
@@ -119,21 +202,15 @@ def _tiles_of_updates(scatters: Sequence[Op]) -> list[dict[int, int]]:
 
     Shardy's propagation speaks for GSPMD's too.
     """
-    module = scatters[0].module
-    survey, copy = Survey.of(module), module.copy()
-    twins = dict(zip(module.find("stablehlo.scatter"), copy.find("stablehlo.scatter")))
-    for number, op in enumerate(scatters):
-        twins[op].attributes[_NUMBER] = number
-    steps = ["normalize-shardings"] * (survey.style is Style.GSPMD or survey.is_mixed)
-    steps += ["inline"] * any(op.function != module.main for op in scatters)  # Its calls may differ.
-    run_passes(build_built_in(",".join(steps)), Context(copy))
-    propagated, found = Shardings(copy), [dict.fromkeys(scattered_dimensions(op), 1) for op in scatters]
-    for op in (op for op in copy.find("stablehlo.scatter") if _NUMBER in op.attributes):
-        tiles, count = found[op.attributes[_NUMBER]], len(op.results)
-        indices, update = (propagated[value] for value in op.operands[count : count + 2])
-        for ours, theirs in scattered_dimensions(op).items():
-            counts = (indices.tiles[ours] if indices else 1, update.tiles[theirs] if update else 1)
-            tiles[ours] = math.lcm(tiles[ours], *counts)
+    copy, twins = _twins_in_shardy(scatters)
+    propagated, found = Shardings(copy), [dict.fromkeys(_listing_dimensions(op), 1) for op in scatters]
+    for tiles, own in zip(found, twins):
+        for op in own:
+            count = len(op.results)
+            indices, update = (propagated[value] for value in op.operands[count : count + 2])
+            for ours, theirs in _listing_dimensions(op).items():
+                counts = (indices.tiles[ours] if indices else 1, update.tiles[theirs] if update else 1)
+                tiles[ours] = math.lcm(tiles[ours], *counts)
     return found
 
 
@@ -145,12 +222,7 @@ def accumulating_scatters(survey: Survey) -> list[Op]:
     carried = (value for loop in survey.index.find("stablehlo.while") for value in loop.regions[1].returned)
     producers = (op for value in carried for op in producers_of(value, calls, through))
     scopes = ManualScopes(survey.module, survey.index)
-
-    def is_partitioned(op: Op) -> bool:
-        mesh = scopes.mesh(op)
-        return not (mesh and scopes.is_certain(op) and scopes.manual_axes(op) >= mesh.shape.keys())
-
-    return [op for op in producers if op.name == "stablehlo.scatter" and is_partitioned(op)]
+    return [op for op in producers if op.name == "stablehlo.scatter" and not _is_manual(op, scopes)]
 
 
 def reduce_scatters_in_a_job(survey: Survey) -> list[Op]:

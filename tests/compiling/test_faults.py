@@ -204,6 +204,32 @@ def test_a_single_element_of_a_sharded_value_with_a_stride():
 
 
 @pytest.mark.parametrize("style", ["shardy", "gspmd"])
+@pytest.mark.parametrize("manual", ["", "a", "ab"])
+def test_the_gradient_of_a_pool_that_is_sharded_along_its_windows(manual, style):
+    gradient = jax.grad(lambda x: (lax.reduce_window(x, -np.inf, lax.max, (1, 3), (1, 1), "SAME") ** 2).sum())
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b"))
+    mapped = jax.shard_map(
+        gradient, mesh=mesh, in_specs=P("a"), out_specs=P("a"), axis_names={"a", *manual}, check_vma=False
+    )
+    tiled, x = NamedSharding(mesh, P("a", "b")), np.random.default_rng(0).standard_normal((4, 16), "f4")
+    lowered = jax.jit(mapped if manual else gradient, in_shardings=tiled, out_shardings=tiled).lower(x)
+    np.testing.assert_allclose(execute(hlopass.run(lowered, sharding=style), x)[0], gradient(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("style", ["shardy", "gspmd"])
+def test_unsigned_indices_of_a_scatter_whose_batch_is_unevenly_sharded(style):
+    def placed(ids, rows):
+        rows = lax.with_sharding_constraint(rows[:6], NamedSharding(mesh, P("d")))
+        return jax.vmap(lambda ids, row: jnp.zeros_like(row).at[ids].add(row))(ids[:6], rows)
+
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:4], ("d",)), ROWS.reshape(8, 4)
+    ids = np.where(rows % 7, rows % 3, -1).astype("u4")
+    module = hlopass.run(on_four(placed, P("d"), P("d"), result=P()).lower(ids, rows), sharding=style)
+    wanted = np.einsum("bi,bij->bj", rows, ids[..., None] == np.arange(4))[:6]
+    np.testing.assert_array_equal(execute(module, ids, rows)[0], wanted)
+
+
+@pytest.mark.parametrize("style", ["shardy", "gspmd"])
 @pytest.mark.parametrize("length", [7, 8])
 def test_the_padding_of_unevenly_sharded_updates_is_not_scattered(length, style):
     def counted(ids):
