@@ -258,6 +258,7 @@ def options_around(faults: Iterable[Fault], options: Mapping[str, Setting]) -> d
 
 def avoid_faults(module: Module, target: Target, options: Mapping[str, Setting]) -> dict[str, Setting]:
     """Rewrite, in place, a module that JAX is about to compile, and return all the options for that."""
+    module._spell_out_resources()  # A kernel from a file may have brought some.
     faults = faults_in(Survey.of(module), target)
     rewrite_around(faults, module)
     return {**options, **options_around(faults, options)}

@@ -22,7 +22,7 @@ _PRODUCER_START = len(BYTECODE_MAGIC) + 1
 
 def spell_out_resources(root: ir.Operation) -> list[ir.Attribute]:
     """Make each `dense_resource` dense, since VHLO and XLA take no other kind. Return every constant."""
-    constants = walk(root, lambda op: op.name == "stablehlo.constant")
+    constants = walk(root, lambda op: op.name.endswith(".constant"))
     for op in constants:
         if is_resource(value := op.attributes["value"]):
             op.attributes["value"] = from_array(to_array(value), root.context)

@@ -88,6 +88,8 @@ def to_array(attribute: ir.Attribute) -> NDArray[Any]:
         data = resource_bytes(attribute)
         if data is None:
             raise HlopassError("the constant's data was elided when the module was printed")
+        if len(data) != (needed := math.prod(shape) * dtype.itemsize):
+            raise HlopassError(f"{attribute} needs {needed} bytes, and its blob has {len(data)}")
         return np.frombuffer(data, dtype).reshape(shape)
     if (stored := stored_bytes(attribute)) is not None:
         return np.frombuffer(stored, dtype).reshape(shape)

@@ -19,6 +19,7 @@ from hlopass.errors import HlopassError
 from hlopass.ir import Module, dtype_of, is_static, require_module, shape_of
 from hlopass.passes.normalize_shardings import move_port_shardings_inside, normalize, relocate
 from hlopass.passes.splice import make_internal, place_kernel, require_callable
+from hlopass.passes.stack_ranks import is_for_one_rank
 from hlopass.pipeline import KernelRequest
 from hlopass.rewrite import import_function
 from hlopass.sharding import Mesh, Style
@@ -28,8 +29,14 @@ def as_function(module: Module) -> Callable[..., Any]:
     module = _callable_copy(module)
     survey = Survey(module)
     own_mesh = next(iter(survey.named_meshes), Mesh({"devices": survey.device_count}))
+    needs_a_shard_map = is_for_one_rank(survey)
 
     def call(*arrays: Any) -> Any:
+        if needs_a_shard_map and not jax.sharding.get_abstract_mesh().manual_axes:
+            raise module.error(
+                "the module is for one rank, and exchanges data with others",
+                "call it in a shard_map, or run the pass stack-ranks on it first",
+            )
         operands = _checked(arrays, module)
         results = (
             _call_on_one(module, operands)

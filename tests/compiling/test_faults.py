@@ -418,3 +418,33 @@ def test_weights_in_resource_blobs(type):
     assert execute(module)[0].tolist() == wanted
     assert hlopass.jax.as_function(module)().tolist() == wanted
     assert "dense_resource" in module.text()
+
+
+def with_a_blob(data, op="stablehlo.constant"):
+    return hlopass.parse(
+        f"""module {{ func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {{
+          %gain = "{op}"() {{value = dense_resource<gain> : tensor<2xf32>}} : () -> tensor<2xf32>
+          %y = stablehlo.multiply %x, %gain : tensor<2xf32>
+          return %y : tensor<2xf32>
+        }} }}
+        {{-# dialect_resources: {{ builtin: {{ gain: "0x04000000{data}" }} }} #-}}"""
+    )
+
+
+@pytest.mark.parametrize("dialect", ["arith", "chlo", "mhlo", "sdy"])
+def test_a_blob_in_another_dialects_constant(dialect):
+    module = with_a_blob("0000803F00000040", f"{dialect}.constant")
+    assert execute(module, np.float32([3, 3]))[0].tolist() == [3, 6]
+
+
+def test_a_blob_that_is_cut_short_is_named():
+    with pytest.raises(hlopass.HlopassError, match=r"<gain.*needs 8 bytes, and its blob has 4"):
+        hlopass.compile(with_a_blob("0000803F"))
+
+
+def test_a_kernel_brings_its_blob_into_a_jitted_function():
+    def scaled(x):
+        return jax.ffi.ffi_call("scale", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    jitted = hlopass.jax.jit(scaled, bind={"scale": with_a_blob("0000803F00000040")})
+    assert jitted(np.float32([3, 3])).tolist() == [3, 6]

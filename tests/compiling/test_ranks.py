@@ -112,3 +112,10 @@ def test_a_module_with_no_collective_runs_whatever_its_layout(layout):
     attributes = f'jax.buffer_donor = true, mhlo.layout_mode = "{layout}"'
     module = hlopass.parse(unary("%y = stablehlo.negate %x : T", "tensor<4x2xf32>", attributes))
     np.testing.assert_array_equal(execute(module, W)[0], -W)
+
+
+def test_as_a_jax_function_it_needs_all_its_ranks():
+    with pytest.raises(hlopass.HlopassError, match="is for one rank"):
+        hlopass.jax.as_function(hlopass.parse(STEP))(W[0], X[0], K[0])
+    stacked = hlopass.jax.as_function(hlopass.run(hlopass.parse(STEP), "stack-ranks"))
+    np.testing.assert_equal([*map(np.asarray, stacked(W, X, K))], list(by_numpy(W, X, K)))
