@@ -18,6 +18,7 @@ from hlopass.compiling import (
     _matmul_faults,
     _partial_sum_faults,
     _partitioner_faults,
+    _window_faults,
 )
 from hlopass.compiling._settings import Setting, flag_value
 from hlopass.ir import Module, Op, Port
@@ -165,8 +166,23 @@ FAULTS = (
         "overlapping-pools",
         "a max pool's gradient is wrong if it is sharded along windows of two strides or more",
         "it is computed whole along those dimensions",
-        _partitioner_faults.overlapping_selections,
-        _partitioner_faults.keep_overlaps_whole,
+        partial(_window_faults.ops_at, _window_faults.overlaps_in_a_selection),
+        partial(_window_faults.keep_whole, _window_faults.overlaps_in_a_selection),
+        fixed_in=(0, 12, 2),
+    ),
+    Fault(
+        "cropped-windows",
+        "a convolution or a pool is wrong, or aborts, if it is sharded where its padding is negative",
+        "it is computed whole along those dimensions",
+        partial(_window_faults.ops_at, _window_faults.crops),
+        partial(_window_faults.keep_whole, _window_faults.crops),
+    ),
+    Fault(
+        "short-convolutions",
+        "a convolution is wrong if it is sharded along a stride, with at most one result for each tile",
+        "it is computed whole along those dimensions",
+        partial(_window_faults.ops_at, _window_faults.strides_to_few_results),
+        partial(_window_faults.keep_whole, _window_faults.strides_to_few_results),
         fixed_in=(0, 12, 2),
     ),
     Fault(

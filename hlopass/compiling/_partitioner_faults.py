@@ -15,7 +15,7 @@ from hlopass.dialects import ir, stablehlo
 from hlopass.ir import Array, Module, Op, ScatterDimensions, Value, is_static, tensor_type
 from hlopass.pipeline import Context, build_built_in, run_passes
 from hlopass.rewrite import replace_op, resized
-from hlopass.sharding import Axis, Collective, Dim, Sharding, Style, constrain
+from hlopass.sharding import Collective, Style
 
 _NUMBER = "hlopass.number"
 
@@ -62,35 +62,7 @@ def _needed_strides(op: Op) -> list[int]:
     return [1 if size == 1 else stride for size, stride in pairs]
 
 
-def overlapping_selections(survey: Survey) -> list[Op]:
-    """Return the `select_and_scatter`s of a sharded module whose windows overlap by a stride or more."""
-    ops = survey.index.find("stablehlo.select_and_scatter") if _splits_anything(survey) else []
-    return list(filter(_overlapping_dimensions, ops))
-
-
-def keep_overlaps_whole(ops: Sequence[Op]) -> None:
-    """Constrain each op's arrays to be whole along those windows. Their other dimensions stay open."""
-    style, (copy, twins) = Survey.of(ops[0].module).style, _twins_in_shardy(ops)
-    scopes, default = ManualScopes.of(copy), Survey.of(copy).mesh
-    for op, own in zip(ops, twins):
-        twin = next((twin for twin in own if not _is_manual(twin, scopes)), None)
-        if twin is None or (mesh := scopes.mesh(twin) or default) is None:
-            continue
-        dims = [Dim(is_open=dim not in _overlapping_dimensions(op)) for dim in range(op.result.type.rank)]
-        manual = [Axis(name) for name in mesh.shape if name in scopes.manual_axes(twin)]
-        whole = Sharding(mesh, tuple(dims), manual=tuple(manual) if style is Style.GSPMD else ())
-        for position, operand in enumerate(op.operands[:2]):
-            op.set_operand(position, constrain(operand, whole, op, style))
-        op.result.wrap(lambda value, place, whole=whole: constrain(value, whole, place, style))
-
-
-def _overlapping_dimensions(op: Op) -> list[int]:
-    ones = [1] * op.result.type.rank
-    sizes, strides = (op.attributes.get(name, ones) for name in ("window_dimensions", "window_strides"))
-    return [dim for dim, (size, stride) in enumerate(zip(sizes, strides)) if size >= 2 * stride]
-
-
-def _splits_anything(survey: Survey) -> bool:
+def splits_anything(survey: Survey) -> bool:
     return survey.device_count > 1 and any(
         tiles > 1 for sharding in survey.shardings for tiles in sharding.tiles
     )
@@ -102,21 +74,21 @@ def _is_manual(op: Op, scopes: ManualScopes) -> bool:
     return bool(mesh and scopes.is_certain(op) and scopes.manual_axes(op) >= mesh.shape.keys())
 
 
-def _twins_in_shardy(ops: Sequence[Op]) -> tuple[Module, list[list[Op]]]:
+def twins_in_shardy(ops: Sequence[Op]) -> tuple[Module, list[list[Op]]]:
     """Return a copy of the module in Shardy's style, and the ops that each of these has become in it.
 
-    The ops have one name. Calls are inlined, since their shardings may differ.
+    Calls are inlined, since their shardings may differ.
     """
-    module, name = ops[0].module, ops[0].name
+    module, names = ops[0].module, sorted({op.name for op in ops})
     survey, copy = Survey.of(module), module.copy()
-    copies = dict(zip(module.find(name), copy.find(name)))
+    copies = dict(zip(module.find(*names), copy.find(*names)))
     for number, op in enumerate(ops):
         copies[op].attributes[_NUMBER] = number
     steps = ["normalize-shardings"] * (survey.style is Style.GSPMD or survey.is_mixed)
     steps += ["inline"] * any(op.function != module.main for op in ops)
     run_passes(build_built_in(",".join(steps)), Context(copy))
     twins: list[list[Op]] = [[] for _ in ops]
-    for twin in copy.find(name):
+    for twin in copy.find(*names):
         if _NUMBER in twin.attributes:
             twins[twin.attributes[_NUMBER]].append(twin)
     return copy, twins
@@ -144,13 +116,13 @@ def scattered_dimensions(scatter: Op) -> dict[int, int]:
 def maybe_uneven_scatters(survey: Survey) -> list[Op]:
     """Return the scatters whose updates the devices might share unevenly. Only propagation can tell."""
 
-    scatters = survey.index.find("stablehlo.scatter") if _splits_anything(survey) else []
+    scatters = survey.index.find("stablehlo.scatter") if splits_anything(survey) else []
     return [op for op in scatters if _may_be_uneven(op, scattered_dimensions(op), survey)]
 
 
 def maybe_uneven_odd_batches(survey: Survey) -> list[Op]:
     """Return the scatters whose indices are not int32, and might be shared unevenly along a batch."""
-    scatters = survey.index.find("stablehlo.scatter") if _splits_anything(survey) else []
+    scatters = survey.index.find("stablehlo.scatter") if splits_anything(survey) else []
     return [
         op
         for op in scatters
@@ -175,7 +147,9 @@ def make_uneven_indices_int32(scatters: Sequence[Op]) -> None:
             low, high = (op.insert_constant(np.array(bound, indices.dtype)) for bound in bounds)
             wanted = tensor_type(indices.shape, limits.dtype, op.module.context)
             with op.building():
-                op.set_operand(len(op.results), stablehlo.convert(wanted, stablehlo.clamp(low, indices, high)))
+                op.set_operand(
+                    len(op.results), stablehlo.convert(wanted, stablehlo.clamp(low, indices, high))
+                )
 
 
 def pad_updates(scatters: Sequence[Op]) -> None:
@@ -202,7 +176,7 @@ def _tiles_of_updates(scatters: Sequence[Op]) -> list[dict[int, int]]:
 
     Shardy's propagation speaks for GSPMD's too.
     """
-    copy, twins = _twins_in_shardy(scatters)
+    copy, twins = twins_in_shardy(scatters)
     propagated, found = Shardings(copy), [dict.fromkeys(_listing_dimensions(op), 1) for op in scatters]
     for tiles, own in zip(found, twins):
         for op in own:

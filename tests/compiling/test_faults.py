@@ -216,6 +216,39 @@ def test_the_gradient_of_a_pool_that_is_sharded_along_its_windows(manual, style)
     np.testing.assert_allclose(execute(hlopass.run(lowered, sharding=style), x)[0], gradient(x), atol=1e-5)
 
 
+def convolved(x, stride, padding, spacing=1):
+    kernel = np.float32([[[1, -2, 3, 5]]])
+    return lax.conv_general_dilated(x, kernel, [stride], [padding], [spacing])
+
+
+@pytest.mark.parametrize("style", ["shardy", "gspmd"])
+@pytest.mark.parametrize(
+    ("function", "axis"),
+    [
+        (lambda x: convolved(x, 1, (-1, 1), spacing=2), "b"),
+        (lambda x: convolved(x[..., :3], 3, (0, 1)), "a"),
+        (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 1, 9), (1, 1, 1), [(0, 0), (0, 0), (-1, 1)]), "b"),
+    ],
+)
+def test_odd_windows_along_a_sharded_dimension(function, axis, style):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b"))
+    x, split = np.arange(24, dtype="f4").reshape(2, 1, 12), NamedSharding(mesh, P(None, None, axis))
+    jitted = jax.jit(
+        lambda x: lax.with_sharding_constraint(function(x), split),
+        in_shardings=split,
+        out_shardings=NamedSharding(mesh, P()),
+    )
+    np.testing.assert_array_equal(execute(hlopass.run(jitted.lower(x), sharding=style), x)[0], function(x))
+
+
+def test_windows_get_no_constraint_if_only_the_batch_is_sharded():
+    jitted = on_four(lambda x: convolved(x, 3, (-1, 1)), P("d"), result=P("d"))
+    module = hlopass.parse(jitted.lower(np.ones((4, 1, 12), "f4")))
+    assert is_found("cropped-windows", module) and is_found("short-convolutions", module)
+    _faults.rewrite_around(FAULTS, module)
+    assert not module.find("sdy.sharding_constraint")
+
+
 @pytest.mark.parametrize("style", ["shardy", "gspmd"])
 def test_unsigned_indices_of_a_scatter_whose_batch_is_unevenly_sharded(style):
     def placed(ids, rows):

@@ -1,0 +1,116 @@
+"""Finds the windows that XLA partitions wrongly, and keeps them whole. `_faults` has the table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from hlopass.analysis import ManualScopes, Shardings, Survey
+from hlopass.compiling._partitioner_faults import splits_anything, twins_in_shardy
+from hlopass.ir import ConvolutionDimensions, Op, Value, is_static
+from hlopass.sharding import Axis, Dim, Mesh, Sharding, Style, constrain
+
+_CONVOLUTION, _SELECTION = "stablehlo.convolution", "stablehlo.select_and_scatter"
+
+
+class Window(NamedTuple):
+    """One dimension along which an op slides a window."""
+
+    op: Op
+    places: Sequence[int]
+    """Which dimension that is in each of the op's arrays."""
+    size: int
+    stride: int
+    padding: Sequence[int]
+
+    @property
+    def result_size(self) -> int:
+        return self.op.results[0].shape[self.places[-1]]
+
+
+Risk = Callable[[Window, int], bool]
+"""Whether a window goes wrong if its dimension is split into this many tiles, or fewer."""
+
+
+def overlaps_in_a_selection(window: Window, _: int) -> bool:
+    return window.op.name == _SELECTION and window.size >= 2 * window.stride
+
+
+def crops(window: Window, _: int) -> bool:
+    return min(window.padding) < 0
+
+
+def strides_to_few_results(window: Window, tiles: int) -> bool:
+    return window.op.name == _CONVOLUTION and window.stride > 1 and window.result_size <= tiles
+
+
+def ops_at(risk: Risk, survey: Survey) -> list[Op]:
+    """Return the ops with a window that may be at risk. Only propagation can tell whether it is split."""
+    ops = survey.index.find(_CONVOLUTION, _SELECTION, "stablehlo.reduce_window")
+    return [
+        op
+        for op in (ops if ops and splits_anything(survey) else [])
+        if all(is_static(array.type) for array in _arrays(op))
+        and any(risk(window, survey.device_count) for window in _windows(op))
+    ]
+
+
+def keep_whole(risk: Risk, ops: Sequence[Op]) -> None:
+    """Constrain the arrays of each op to be whole along the windows that are split and at risk."""
+    style, (copy, twins) = Survey.of(ops[0].module).style, twins_in_shardy(ops)
+    propagated, scopes = Shardings(copy), ManualScopes.of(copy)
+    for op, own in zip(ops, twins):
+        for twin in own:
+            shardings = [propagated[array] for array in _arrays(twin)]
+            windows = [
+                window
+                for window in _windows(op)
+                if (tiles := _most_tiles(window, shardings)) > 1 and risk(window, tiles)
+            ]
+            if windows:
+                mesh = next(sharding.mesh for sharding in shardings if sharding and sharding.mesh.axes)
+                # Only GSPMD names the manual axes in each sharding.
+                manual = [name for name in mesh.shape if name in scopes.manual_axes(twin)]
+                _constrain_arrays(op, windows, mesh, manual if style is Style.GSPMD else [], style)
+
+
+def _most_tiles(window: Window, shardings: Sequence[Sharding | None]) -> int:
+    pairs = zip(window.places, shardings)
+    return max((sharding.tiles[place] for place, sharding in pairs if sharding and sharding.dims), default=1)
+
+
+def _constrain_arrays(
+    op: Op, windows: Sequence[Window], mesh: Mesh, manual: Sequence[str], style: Style
+) -> None:
+    """The other dimensions stay open. Propagation would pass round a constraint on the result alone."""
+
+    def constrained(number: int, array: Value, before: Op) -> Value:
+        whole = {window.places[number] for window in windows}
+        dims = tuple(Dim(is_open=dim not in whole) for dim in range(len(array.shape)))
+        return constrain(array, Sharding(mesh, dims, manual=tuple(map(Axis, manual))), before, style)
+
+    for number, array in enumerate(_arrays(op)):
+        if array.producer == op:
+            array.wrap(partial(constrained, number))
+        else:
+            op.set_operand(number, constrained(number, array, op))
+
+
+def _arrays(op: Op) -> list[Value]:
+    """Return the operands and the results, without the initial values."""
+    return [value for value in (*op.operands, *op.results) if value.type.rank]
+
+
+def _windows(op: Op) -> Iterator[Window]:
+    places: list[Sequence[int]]
+    if op.name == _CONVOLUTION and isinstance(numbers := op.dimensions, ConvolutionDimensions):
+        of_kernel = numbers.kernel_spatial_dimensions
+        places = list(zip(numbers.input_spatial_dimensions, of_kernel, numbers.output_spatial_dimensions))
+        sizes = [op.operands[1].shape[dim] for dim in of_kernel]
+    else:
+        places = [[dim] * len(_arrays(op)) for dim in range(len(op.results[0].shape))]
+        sizes = op.attributes.get("window_dimensions", [1] * len(places))
+    strides = op.attributes.get("window_strides", [1] * len(places))
+    paddings = op.attributes.get("padding", [(0, 0)] * len(places))
+    return map(partial(Window, op), places, sizes, strides, paddings)
