@@ -13,6 +13,8 @@ from jax._src.interpreters import pxla
 from jax.experimental.layout import Layout
 from jaxlib.mlir import ir
 
+from hlopass.compat.mlir import native_bytecode
+
 Groups = Sequence[int | tuple[int, ...]]
 """For each argument or result of a new module, its old number, or those of the layers that it stacks."""
 
@@ -83,6 +85,11 @@ class Lowering:
         """Which of those constants and leaves the module takes."""
         self.tokens = len(self._settings["ordered_effects"])
         """The module takes and returns this many tokens first."""
+
+    def module(self) -> tuple[bytes, str]:
+        """Return the module and its name. Its arguments are those that JAX passes, with the `constants`."""
+        root = self._lowered.compiler_ir("stablehlo").operation
+        return native_bytecode(root), root.attributes["sym_name"].value
 
     def can_stack(self, inputs: Groups, outputs: Groups) -> bool:
         """Whether JAX could describe these stacks. It finds tokens and mutable arrays by their numbers."""

@@ -220,4 +220,15 @@ def set_location(op: ir.Operation, location: ir.Location) -> ir.Operation | None
 def kept_arguments_and_platforms(lowered: Any) -> tuple[list[int], tuple[str, ...]]:
     """Return which arguments a `jax.stages.Lowered` uses, and what it was lowered for."""
     lowering = lowered._lowering
-    return sorted(lowering.compile_args["kept_var_idx"]), tuple(lowering._platforms)
+    kept, first = lowering.compile_args["kept_var_idx"], len(lowering.const_args)
+    return sorted(number - first for number in kept if number >= first), tuple(lowering._platforms)
+
+
+def hoisted_constants(lowered: Any) -> list[Any]:
+    """Return the arrays that a `Lowered`'s function closes over, if its module takes them as arguments."""
+    lowering = lowered._lowering
+    return [
+        getattr(array, "_base_array", array)  # A typed PRNG key is passed as its data.
+        for number, array in enumerate(lowering.const_args)
+        if number in lowering.compile_args["kept_var_idx"]
+    ]

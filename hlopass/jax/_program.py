@@ -29,7 +29,8 @@ class Rewriter(NamedTuple):
 
     def rewritten(self, lowered: Any, *, may_stack: bool) -> tuple[Any, Module]:
         """Return a `Lowered` that holds the passes' output, and that output."""
-        lowering, before = Lowering(lowered), parse(lowered)
+        lowering = Lowering(lowered)
+        before = parse(*lowering.module())
         target = Target.parse(lowering.platform if lowering.platform in ("cpu", "tpu") else "gpu")
         passes = self.pipeline if may_stack else list(map(_unstacking, build_pipeline(self.pipeline, None)))
         after = self.run(before, passes, target=target.name, sharding=None if uses_shardy() else "gspmd")
