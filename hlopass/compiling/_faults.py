@@ -186,6 +186,20 @@ FAULTS = (
         fixed_in=(0, 12, 2),
     ),
     Fault(
+        "thin-convolutions",
+        "a dilated convolution can abort the partitioner if each tile has at most one element of its input",
+        "it is computed whole along those dimensions",
+        partial(_window_faults.ops_at, _window_faults.convolves_few_elements),
+        partial(_window_faults.keep_whole, _window_faults.convolves_few_elements),
+    ),
+    Fault(
+        "split-ffts",
+        "a sharded FFT can abort the partitioner, unless the square of the device count divides its length",
+        "it is computed whole along those dimensions",
+        partial(_window_faults.ops_at, _window_faults.transforms_an_odd_length),
+        partial(_window_faults.keep_whole, _window_faults.transforms_an_odd_length),
+    ),
+    Fault(
         "half-deferred-sums",
         "a sum that is unreduced over some mesh axes is never made over the others",
         "its operands are gathered over the others",

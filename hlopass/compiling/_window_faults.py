@@ -11,11 +11,11 @@ from hlopass.compiling._partitioner_faults import splits_anything, twins_in_shar
 from hlopass.ir import ConvolutionDimensions, Op, Value, is_static
 from hlopass.sharding import Axis, Dim, Mesh, Sharding, Style, constrain
 
-_CONVOLUTION, _SELECTION = "stablehlo.convolution", "stablehlo.select_and_scatter"
+_CONVOLUTION, _FFT, _SELECTION = "stablehlo.convolution", "stablehlo.fft", "stablehlo.select_and_scatter"
 
 
 class Window(NamedTuple):
-    """One dimension along which an op slides a window."""
+    """One dimension along which an op slides a window. An FFT's window is its whole length."""
 
     op: Op
     places: Sequence[int]
@@ -45,9 +45,18 @@ def strides_to_few_results(window: Window, tiles: int) -> bool:
     return window.op.name == _CONVOLUTION and window.stride > 1 and window.result_size <= tiles
 
 
+def transforms_an_odd_length(window: Window, _: int) -> bool:
+    """XLA's distributed FFT needs a part of each device's tile for each device."""
+    return window.op.name == _FFT and window.size % Survey.of(window.op.module).device_count ** 2 != 0
+
+
+def convolves_few_elements(window: Window, tiles: int) -> bool:
+    return window.op.name == _CONVOLUTION and window.op.operands[0].shape[window.places[0]] <= tiles
+
+
 def ops_at(risk: Risk, survey: Survey) -> list[Op]:
     """Return the ops with a window that may be at risk. Only propagation can tell whether it is split."""
-    ops = survey.index.find(_CONVOLUTION, _SELECTION, "stablehlo.reduce_window")
+    ops = survey.index.find(_CONVOLUTION, _FFT, _SELECTION, "stablehlo.reduce_window")
     return [
         op
         for op in (ops if ops and splits_anything(survey) else [])
@@ -108,6 +117,9 @@ def _windows(op: Op) -> Iterator[Window]:
         of_kernel = numbers.kernel_spatial_dimensions
         places = list(zip(numbers.input_spatial_dimensions, of_kernel, numbers.output_spatial_dimensions))
         sizes = [op.operands[1].shape[dim] for dim in of_kernel]
+    elif op.name == _FFT:
+        sizes = list(op.attributes["fft_length"])
+        places = [[dim, dim] for dim in range(op.result.type.rank)[-len(sizes) :]]
     else:
         places = [[dim] * len(_arrays(op)) for dim in range(len(op.results[0].shape))]
         sizes = op.attributes.get("window_dimensions", [1] * len(places))

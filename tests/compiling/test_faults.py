@@ -226,6 +226,7 @@ def convolved(x, stride, padding, spacing=1):
     ("function", "axis"),
     [
         (lambda x: convolved(x, 1, (-1, 1), spacing=2), "b"),
+        (lambda x: lax.conv_general_dilated(x[..., :2], x[:1, :, :5], [1], [(8, 9)], [2], [2]), "a"),
         (lambda x: convolved(x[..., :3], 3, (0, 1)), "a"),
         (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 1, 9), (1, 1, 1), [(0, 0), (0, 0), (-1, 1)]), "b"),
     ],
@@ -239,6 +240,11 @@ def test_odd_windows_along_a_sharded_dimension(function, axis, style):
         out_shardings=NamedSharding(mesh, P()),
     )
     np.testing.assert_array_equal(execute(hlopass.run(jitted.lower(x), sharding=style), x)[0], function(x))
+
+
+def test_a_short_fft_along_a_sharded_dimension():
+    x, jitted = ROWS[0, :4].astype("c8"), on_four(jnp.fft.fft, P("d"), result=P("d"))
+    np.testing.assert_allclose(through_hlopass(jitted, x), np.fft.fft(x), atol=1e-4)
 
 
 def test_windows_get_no_constraint_if_only_the_batch_is_sharded():
