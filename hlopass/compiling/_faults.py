@@ -147,6 +147,14 @@ FAULTS = (
         since=(0, 8),
     ),
     Fault(
+        "uneven-reshapes",
+        "a reshape that divides an unevenly sharded dimension loses elements",
+        "that dimension is gathered first",
+        _partitioner_faults.maybe_uneven_reshapes,
+        _partitioner_faults.gather_before_reshaping,
+        fixed_in=(0, 10, 2),
+    ),
+    Fault(
         "uneven-scatters",
         "a scatter whose updates are unevenly sharded also applies the padding",
         "they are padded with updates that are out of range",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -15,7 +15,7 @@ from hlopass.dialects import ir, stablehlo
 from hlopass.ir import Array, Module, Op, ScatterDimensions, Value, is_static, tensor_type
 from hlopass.pipeline import Context, build_built_in, run_passes
 from hlopass.rewrite import replace_op, resized
-from hlopass.sharding import Collective, Style
+from hlopass.sharding import Axis, Collective, Dim, Mesh, Sharding, Style, constrain
 
 _NUMBER = "hlopass.number"
 
@@ -62,6 +62,46 @@ def _needed_strides(op: Op) -> list[int]:
     return [1 if size == 1 else stride for size, stride in pairs]
 
 
+def maybe_uneven_reshapes(survey: Survey) -> list[Op]:
+    """Return the reshapes that divide or join a dimension which the devices might share unevenly."""
+    reshapes = survey.index.find("stablehlo.reshape") if splits_anything(survey) else []
+    return [op for op in reshapes if any(size % survey.device_count for size in _reshaped_sizes(op).values())]
+
+
+def gather_before_reshaping(reshapes: Sequence[Op]) -> None:
+    """Constrain each operand to be whole along those of the dimensions that are unevenly sharded."""
+    style, (copy, twins) = Survey.of(reshapes[0].module).style, twins_in_shardy(reshapes)
+    propagated, scopes = Shardings(copy), ManualScopes.of(copy)
+    for op, own in zip(reshapes, twins):
+        for twin in own:
+            if (given := propagated[twin.operands[0]]) and given.dims:
+                sizes, [operand] = _reshaped_sizes(op), op.operands
+                if uneven := [dim for dim, size in sizes.items() if size % given.tiles[dim]]:
+                    whole = whole_along(uneven, operand, given.mesh, scopes.manual_axes(twin), style)
+                    op.set_operand(0, constrain(operand, whole, op, style))
+
+
+def _reshaped_sizes(reshape: Op) -> dict[int, int]:
+    """Return, by dimension, the operand's sizes that the result does not keep as they are."""
+    if not is_static(reshape.operands[0].type):
+        return {}
+    before, after = (
+        [(math.prod(shape[:dim]), size) for dim, size in enumerate(shape)]
+        for shape in (reshape.operands[0].shape, reshape.result.shape)
+    )
+    return {
+        dim: size for dim, (slower, size) in enumerate(before) if size > 1 and (slower, size) not in after
+    }
+
+
+def whole_along(
+    dims: Container[int], array: Value, mesh: Mesh, manual: Container[str], style: Style
+) -> Sharding:
+    """Return a sharding that leaves the array's other dimensions open. Only GSPMD names the manual axes."""
+    axes = tuple(Axis(name) for name in mesh.shape if name in manual and style is Style.GSPMD)
+    return Sharding(mesh, tuple(Dim(is_open=dim not in dims) for dim in range(array.type.rank)), manual=axes)
+
+
 def splits_anything(survey: Survey) -> bool:
     return survey.device_count > 1 and any(
         tiles > 1 for sharding in survey.shardings for tiles in sharding.tiles
@@ -77,7 +117,7 @@ def _is_manual(op: Op, scopes: ManualScopes) -> bool:
 def twins_in_shardy(ops: Sequence[Op]) -> tuple[Module, list[list[Op]]]:
     """Return a copy of the module in Shardy's style, and the ops that each of these has become in it.
 
-    Calls are inlined, since their shardings may differ.
+    Calls are inlined, since their shardings may differ, and an older propagation does not enter them.
     """
     module, names = ops[0].module, sorted({op.name for op in ops})
     survey, copy = Survey.of(module), module.copy()
@@ -85,7 +125,7 @@ def twins_in_shardy(ops: Sequence[Op]) -> tuple[Module, list[list[Op]]]:
     for number, op in enumerate(ops):
         copies[op].attributes[_NUMBER] = number
     steps = ["normalize-shardings"] * (survey.style is Style.GSPMD or survey.is_mixed)
-    steps += ["inline"] * any(op.function != module.main for op in ops)
+    steps += ["inline"] * (len(module.functions) > 1)
     run_passes(build_built_in(",".join(steps)), Context(copy))
     twins: list[list[Op]] = [[] for _ in ops]
     for twin in copy.find(*names):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from hlopass.analysis import ManualScopes, Shardings, Survey
-from hlopass.compiling._partitioner_faults import splits_anything, twins_in_shardy
+from hlopass.compiling._partitioner_faults import splits_anything, twins_in_shardy, whole_along
 from hlopass.ir import ConvolutionDimensions, Op, Value, is_static
-from hlopass.sharding import Axis, Dim, Mesh, Sharding, Style, constrain
+from hlopass.sharding import Mesh, Sharding, Style, constrain
 
 _CONVOLUTION, _FFT, _SELECTION = "stablehlo.convolution", "stablehlo.fft", "stablehlo.select_and_scatter"
 
@@ -79,9 +79,7 @@ def keep_whole(risk: Risk, ops: Sequence[Op]) -> None:
             ]
             if windows:
                 mesh = next(sharding.mesh for sharding in shardings if sharding and sharding.mesh.axes)
-                # Only GSPMD names the manual axes in each sharding.
-                manual = [name for name in mesh.shape if name in scopes.manual_axes(twin)]
-                _constrain_arrays(op, windows, mesh, manual if style is Style.GSPMD else [], style)
+                _constrain_arrays(op, windows, mesh, scopes.manual_axes(twin), style)
 
 
 def _most_tiles(window: Window, shardings: Sequence[Sharding | None]) -> int:
@@ -90,14 +88,13 @@ def _most_tiles(window: Window, shardings: Sequence[Sharding | None]) -> int:
 
 
 def _constrain_arrays(
-    op: Op, windows: Sequence[Window], mesh: Mesh, manual: Sequence[str], style: Style
+    op: Op, windows: Sequence[Window], mesh: Mesh, manual: Container[str], style: Style
 ) -> None:
-    """The other dimensions stay open. Propagation would pass round a constraint on the result alone."""
+    """Constrain them all, since propagation would pass round a constraint on the result alone."""
 
     def constrained(number: int, array: Value, before: Op) -> Value:
-        whole = {window.places[number] for window in windows}
-        dims = tuple(Dim(is_open=dim not in whole) for dim in range(len(array.shape)))
-        return constrain(array, Sharding(mesh, dims, manual=tuple(map(Axis, manual))), before, style)
+        dims = {window.places[number] for window in windows}
+        return constrain(array, whole_along(dims, array, mesh, manual, style), before, style)
 
     for number, array in enumerate(_arrays(op)):
         if array.producer == op:

@@ -242,6 +242,15 @@ def test_odd_windows_along_a_sharded_dimension(function, axis, style):
     np.testing.assert_array_equal(execute(hlopass.run(jitted.lower(x), sharding=style), x)[0], function(x))
 
 
+@pytest.mark.parametrize("style", ["shardy", "gspmd"])
+def test_a_reshape_of_an_unevenly_sharded_dimension(style):
+    mesh, x = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b")), LONG[1:9]
+    split, whole = (NamedSharding(mesh, spec) for spec in (P(("a", "b")), P()))
+    jitted = jax.jit(lambda x: jnp.pad(x, (0, 6)).reshape(2, 7), in_shardings=split, out_shardings=whole)
+    [found] = execute(hlopass.run(jitted.lower(x), sharding=style), x)
+    np.testing.assert_array_equal(found, np.pad(x, (0, 6)).reshape(2, 7))
+
+
 def test_a_short_fft_along_a_sharded_dimension():
     x, jitted = ROWS[0, :4].astype("c8"), on_four(jnp.fft.fft, P("d"), result=P("d"))
     np.testing.assert_allclose(through_hlopass(jitted, x), np.fft.fft(x), atol=1e-4)
