@@ -148,10 +148,10 @@ FAULTS = (
     ),
     Fault(
         "uneven-reshapes",
-        "a reshape that divides an unevenly sharded dimension loses elements",
-        "that dimension is gathered first",
+        "a reshape from or to an unevenly sharded dimension loses elements",
+        "it is made whole along the dimensions that change",
         _partitioner_faults.maybe_uneven_reshapes,
-        _partitioner_faults.gather_before_reshaping,
+        _partitioner_faults.reshape_whole,
         fixed_in=(0, 10, 2),
     ),
     Fault(

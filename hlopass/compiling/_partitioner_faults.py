@@ -65,41 +65,47 @@ def _needed_strides(op: Op) -> list[int]:
 def maybe_uneven_reshapes(survey: Survey) -> list[Op]:
     """Return the reshapes that divide or join a dimension which the devices might share unevenly."""
     reshapes = survey.index.find("stablehlo.reshape") if splits_anything(survey) else []
-    return [op for op in reshapes if any(size % survey.device_count for size in _reshaped_sizes(op).values())]
+    return [
+        op
+        for op in reshapes
+        if is_static(op.operands[0].type)
+        and any(size % survey.device_count for sizes in _reshaped_sizes(op) for size in sizes.values())
+    ]
 
 
-def gather_before_reshaping(reshapes: Sequence[Op]) -> None:
-    """Constrain each operand to be whole along those of the dimensions that are unevenly sharded."""
+def reshape_whole(reshapes: Sequence[Op]) -> None:
+    """Constrain both sides to be whole along the dimensions that change, if one of those is uneven."""
     style, (copy, twins) = Survey.of(reshapes[0].module).style, twins_in_shardy(reshapes)
     propagated, scopes = Shardings(copy), ManualScopes.of(copy)
     for op, own in zip(reshapes, twins):
+        before, after = sides = _reshaped_sizes(op)
         for twin in own:
-            if (given := propagated[twin.operands[0]]) and given.dims:
-                sizes, [operand] = _reshaped_sizes(op), op.operands
-                if uneven := [dim for dim, size in sizes.items() if size % given.tiles[dim]]:
-                    whole = whole_along(uneven, operand, given.mesh, scopes.manual_axes(twin), style)
-                    op.set_operand(0, constrain(operand, whole, op, style))
+            for sizes, given in zip(sides, (propagated[twin.operands[0]], propagated[twin.result])):
+                if given and given.dims and any(size % given.tiles[dim] for dim, size in sizes.items()):
+                    whole = partial(constrained_whole, given.mesh, scopes.manual_axes(twin), style)
+                    op.set_operand(0, whole(before, op.operands[0], op))
+                    op.result.wrap(partial(whole, after))
 
 
-def _reshaped_sizes(reshape: Op) -> dict[int, int]:
-    """Return, by dimension, the operand's sizes that the result does not keep as they are."""
-    if not is_static(reshape.operands[0].type):
-        return {}
+def _reshaped_sizes(reshape: Op) -> list[dict[int, int]]:
+    """Return, for the operand and for the result, the sizes by dimension that the other does not keep."""
     before, after = (
-        [(math.prod(shape[:dim]), size) for dim, size in enumerate(shape)]
-        for shape in (reshape.operands[0].shape, reshape.result.shape)
+        {(math.prod(value.shape[:dim]), size): dim for dim, size in enumerate(value.shape) if size > 1}
+        for value in (reshape.operands[0], reshape.result)
     )
-    return {
-        dim: size for dim, (slower, size) in enumerate(before) if size > 1 and (slower, size) not in after
-    }
+    return [
+        {dim: size for (slower, size), dim in own.items() if (slower, size) not in other}
+        for own, other in ((before, after), (after, before))
+    ]
 
 
-def whole_along(
-    dims: Container[int], array: Value, mesh: Mesh, manual: Container[str], style: Style
-) -> Sharding:
-    """Return a sharding that leaves the array's other dimensions open. Only GSPMD names the manual axes."""
+def constrained_whole(
+    mesh: Mesh, manual: Container[str], style: Style, dims: Container[int], array: Value, before: Op
+) -> Value:
+    """Constrain an array to be whole along `dims`, and open otherwise. Only GSPMD names the manual axes."""
     axes = tuple(Axis(name) for name in mesh.shape if name in manual and style is Style.GSPMD)
-    return Sharding(mesh, tuple(Dim(is_open=dim not in dims) for dim in range(array.type.rank)), manual=axes)
+    whole = tuple(Dim(is_open=dim not in dims) for dim in range(array.type.rank))
+    return constrain(array, Sharding(mesh, whole, manual=axes), before, style)
 
 
 def splits_anything(survey: Survey) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from hlopass.analysis import ManualScopes, Shardings, Survey
-from hlopass.compiling._partitioner_faults import splits_anything, twins_in_shardy, whole_along
+from hlopass.compiling._partitioner_faults import constrained_whole, splits_anything, twins_in_shardy
 from hlopass.ir import ConvolutionDimensions, Op, Value, is_static
-from hlopass.sharding import Mesh, Sharding, Style, constrain
+from hlopass.sharding import Sharding
 
 _CONVOLUTION, _FFT, _SELECTION = "stablehlo.convolution", "stablehlo.fft", "stablehlo.select_and_scatter"
 
@@ -79,7 +79,9 @@ def keep_whole(risk: Risk, ops: Sequence[Op]) -> None:
             ]
             if windows:
                 mesh = next(sharding.mesh for sharding in shardings if sharding and sharding.mesh.axes)
-                _constrain_arrays(op, windows, mesh, scopes.manual_axes(twin), style)
+                _constrain_arrays(
+                    op, windows, partial(constrained_whole, mesh, scopes.manual_axes(twin), style)
+                )
 
 
 def _most_tiles(window: Window, shardings: Sequence[Sharding | None]) -> int:
@@ -87,20 +89,14 @@ def _most_tiles(window: Window, shardings: Sequence[Sharding | None]) -> int:
     return max((sharding.tiles[place] for place, sharding in pairs if sharding and sharding.dims), default=1)
 
 
-def _constrain_arrays(
-    op: Op, windows: Sequence[Window], mesh: Mesh, manual: Container[str], style: Style
-) -> None:
+def _constrain_arrays(op: Op, windows: Sequence[Window], whole: Callable[..., Value]) -> None:
     """Constrain them all, since propagation would pass round a constraint on the result alone."""
-
-    def constrained(number: int, array: Value, before: Op) -> Value:
-        dims = {window.places[number] for window in windows}
-        return constrain(array, whole_along(dims, array, mesh, manual, style), before, style)
-
     for number, array in enumerate(_arrays(op)):
+        dims = {window.places[number] for window in windows}
         if array.producer == op:
-            array.wrap(partial(constrained, number))
+            array.wrap(partial(whole, dims))
         else:
-            op.set_operand(number, constrained(number, array, op))
+            op.set_operand(number, whole(dims, array, op))
 
 
 def _arrays(op: Op) -> list[Value]:

@@ -251,6 +251,15 @@ def test_a_reshape_of_an_unevenly_sharded_dimension(style):
     np.testing.assert_array_equal(found, np.pad(x, (0, 6)).reshape(2, 7))
 
 
+def test_a_reshape_to_an_unevenly_sharded_dimension():
+    def folded(x):
+        rows = jnp.pad(x, (0, 24)).reshape(2, 28).sum(0).reshape(4, 7)
+        return lax.with_sharding_constraint(jnp.pad(rows, [(0, 0), (1, 0)]), NamedSharding(mesh, P("b", "a")))
+
+    mesh, x = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b")), jnp.arange(32)
+    np.testing.assert_array_equal(through_hlopass(jax.jit(folded), x), folded(x))
+
+
 def test_a_short_fft_along_a_sharded_dimension():
     x, jitted = ROWS[0, :4].astype("c8"), on_four(jnp.fft.fft, P("d"), result=P("d"))
     np.testing.assert_allclose(through_hlopass(jitted, x), np.fft.fft(x), atol=1e-4)
