@@ -2,13 +2,15 @@
 
     python tools/opinfo.py [--dtype bfloat16] [--gradients] [--samples N] [--operators N] [NAME...]
 
-An operator is *right* if all its samples agree, *refused* if any raises a `HlopassError` and the others
-agree, and *wrong* if any differs or raises anything else. The exit status is 1 if one is wrong. Where the
-values are random or undefined, only the shapes and dtypes are compared.
+An operator is *compiled* if all its samples agree and no op of theirs is left to PyTorch, and *right* if they
+agree otherwise. It is *refused* if any raises a `HlopassError` and the others agree, and *wrong* if any
+differs or raises anything else. The exit status is 1 if one is wrong. Where the values are random or
+undefined, only the shapes and dtypes are compared.
 """
 
 import argparse
 import collections
+import logging
 import random
 import re
 import sys
@@ -21,9 +23,14 @@ from torch.utils import _pytree as pytree
 
 import hlopass
 
-RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
+COMPILED, RIGHT, REFUSED, WRONG = "compiled", "right", "refused", "wrong"
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
 UNDEFINED = re.compile(r"(new_)?empty(_like|_permuted|_strided)?$")
+
+
+CUTS = []
+"""The warnings of the last call about ops that ran in PyTorch."""
+logging.getLogger("hlopass.torch").addFilter(lambda record: CUTS.append(record.getMessage()))
 
 
 class Verdict(NamedTuple):
@@ -70,13 +77,14 @@ class Case:
         results = [
             each if torch.is_tensor(each) else torch.tensor(each) for each in results if each is not None
         ]
-        results = self.defined_part(results)
+        results = self.defined_part([each.to_dense() for each in results])
         if not self.has_gradients:
             return results
         parts = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in results]
         total = sum((each * cotangent(each)).sum() for each in parts if each.requires_grad)
         wanted = [each for each in tensors if each.requires_grad]
-        return torch.autograd.grad(total, wanted, allow_unused=True, materialize_grads=True)
+        gradients = torch.autograd.grad(total, wanted, allow_unused=True, materialize_grads=True)
+        return [each.to_dense() for each in gradients]
 
     def defined_part(self, results):
         """Leave out the signs of a factorization's vectors, those beyond its rank, and the order of ties."""
@@ -160,6 +168,7 @@ def judge(cases):
         step = hlopass.torch.jit(
             lambda tensors: [case(own) for case, own in zip(cases, tensors)], cache=False
         )
+        CUTS.clear()
         results = step(
             [
                 [each.detach().clone().requires_grad_(each.requires_grad) for each in case.tensors]
@@ -174,7 +183,7 @@ def judge(cases):
     for case, found in zip(cases, results):
         if difference := case.difference(found):
             return Verdict(WRONG, f"{difference} on {case.summary}")
-    return Verdict(RIGHT)
+    return Verdict(RIGHT, CUTS[0].partition("warning: ")[2]) if CUTS else Verdict(COMPILED)
 
 
 def verdicts(dtype, *, gradients=False, samples=8, count=None, names=()):
@@ -211,10 +220,11 @@ def main():
         names=options.names,
     ):
         counts[verdict.kind] += 1
-        if verdict.kind != RIGHT:
-            print(f"{verdict.kind:8}{name}: {verdict.reason[:400]}", flush=True)
+        if verdict.kind != COMPILED:
+            print(f"{verdict.kind:9}{name}: {verdict.reason[:400]}", flush=True)
     shares = (
-        f"{counts[kind]} {kind} ({counts[kind] / counts.total():.0%})" for kind in (RIGHT, REFUSED, WRONG)
+        f"{counts[kind]} {kind} ({counts[kind] / counts.total():.0%})"
+        for kind in (COMPILED, RIGHT, REFUSED, WRONG)
     )
     print(f"torch {torch.__version__}: of {counts.total()} operators, {', '.join(shares)}")
     return bool(counts[WRONG])

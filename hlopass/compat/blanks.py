@@ -1,25 +1,29 @@
-"""Tensors that have a shape but no value, and that no code can read unnoticed.
+"""Tensors that have a shape, strides and aliases, but no memory.
 
-A *blank* has a dispatch key that PyTorch sets aside for tensors whose values are yet to come. Native code
-such as TorchScript bypasses `__torch_function__`, but not the dispatcher. What bypasses even that, by asking
-for the address of the memory, gets an error.
+A *blank* is an ordinary `torch.Tensor` on a storage without data. It carries a dispatch key that PyTorch sets
+aside for values that are yet to come, so that no op can use it unnoticed, and its views inherit that key.
+Native code that asks for its address without any op gets an error.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from hlopass.compat.tensors import as_plain, in_mode_of, storage_id
+from hlopass.compat.dispatch_keys import BLANK, plainly
+from hlopass.compat.tensors import in_mode_of
 
 UNREADABLE = "this tensor's value is on the devices, and this read bypasses hlopass; call sync() first"
-_KEY_NAME = "DeferredInit"
-_KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY_NAME))
-_LIBRARY = torch.library.Library("_", "IMPL")  # Its handler is removed when it is freed.
+_storage_at = torch._C._construct_storage_from_data_pointer
+_set_storage = torch._C.TensorBase.set_
+# Only PyTorch's builds for CUDA let us choose the message, and guard a constant pointer too.
+_refuse_with = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_SIGNS = torch._C.DispatchKeySet(torch._C.DispatchKey.Conjugate).add(torch._C.DispatchKey.Negative)
+_is_inference_mode = torch.is_inference_mode_enabled
 
 
 class _KeyBearer(torch.Tensor):  # type: ignore[misc]
@@ -30,39 +34,80 @@ class _KeyBearer(torch.Tensor):  # type: ignore[misc]
         raise NotImplementedError
 
 
-def on_each_use(handler: Callable[..., Any]) -> None:
-    """Have `handler(op, *args, **kwargs)` called in place of each op that is given a blank."""
-    _LIBRARY.fallback(handler, _KEY_NAME)
+@functools.cache
+def _prototype(dtype: Any, device: Any, _is_inference: bool, *, is_blank: bool = True) -> Any:
+    """Return a tensor whose dispatch keys new ones copy. It is made in the caller's inference mode."""
+    with plainly(), torch._C._DisableTorchDispatch():
+        made = torch.empty((0,), dtype=dtype, device=device)
+        if is_blank:
+            made.data = torch.Tensor._make_wrapper_subclass(
+                _KeyBearer, (0,), dtype=dtype, device=device, _extra_dispatch_keys=BLANK
+            )
+    return made
+
+
+def _set_data(tensor: Any, source: Any) -> None:
+    with torch._C._ExcludeDispatchKeyGuard(_SIGNS):  # Those would read the tensor, to apply its sign.
+        torch._C.TensorBase.data.__set__(tensor, source)
+
+
+def new_blank(
+    shape: Sequence[int], strides: Sequence[int], dtype: Any, device: Any, nbytes: int
+) -> tuple[Any, Any]:
+    """Return a blank and its new storage. The key of blanks must be switched off, as it is in a recording."""
+    storage, tensor = _storage_at(0, device, nbytes), _prototype(dtype, device, _is_inference_mode()).data
+    _set_storage(tensor, storage, 0, shape, strides)
+    _seal(tensor, storage)
+    return tensor, storage
+
+
+def _seal(tensor: Any, storage: Any) -> None:
+    """Make a read of the storage's address raise. No tensor can be put on it afterwards, but for views."""
+    if _refuse_with:
+        _refuse_with(storage._cdata, UNREADABLE)
+    else:
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def make_blanks(aliases: Sequence[Any], nbytes: int) -> Any:
+    """Move the tensors of one storage to a new one without data, and return that."""
+    storage = _storage_at(0, aliases[0].device, nbytes)
+    for tensor in aliases:
+        move_to(tensor, storage, is_blank=True)
+    _seal(aliases[0], storage)
+    return storage
+
+
+def move_to(tensor: Any, storage: Any, *, is_blank: bool = False) -> None:
+    """Put a tensor on another storage, in the same place. Its identity, version and history stay."""
+    with in_mode_of(tensor), plainly(), torch._C._DisableTorchDispatch():
+        moved = _prototype(tensor.dtype, tensor.device, tensor.is_inference(), is_blank=is_blank).data
+        _set_storage(moved, storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        torch._C._set_conj(moved, tensor.is_conj())
+        torch._C._set_neg(moved, tensor.is_neg())
+        _set_data(tensor, moved)
+
+
+def clear(tensor: Any) -> None:
+    """Make a blank an ordinary tensor with no elements."""
+    with in_mode_of(tensor), plainly():
+        _set_data(
+            tensor, _prototype(tensor.dtype, tensor.device, tensor.is_inference(), is_blank=False).clone()
+        )
+
+
+@contextmanager
+def lending(tensor: Any, storage: Any) -> Iterator[None]:
+    """Put a tensor on a real storage for a while."""
+    with plainly():
+        before = tensor.data
+    move_to(tensor, storage)
+    try:
+        yield
+    finally:
+        with in_mode_of(tensor), plainly():
+            _set_data(tensor, before)
 
 
 def is_blank(tensor: Any) -> bool:
-    return bool((torch._C._dispatch_keys(tensor) & _KEY).raw_repr())
-
-
-def empty_out(tensor: Any) -> None:
-    """Make a tensor a blank. Its memory is freed, unless another tensor shares it."""
-    with as_plain(), in_mode_of(tensor), torch._C._ExcludeDispatchKeyGuard(_KEY):
-        tensor.data = _scalar(tensor.dtype, tensor.device, tensor.is_inference()).expand(tensor.shape)
-
-
-def fill(tensor: Any, memory: Any) -> None:
-    """Make a tensor, which may be a blank, an alias of `memory`."""
-    with as_plain(), in_mode_of(tensor), torch._C._ExcludeDispatchKeyGuard(_KEY):
-        tensor.data = memory
-
-
-@functools.cache
-def _scalar(dtype: Any, device: Any, _is_inference: bool) -> Any:
-    """Return the blank that the others are views of. It is made in the caller's mode."""
-    with torch._C._DisableTorchDispatch():
-        made = torch.empty((), dtype=dtype, device=device)
-        made.data = torch.Tensor._make_wrapper_subclass(
-            _KeyBearer, (), dtype=dtype, device=device, _extra_dispatch_keys=_KEY
-        )
-        made.set_(torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device))
-    # Only PyTorch's builds for CUDA let us choose the message.
-    if refuse := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        refuse(storage_id(made), UNREADABLE)
-    else:
-        torch._C._set_throw_on_mutable_data_ptr(made)
-    return made
+    return bool((torch._C._dispatch_keys(tensor) & BLANK).raw_repr())

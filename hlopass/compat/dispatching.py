@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from hlopass.compat import tensors, torch_tracing
+from hlopass.errors import HlopassError
 from hlopass.support import replacing_attribute
 
 __all__ = ["TorchDispatchMode"]
 NO_HANDLER = torch._C._disabled_torch_function_impl
 READS_A_VALUE = fake_tensor.DataDependentOutputException
-is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
-"""Whether a tensor is a wrapper of `torch.func`, whose ops reach the recorder on the tensor inside."""
 _KEYS = torch._C.DispatchKey
 
 
@@ -37,9 +36,18 @@ def take_metadata(tensor: Any, source: Any) -> None:
         torch._C.TensorBase.data.__set__(tensor, source)
 
 
-def replaying_views() -> Any:
-    """Have autograd differentiate a change to a view through the view's own ops, and not by its strides."""
-    return torch.autograd._force_original_view_tracking(True)
+class PassingOn(TorchDispatchMode):  # type: ignore[misc]
+    """A dispatch mode that changes nothing. Under any mode, PyTorch's own ops avoid reading values."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            raise HlopassError(f"{op.name()} has no lowering", notes=["write it in JAX, with call_jax"])
+        return op(*args, **(kwargs or {}))
+
+
+without_innermost_mode = _pop_mode_temporarily
 
 
 @contextmanager
@@ -80,6 +88,11 @@ def _kernel(op: Any, *keys: Any) -> Callable[..., Any] | None:
 def definition_of(op: Any) -> Callable[..., Any] | None:
     """Return the kernel of an op that is nothing but other ops, even to autograd."""
     return None if _kernel(op, _KEYS.CPU) else _kernel(op, _KEYS.CompositeImplicitAutograd)
+
+
+def general_kernel_of(op: Any) -> Callable[..., Any] | None:
+    """Return the kernel that an op has for any device."""
+    return _kernel(op, _KEYS.CompositeExplicitAutograd)
 
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:

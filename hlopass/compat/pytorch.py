@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import traceback
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+import torch
+from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 
+from hlopass.compat.dispatch_keys import BLANK, at_the_kernels
+from hlopass.compat.tensors import as_plain, has_storage, storage_of_plain
+
 __all__ = ["pytree"]
-CHILDREN = "_modules"
-"""The attribute in which a module keeps its submodules."""
 TENSOR_TABLES = ("_parameters", "_buffers")
+Generator = torch._C.Generator
+"""While a function is exported, `torch.Generator` stands for a subclass of this."""
+item = torch._C.TensorBase.item
+"""It is the method as PyTorch has it."""
 
 
 def plain_tensor(tensor: Any) -> Any:
@@ -32,6 +41,49 @@ def version_of(tensor: Any) -> int:
 def base_of(tensor: Any) -> Any:
     """Return the tensor that this one is a view of, or None."""
     return tensor._base
+
+
+def root_of(tensor: Any) -> Any:
+    """Return the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_at_home(tensor: Any) -> bool:
+    """Whether a tensor is no blank, and hlopass has no newer value for its storage."""
+    with as_plain():
+        if not has_storage(tensor) or getattr(storage_of_plain(tensor), "memory", None):
+            return False
+    return not (torch._C._dispatch_keys(tensor) & BLANK).raw_repr()
+
+
+def number_in(tensor: Any) -> Any:
+    """Return the one element of an ordinary tensor, unnoticed."""
+    with at_the_kernels():
+        return item(tensor)
+
+
+def tensor_on(storage: Any, shape: Sequence[int], dtype: Any, strides: Sequence[int], offset: int) -> Any:
+    """Return a tensor on a real storage, which may be changed in any mode. The caller must be `plainly`."""
+    with torch._C._InferenceMode(False), at_the_kernels():
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def is_custom_op(op: Any) -> bool:
+    """Whether an op was written in Python, with `torch.library.custom_op`."""
+    return op._name in OPDEFS
+
+
+def names_xla(options: Mapping[str, Any]) -> bool:
+    return getattr(options.get("device"), "type", None) == "xla"
+
+
+def was_raised_through(error: BaseException, package: str) -> bool:
+    """Whether a frame of this package is in the traceback of an error, or of the one that it replaced."""
+    tracebacks = (error.__traceback__, (error.__context__ or error).__traceback__)
+    modules = (
+        frame.f_globals.get("__name__", "") for each in tracebacks for frame, _ in traceback.walk_tb(each)
+    )
+    return any(module.partition(".")[0] == package for module in modules)
 
 
 def parameters_of(module: Any) -> dict[str, Any]:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable
+import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.modules import module
-from torch.optim import optimizer
 
-_VERSION = operator.attrgetter("_version")
 as_plain = torch._C.DisableTorchFunction
 """Within it, neither a subclass nor a mode sees the calls into PyTorch."""
-call_plainly = torch._C._disabled_torch_function_impl
-"""It does the same for one call, in native code, and so leaves no gap for a signal handler."""
+storage_of_plain = torch._C.TensorBase.untyped_storage
+"""It is `storage_of` where no subclass and no function mode can see the call."""
+has_storage = torch._C._has_storage
+is_transforming = torch._C._are_functorch_transforms_active
+
+
+def storage_of(tensor: Any) -> Any:
+    """Return a tensor's storage, whatever wraps that method. A sparse tensor has none, and raises."""
+    with as_plain():
+        return storage_of_plain(tensor)
 
 
 def in_mode_of(tensor: Any) -> Any:
@@ -22,73 +28,65 @@ def in_mode_of(tensor: Any) -> Any:
     return torch._C._InferenceMode(tensor.is_inference())
 
 
-def is_ordinary(tensor: Any) -> bool:
-    """Whether a tensor is plain memory on the host or a GPU, with no handlers of a subclass."""
-    kind, disabled = type(tensor), torch._C._disabled_torch_function_impl
-    has_no_handlers = kind is torch.Tensor or (
-        kind.__torch_function__ is disabled and not has_own_dispatch(tensor)
-    )
-    return has_no_handlers and has_memory(tensor)
-
-
 def has_own_dispatch(tensor: Any) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def has_memory(tensor: Any) -> bool:
-    return bool(
-        (tensor.is_cpu or tensor.is_cuda) and tensor.layout is torch.strided and torch._C._has_storage(tensor)
-    )
+def is_ordinary(tensor: Any) -> bool:
+    """Whether a tensor is dense memory on the host or a GPU, whose ops are PyTorch's own."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    is_reachable = tensor.device.type in ("cpu", "cuda") and has_storage(tensor)
+    return bool(is_dense and is_reachable and not has_own_dispatch(tensor))
 
 
-def lies_as_if_new(tensor: Any) -> bool:
-    """Whether a tensor's elements are in order, from the start of its memory."""
-    return bool(tensor.is_contiguous() and not tensor.storage_offset())
+def unwrapped(tensor: Any) -> Any:
+    """Return the tensor inside the wrappers of `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
-def storage_id(tensor: Any) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def count_tensors_on(storage: Any) -> int:
+    """Count the tensors that share a storage, those that only C++ holds among them."""
+    return counter_of_tensors_on(storage)() - ONE_TENSOR + 1
 
 
-def _references(tensor: Any) -> int:
-    storage = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(storage._cdata))
+ONE_TENSOR = 2
+"""What a counter gives for a storage that has one tensor. The other reference is its Python object's."""
 
 
-def tensors_on_storage_of(tensor: Any) -> int:
-    """Count the tensors that share this one's storage, itself included."""
-    return _references(tensor) - _references(torch.empty(1, device="cpu")) + 1
+def counter_of_tensors_on(storage: Any) -> Callable[[], int]:
+    """Return a quick way to count a storage's references. Something else must keep the storage alive."""
+    return functools.partial(torch._C._storage_Use_Count, storage._cdata)
 
 
-def versions_of(tensors: Iterable[Any]) -> list[int]:
-    """Return numbers that grow with each change in place. A tensor of inference mode has none."""
-    return [0 if each.is_inference() else each._version for each in tensors]
+def _references_to_storage_of(tensor: Any) -> int:
+    return sys.getrefcount(storage_of(tensor))
 
 
-def version_reader(tensors: Iterable[Any]) -> Callable[[], list[int]]:
-    """Return a function that gives those numbers without running Python for each."""
-    counted = [each for each in tensors if not each.is_inference()]
-    return lambda: list(map(_VERSION, counted))
+@functools.cache
+def _own_references() -> int:
+    return _references_to_storage_of(torch.frombuffer(bytearray(1), dtype=torch.uint8))
 
 
-def gradient_hooks(tensor: Any) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Return the hooks that run before a gradient is accumulated, and those that run after, by their ids."""
-    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+def count_holders_of_storage(tensor: Any) -> int:
+    """Count the Python references to a tensor's storage, through which its memory can be read."""
+    return _references_to_storage_of(tensor) - _own_references()
 
 
-def hook_tables(tensors: Iterable[Any], optimizers: Iterable[Any]) -> list[dict[int, Any]]:
-    """Return the tables of hooks on these, and of those that hold for all modules or all optimizers."""
-    return [
-        module._global_forward_pre_hooks,
-        module._global_forward_hooks,
-        module._global_backward_pre_hooks,
-        module._global_backward_hooks,
-        optimizer._global_optimizer_pre_hooks,
-        optimizer._global_optimizer_post_hooks,
-        *(
-            table
-            for each in optimizers
-            for table in (each._optimizer_step_pre_hooks, each._optimizer_step_post_hooks)
-        ),
-        *(table for each in tensors for table in gradient_hooks(each) if table),
-    ]
+def exchange_contents(first: Any, second: Any) -> None:
+    """Swap all that two tensors are, but for their Python identity, attributes and hooks."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def attach_hooks_again(tensor: Any) -> None:
+    """Have the hooks of a Python tensor run for the contents that it has now."""
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, table):
+            setattr(tensor, table, hooks)
+
+
+def wrap_method(name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace a method of all tensors with `wrap(method)`, if this version of PyTorch has it."""
+    if method := getattr(torch.Tensor, name, None):
+        setattr(torch.Tensor, name, functools.wraps(method)(wrap(method)))

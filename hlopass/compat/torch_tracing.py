@@ -32,11 +32,26 @@ def as_if_compiling() -> AbstractContextManager[None]:
     return replacing_attribute(torch.compiler, "_is_compiling_flag", True)
 
 
-def float32_precision() -> str:
-    """Return the setting of `torch.set_float32_matmul_precision`, whose own getter warns or raises."""
-    if torch.backends.mkldnn.matmul.fp32_precision == "bf16":
-        return "medium"
-    return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+Float32Settings = tuple[str, str, str]
+_precision = torch._C._get_fp32_precision_getter
+
+
+def float32_settings() -> Float32Settings:
+    """Return how float32 is multiplied on a CPU, on a GPU, and by cuDNN. The public getters warn or raise."""
+    return _precision("mkldnn", "matmul"), _precision("cuda", "matmul"), _precision("cuda", "conv")
+
+
+@contextmanager
+def default_dtype(dtype: Any) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+is_cuda_autocast_on = partial(torch.is_autocast_enabled, "cuda")
 
 
 def autocast_dtype() -> Any:
@@ -46,14 +61,28 @@ def autocast_dtype() -> Any:
 
 @contextmanager
 def autocasting_on(device: str) -> Iterator[None]:
-    """Traced tensors stand for those of any device, so autocast for any becomes autocast for theirs."""
+    """Have autocast for any device hold for the tensors of this one, which stand for all.
+
+    Tensors on the CPU get CUDA's own casts once CUDA's autocast is asked for, with or without a card.
+    """
+    chosen = ["cuda" if device == "cpu" and is_cuda_autocast_on() else device]
+    is_enabled = torch.is_autocast_enabled
 
     def redirected(setting: Callable[..., Any], *args: Any) -> Any:
-        return setting(device, *args[1:]) if args and args[0] in _AUTOCAST_DEVICES else setting(*args)
+        if not (args and args[0] in _AUTOCAST_DEVICES):
+            return setting(*args)
+        if args[0] == "cuda" and device == "cpu" and not is_enabled("cpu"):
+            chosen[0] = "cuda"
+        return setting(chosen[0], *args[1:])
 
     with ExitStack() as stack:
-        if dtype := autocast_dtype():
-            stack.enter_context(torch.autocast(device, dtype))
+        if not torch.cuda.is_available():
+            stack.enter_context(
+                replacing_attribute(torch.cuda.amp.common, "amp_definitely_not_available", bool)
+            )
+            stack.enter_context(replacing_attribute(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
+        if (dtype := autocast_dtype()) and not is_enabled(chosen[0]):
+            stack.enter_context(torch.autocast(chosen[0], dtype))
         for name in _AUTOCAST_SETTINGS:
             stack.enter_context(replacing_attribute(torch, name, partial(redirected, getattr(torch, name))))
         stack.callback(torch.clear_autocast_cache)  # An outer autocast would keep the traced weights in it.
@@ -66,15 +95,15 @@ def recomputing_through(recompute: Callable[..., Any]) -> Iterator[None]:
 
     def backward(context: Any, *arrived: Any) -> Any:
         with replacing_attribute(context, "run_function", partial(recompute, context.run_function)):
-            return reentrant.backward(context, *arrived)
+            return as_ever(context, *arrived)
 
-    reentrant = checkpoint.CheckpointFunction
-    with (
-        replacing_attribute(checkpoint, "_run_fn_with_dynamo_disabled", recompute),
-        replacing_attribute(
-            checkpoint,
-            "CheckpointFunction",
-            type("Checkpoint", (reentrant,), {"backward": staticmethod(backward)}),
-        ),
-    ):
-        yield
+    def repeat(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return recompute(partial(run_as_ever, function), *args, **kwargs)
+
+    reentrant, run_as_ever = checkpoint.CheckpointFunction, checkpoint._run_fn_with_dynamo_disabled
+    as_ever, reentrant.backward = reentrant.backward, staticmethod(backward)
+    try:
+        with replacing_attribute(checkpoint, "_run_fn_with_dynamo_disabled", repeat):
+            yield
+    finally:
+        reentrant.backward = staticmethod(as_ever)

@@ -170,8 +170,6 @@ def sender(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[[Any], A
     )
 
 
-drop_sent_arrays = _jax.collect_garbage
-"""JAX lets go of the host's arrays that it has sent only at its next call, or at this one."""
 layout_of = operator.attrgetter("_pjrt_layout")
 
 

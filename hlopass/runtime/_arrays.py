@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 import zipfile
 import zlib
@@ -56,17 +57,22 @@ def from_torch(tensor: Any) -> Array:
 
     tensor = getattr(tensor, "global_tensor", tensor)
     dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if dtype.type.__module__ != "numpy":  # PyTorch converts only to NumPy's own types.
-        tensor = tensor.detach().cpu().resolve_neg().view(getattr(torch, f"int{8 * dtype.itemsize}"))
-    return np.asarray(tensor.numpy(force=True), order="C").view(dtype)
+        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    # `numpy()` would leave the tensor's storage unable to grow, for good.
+    return np.asarray(np.from_dlpack(tensor), order="C").view(dtype)
 
 
 def to_torch(array: Array) -> Any:
     import torch
 
-    raw = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
-    dtype = getattr(torch, array.dtype.name)
-    return raw.view(dtype).reshape(array.shape) if array.size else torch.empty(array.shape, dtype=dtype)
+    # The memory is PyTorch's own. That of `from_numpy` could not be resized, and would count as NumPy's.
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
+    if array.size:
+        raw = (ctypes.c_char * array.nbytes).from_address(tensor.data_ptr())
+        np.frombuffer(memoryview(raw), array.dtype).reshape(array.shape)[...] = array
+    return tensor
 
 
 def read_inputs(

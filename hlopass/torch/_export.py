@@ -21,18 +21,20 @@ from hlopass.passes.auto_shard import AutoShard
 from hlopass.passes.normalize_shardings import normalize
 from hlopass.pipeline import Context
 from hlopass.sharding import Mesh, Style
+from hlopass.support import pausing_the_collector
 from hlopass.targets import Target
 from hlopass.torch._donation import keep_state_in_place
 from hlopass.torch._globs import Globs, shard_inputs
 from hlopass.torch.calls import Recording, call_jax, mesh_or_global
-from hlopass.torch.recorder import NeedsTorchXla, Recorder
-from hlopass.torch.state import Guards, State, postponing_signals, turn
+from hlopass.torch.state import TURNS, State, interruptible, postponing_signals
+from hlopass.torch.tape import NeedsTorchXla, Recorder
 from hlopass.torch.tracing import Call, Traced, trace
 
 _TYPICAL = {"cuda": Target.parse("h100:8")}
 """An export knows only its platform, so its shardings are chosen for such hardware."""
 
 
+@pausing_the_collector()
 def export(
     function: Callable[..., Any],
     args: Sequence[Any] = (),
@@ -59,16 +61,16 @@ def export(
     mesh. `shardings` maps globs over the names of arguments and weights to their axes, or is `"auto"`.
     """
     members, arguments = state_of(function, state), naming_arguments(function)(args, kwargs or {})
-    with turn():
+    with TURNS.take(), postponing_signals(), interruptible():
         donated = arguments.select(donate, also=[each.name for each in members.entries()])
         call = Call(function, arguments, members, state is not None, donated, freezes_weights=freeze_weights)
-        return export_call(call, mesh, shardings or {}, platform).module
+        traced, recording = _trace(call, platform, mesh_or_global(mesh))
+    finish_module(traced, recording, shardings or {}, _TYPICAL.get(platform))
+    return traced.module
 
 
-def state_of(function: Callable[..., Any], state: Any, *, has_gradients: bool = False) -> State:
-    return State(
-        state, function if isinstance(function, torch.nn.Module) else None, has_gradients=has_gradients
-    )
+def state_of(function: Callable[..., Any], state: Any) -> State:
+    return State(state, function if isinstance(function, torch.nn.Module) else None)
 
 
 def naming_arguments(function: Any) -> Callable[[Sequence[Any], Mapping[str, Any]], NamedArguments]:
@@ -81,22 +83,24 @@ def naming_arguments(function: Any) -> Callable[[Sequence[Any], Mapping[str, Any
     return functools.partial(NamedArguments, alike)
 
 
-def export_call(call: Call, mesh: Any, globs: Globs, platform: str, target: Target | None = None) -> Traced:
-    with postponing_signals():
-        traced, recording = _trace(call, platform, mesh_or_global(mesh))
-    call.guards.forget_temporaries()
+def finish_module(
+    traced: Traced, recording: Recording, globs: Globs, target: Target | None, *, is_complete: bool = True
+) -> None:
+    """Give a recorded module its shardings, its donations and its kernels.
+
+    `traced.inputs` may go on after the module's own. Unless they are complete, a glob need match none.
+    """
     module = traced.module
     normalize(module, Style.SHARDY, recording.mesh)
     if globs == "auto":
-        _choose_shardings(module, recording.mesh, target or _TYPICAL.get(platform))
+        _choose_shardings(module, recording.mesh, target)
     else:
-        shard_inputs(module, traced.inputs, globs, recording.mesh)
-        if recording.mesh and not recording.kernels:
+        shard_inputs(module, traced.inputs, globs, recording.mesh, is_complete=is_complete)
+        if recording.mesh and is_complete and not (recording.kernels or globs):
             _warn_if_only_replicated(module, recording.mesh)
     keep_state_in_place(module, traced.updates)
     _nest_kernels(module, recording.kernels)
     module.verify()
-    return traced
 
 
 def _choose_shardings(module: Module, mesh: Mesh | None, target: Target | None) -> None:
@@ -114,13 +118,13 @@ def _warn_if_only_replicated(module: Module, mesh: Mesh) -> None:
 
 def _trace(call: Call, platform: str, mesh: Mesh | None) -> tuple[Traced, Recording]:
     """Record the function. If it turns out to use torch_xla's tensors or API, start again with torch_xla."""
-    with suppress(NeedsTorchXla), Recording(Recorder(platform), platform, mesh).active() as recording:
-        return trace(call, recording.tracer), recording
+    recorder = Recorder(platform)
+    with suppress(NeedsTorchXla), Recording(recorder, platform, mesh).active() as recording:
+        return trace(call, recorder), recording
     from hlopass.torch.xla import XlaTracer
 
-    call.guards = Guards()
-    with Recording(XlaTracer(call_jax), platform, mesh).active() as recording:
-        return trace(call, recording.tracer), recording
+    with Recording(tracer := XlaTracer(call_jax), platform, mesh).active() as recording:
+        return trace(call, tracer), recording
 
 
 def torch_xla_holds_the_tpu() -> bool:

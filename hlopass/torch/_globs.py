@@ -16,7 +16,12 @@ Globs = Mapping[str, Spec] | Literal["auto"]
 
 
 def shard_inputs(
-    module: Module, inputs: Sequence[Input], globs: Mapping[str, Spec], mesh: Mesh | None
+    module: Module,
+    inputs: Sequence[Input],
+    globs: Mapping[str, Spec],
+    mesh: Mesh | None,
+    *,
+    is_complete: bool,
 ) -> None:
     """Write the globs' shardings.
 
@@ -24,22 +29,23 @@ def shard_inputs(
     """
     if isinstance(globs, str):
         raise HlopassError(f"shardings must map globs to axes, or be 'auto', and is '{globs}'")
-    chosen = _shardings_by_glob(globs, inputs, mesh)
+    chosen = _shardings_by_glob(globs, inputs, mesh, is_complete=is_complete)
     if mesh and chosen and mesh not in meshes_of(module).values():
         declare_mesh(module, mesh)
     numbers = {id(each.tensor): index for index, each in enumerate(inputs)}
     with module.scope(), module.main.batch():
         ports = module.main.inputs
-        for index, sharding in chosen.items():
-            set_shardings(ports[index], [sharding], Style.SHARDY)
-        for port, each in zip(ports, inputs):
+        for index, (port, each) in enumerate(zip(ports, inputs)):
             if each.weight is not None and each.weight.shape == each.tensor.shape:
-                own = ports[numbers[id(each.weight)]].attributes
-                port.attributes.update({SHARDY: own.raw(SHARDY)} if SHARDY in own else {})
+                index = numbers[id(each.weight)]
+            if index in chosen:
+                set_shardings(port, [chosen[index]], Style.SHARDY)
+            elif index < len(ports) and SHARDY in ports[index].attributes:  # torch_xla has marked it.
+                port.attributes[SHARDY] = ports[index].attributes.raw(SHARDY)
 
 
 def _shardings_by_glob(
-    globs: Mapping[str, Spec], inputs: Sequence[Input], mesh: Mesh | None
+    globs: Mapping[str, Spec], inputs: Sequence[Input], mesh: Mesh | None, *, is_complete: bool
 ) -> dict[int, Sharding]:
     """Return the shardings by the number of the input. The first glob that matches an input decides."""
     chosen: dict[int, Sharding] = {}
@@ -52,7 +58,7 @@ def _shardings_by_glob(
             for index, each in candidates.items()
             if any(matches_glob(name, glob) for name in each.names)
         ]
-        if not matched:
+        if is_complete and not matched:
             raise HlopassError(f"'{glob}' matches no argument or weight{_nearest(glob, inputs)}")
         chosen |= {
             index: _sharding(glob, spec, inputs[index], mesh) for index in matched if index not in chosen

@@ -1,48 +1,36 @@
-"""A PyTorch function that is exported, rewritten and compiled at its first call."""
+"""A PyTorch function whose Python runs at each call, and whose ops are compiled."""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 
-from hlopass.compat import tensors, torch_tracing
-from hlopass.compiling import compiler_versions
-from hlopass.errors import HlopassError
-from hlopass.executables import compile
 from hlopass.pipeline import PipelineSpec, Showing
-from hlopass.running import run
-from hlopass.runtime import Executable, from_torch
+from hlopass.runtime import Executable
 from hlopass.support import StrPath
 from hlopass.targets import Target
-from hlopass.torch._agreement import LOG
-from hlopass.torch._binding import Binding, description, no_values
-from hlopass.torch._export import export_call, naming_arguments, state_of, torch_xla_holds_the_tpu
+from hlopass.torch._compiling import Settings
+from hlopass.torch._function import Call, Function
 from hlopass.torch._globs import Globs
-from hlopass.torch._step import CompiledStep
+from hlopass.torch._pure import PureCall, Shortcut
 from hlopass.torch.state import (
-    Entry,
-    Guards,
-    HyperparameterWatch,
-    Memo,
-    WeakBag,
-    born_on_the_devices,
-    bring_home,
-    initial_states,
-    turn,
-    uninterrupted,
+    TURNS,
+    State,
+    all_processes_asking,
+    bring_all_home,
+    postponing_signals,
+    require_verdicts,
 )
-from hlopass.torch.tracing import Call
-
-_MOST_VARIANTS, _VARIANTS_BEFORE_WARNING = 64, 8
+from hlopass.torch.tape import COUNTER, Counts, NeedsTorchXla, current_session, install
 
 
 def jit(
-    function: Callable[..., Any],
+    function: Callable[..., Any] | None = None,
     *,
     state: Any = None,
     mesh: Any = None,
@@ -53,190 +41,105 @@ def jit(
     verbose: bool = False,
     dump_to: StrPath | None = None,
     memory: int | str | None = None,
-) -> Jitted:
-    """Return `function`, compiled through `export`, `run` and `compile`, whose arguments these are.
+    pure: bool = False,
+) -> Any:
+    """Return `function` with its ops compiled, or with no function a decorator that does so.
 
-    It takes and returns what `function` does, and does not wait for the devices. The state stays there
-    between calls, and a result until it is read. `verbose` prints the passes' remarks, and the folder
-    `dump_to` gets each module before and after them.
+    Its Python runs at each call, on the caller's own tensors. The ops are deferred, and then go through `run`
+    and `compile`, whose arguments these are. A call does not wait for the devices, and values stay there
+    until they are read. `state` names the modules, optimizers and other objects for `shardings`. `verbose`
+    prints the passes' remarks, and the folder `dump_to` gets each module before and after them.
+
+    `pure` is a promise that the Python may be skipped, as under `jax.jit`.
     """
-    showing = Showing(verbose, dump_to)
-    return Jitted(function, state, mesh, shardings or {}, pipeline, target, cache, showing, memory)
+    settings = Settings(
+        mesh, shardings or {}, pipeline, Target.parse(target), cache, Showing(verbose, dump_to), memory
+    )
+    State(state)  # It refuses what cannot be state.
+    wrap = functools.partial(Jitted, state=state, settings=settings, is_pure=pure)
+    return wrap if function is None else wrap(function)
 
 
-class _Variant(NamedTuple):
-    guards: Guards
-    step: CompiledStep
-    changes_what_it_reads: bool = False
-
-
-class _Ready(NamedTuple):
-    """A variant that is bound to the state. It serves for as long as its two checks pass."""
-
-    guards: Guards
-    binding: Binding
-    is_unchanged: Callable[[], bool]
-    numbers: dict[int, str]
-    """The names of the hyperparameters that are inputs, by the numbers of those."""
+def counts() -> Counts:
+    """Return how many programs this process has compiled, and where its matmuls and convolutions ran."""
+    return COUNTER.read()
 
 
 class Jitted:
     """Get one from `hlopass.torch.jit`."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        state: Any,
-        mesh: Any,
-        shardings: Globs,
-        pipeline: PipelineSpec,
-        target: str,
-        cache: bool,
-        showing: Showing | None = None,
-        memory: int | str | None = None,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], state: Any, settings: Settings, is_pure: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._state = function, state_of(function, state, has_gradients=True)
-        self._mesh, self._shardings, self._showing = mesh, shardings, showing or Showing()
-        self._pipeline, self._target, self._cache = pipeline, Target.parse(target), cache
-        self._memory = memory
-        self._variants: dict[Hashable, deque[_Variant]] = defaultdict(lambda: deque(maxlen=_MOST_VARIANTS))
-        """For each key, these are the steps that were traced with different attributes, latest first."""
-        self._numbers = HyperparameterWatch(self._state)
-        self._name_arguments = naming_arguments(function)
-        self._ready = Memo[_Ready]()
-        self._unread = WeakBag[Any]()
-        """The results that are still in use, for `sync` to find."""
+        self._function, self._state, self._settings, self._is_pure = function, state, settings, is_pure
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self._call(args, kwargs)
-        with turn():
-            key = self._key(call)
-            known = self._ready.get(key)
-            if known and (done := uninterrupted(lambda: self._run(known, call))):
-                return done[0]
-            if known or len(self._ready) >= _MOST_VARIANTS:
-                self._ready.clear()  # The others may keep tensors alive that have left the state.
-            ready = self._ready[key] = self._prepare(call, key)
-            return uninterrupted(lambda: self._run(ready, call, is_new=True))[0]
+    @functools.cached_property
+    def _compiled(self) -> Function:
+        return Function(self._function, self._state, self._settings)
 
-    def compile(self, *args: Any, **kwargs: Any) -> Executable:
-        """Return the executable for such arguments, without running it. Meta tensors will do."""
-        call = self._call(args, kwargs)
-        with turn():
-            key = self._key(call)
-            return self._variant_for(call, (key, self._state_key(self._state.entries()))).step.executable
+    _shortcut: Shortcut | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current_session():  # Its ops join those of the jitted function that calls it.
+            return self._function(*args, **kwargs)
+        with TURNS.take(), postponing_signals():
+            try:
+                return self._call(args, kwargs)
+            except NeedsTorchXla:
+                self._compiled.use_torch_xla()
+            return self._call(args, kwargs)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        install()
+        if not self._is_pure:
+            return Call(self._compiled, args, kwargs).run()
+        if self._shortcut and (repeated := self._shortcut.repeat(args, kwargs)):
+            return repeated[0]
+        self._shortcut, call = None, PureCall(self._compiled, args, kwargs)
+        returned, self._shortcut = call.run(), call.shortcut
+        return returned
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Executable:
+        """Return the executable for such arguments, and change no tensor. Meta tensors will do."""
+        install()
+        with TURNS.take():
+            try:
+                return Call(self._compiled, args, kwargs).rehearse()
+            except NeedsTorchXla:
+                self._compiled.use_torch_xla()
+            return Call(self._compiled, args, kwargs).rehearse()
 
     def sync(self) -> None:
-        """Bring the state and the unread results back. In a job of several processes, all must call it."""
-        with turn():
-            bring_home([*(each.tensor for each in self._state.entries()), *self._unread])
+        """Bring every tensor back from the devices. In a job of several processes, all must call it."""
+        with TURNS.take(), all_processes_asking():
+            require_verdicts()
+            bring_all_home()
 
-    def _run(self, ready: _Ready, call: Call, *, is_new: bool = False) -> list[Any]:
-        """Return a list of what the function returns, which is empty if `ready` is out of date."""
-        if not (is_new or ready.is_unchanged()) or (stale := ready.binding.stale_positions()) is None:
-            return []
-        ready.guards.repeat_writes()
-        numbers = self._numbers.by_name
-        given = {number: np.float32(float(numbers[name].value)) for number, name in ready.numbers.items()}
-        returned = ready.binding(stale, dict(enumerate(call.given)) | given, call.objects)
-        for leaf in call.tree_of(returned, "result").tensors:
-            self._unread.add(leaf.value)
-        return [returned]
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it is shared by all instances."""
+        is_method = instance is not None and isinstance(self._function, types.FunctionType)
+        return _Method(self, instance) if is_method else self
 
-    def _prepare(self, call: Call, key: Hashable) -> _Ready:
-        entries = self._state.entries()
-        variant = self._variant_for(call, (key, self._state_key(entries)))
-        if any(not optimizer.state.get(weight) for optimizer, weight in variant.step.outcome.new_state):
-            uninterrupted(lambda: self._start_optimizers(variant.step))
-            entries = self._state.entries()
-            self._variants[key, self._state_key(entries)].appendleft(variant)
-        kept, count = {each.name: each.tensor for each in entries}, len(call.given)
-        names = dict(enumerate(variant.step.names[count:], count))
-        state = {number: kept[name] for number, name in names.items() if name in kept}
-        hooks = tensors.hook_tables(state.values(), self._state.optimizers)
-        return _Ready(
-            variant.guards,
-            uninterrupted(lambda: Binding(variant.step, state)),
-            variant.guards.quick_check([*self._state.containers(), *hooks]),
-            {number: name for number, name in names.items() if name not in kept},
-        )
+    def __getattr__(self, name: str) -> Any:
+        """A jitted module has that module's attributes."""
+        if name.startswith("_") or not isinstance(self._function, torch.nn.Module):
+            raise AttributeError(f"'Jitted' object has no attribute '{name}'")
+        return getattr(self._function, name)
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        return Call(
-            self._function,
-            self._name_arguments(args, kwargs),
-            self._state,
-            True,
-            varying=self._numbers.varying,
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles for itself."""
+        return {name: value for name, value in vars(self).items() if name not in ("_compiled", "_shortcut")}
 
-    def _variant_for(self, call: Call, key: Hashable) -> _Variant:
-        variants = self._variants[key]
-        if found := next((each for each in variants if not each.guards.change()), None):
-            return found
-        if len(variants) == _VARIANTS_BEFORE_WARNING:
-            LOG.warning(
-                "warning: %s keeps changing, and each change is traced again; pass it as a tensor",
-                variants[0].guards.change(),
-            )
-        step = self._build(call)
-        made = _Variant(call.guards, step, bool(call.guards.change()))
-        # The function may count its calls in an attribute. If that leaves the program as it is, let it be.
-        is_counting = made.changes_what_it_reads and variants and variants[0].changes_what_it_reads
-        if is_counting and variants[0].step.executable.report.hash == step.executable.report.hash:
-            made = _Variant(call.guards.renewed(), step)
-        variants.appendleft(made)
-        return made
 
-    def _build(self, call: Call) -> CompiledStep:
-        compiler_versions(self._target)
-        if self._target.name == "tpu" and torch_xla_holds_the_tpu():
-            raise HlopassError(
-                "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
-            )
-        exported = export_call(call, self._mesh, self._shardings, self._target.platform, self._target)
-        rewrite = functools.partial(
-            run, pipeline=self._pipeline, target=self._target.name, memory=self._memory
-        )
-        module = self._showing.around(rewrite, exported.module)
-        return CompiledStep(exported, compile(module, self._target.name, cache=self._cache))
+class _Method(functools.partial[Any]):
+    """A jitted method of one instance."""
 
-    def _start_optimizers(self, step: CompiledStep) -> None:
-        """Give the optimizers the state that they start from, which may depend on today's learning rate."""
-        initial = {optimizer: initial_states(optimizer) for optimizer in self._state.optimizers}
-        for optimizer, weight in step.outcome.new_state:
-            for key, tensor in initial[optimizer].get(id(weight), {}).items():
-                if weight.is_meta:
-                    raise no_values()
-                # One element stands for all, so only the devices ever fill the whole.
-                array = np.broadcast_to(from_torch(tensor[(slice(1),) * tensor.ndim]), tensor.shape)
-                home = weight.device if tensor.ndim else "cpu"
-                [optimizer.state[weight][key]] = born_on_the_devices(array, tensor.dtype, home, f"'{key}'")
+    def compile(self, /, *args: Any, **kwargs: Any) -> Executable:
+        executable: Executable = self.func.compile(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+        return executable
 
-    def _key(self, call: Call) -> Hashable:
-        """Return all that a trace depends on, but for the state and for what its guards cover."""
-        self._numbers.refresh()
-        return (
-            *((name, tree.structure.key()) for name, tree in call.trees.items()),
-            *((each.shape, each.dtype, each.requires_grad) for each in call.given),
-            self._numbers.key,
-            torch.is_grad_enabled(),
-            torch.get_default_dtype(),
-            torch_tracing.autocast_dtype(),
-            torch_tracing.float32_precision(),
-        )
+    def sync(self) -> None:
+        self.func.sync()  # type: ignore[attr-defined]
 
-    def _state_key(self, entries: Sequence[Entry]) -> Hashable:
-        def describe_tensors() -> Hashable:
-            """A signal handler must not run while the watches are off, so this is left to the keeper."""
-            with tensors.as_plain():
-                return tuple([description(each.tensor) for each in entries])
-
-        return (
-            uninterrupted(describe_tensors),
-            *map(tuple, tensors.hook_tables((), self._state.optimizers)),
-            *(each.name for each in entries),
-            *(tuple(map(id, group["params"])) for _, group in self._state.groups()),
-            *(tree.structure.key() for tree in self._state.trees()),
-        )
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(types.MethodType(self.func, self.args[0]))

@@ -16,3 +16,12 @@ def xla():
     # Autograd counts the devices once, at the first backward pass, so they must be open by then.
     torch.zeros(1).to(torch_xla.device()).add(1).cpu()
     return torch_xla.device()
+
+
+@pytest.fixture
+def counted():
+    """Gives the counts of `hlopass.torch`, from the start of the test."""
+    from hlopass.torch import Counts, counts
+
+    before = counts()
+    return lambda: Counts(*(now - then for now, then in zip(counts(), before)))

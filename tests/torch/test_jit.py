@@ -25,10 +25,9 @@ class Loop:
         self.weights = list(self.model.parameters())
         self.optimizer = optimizer(self.weights)
         self.scheduler = scheduler and scheduler(self.optimizer)
-        self.state, self.traces = (self.model, self.optimizer), 0
+        self.state = self.model, self.optimizer
 
     def __call__(self, x):
-        self.traces += 1
         self.optimizer.zero_grad()
         loss = (self.model(x) - torch.arange(8) / 8).square().mean()
         loss.backward()
@@ -56,22 +55,74 @@ def trained(steps=3, settings=SHARDED, **choices):
     "name",
     ["SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"],
 )
-def test_an_optimizer_with_its_defaults(name):
-    assert trained(settings={}, optimizer=getattr(optim, name), layers=1)[1].traces == 1
+def test_an_optimizer_with_its_defaults(name, counted):
+    trained(settings={}, optimizer=getattr(optim, name), layers=1)
+    assert counted().programs == 1
 
 
-def test_a_warm_up_from_zero_does_not_compile_again():
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        partial(optim.AdamW, fused=True, amsgrad=True),
+        partial(optim.Adam, fused=True, weight_decay=0.1, maximize=True, lr=torch.tensor(0.01)),
+        partial(optim.AdamW, foreach=True),
+        partial(optim.SGD, fused=True, momentum=0.9, nesterov=True, weight_decay=0.1),
+        partial(optim.SGD, momentum=0.9, dampening=0.5),
+        optim.Adafactor,
+    ],
+    ids=["fused", "fused with a tensor rate", "foreach", "fused SGD", "dampened", "Adafactor"],
+)
+def test_an_optimizer_with_options(optimizer, counted, caplog):
+    trained(4, {}, optimizer=optimizer, layers=1)
+    assert counted().programs <= 3
+    assert not caplog.text
+
+
+def test_an_optimizer_may_call_a_closure_many_times():
+    def fitted(wrap):
+        loop = Loop(partial(optim.LBFGS, max_iter=3), layers=1)
+
+        def closure():
+            loop.optimizer.zero_grad()
+            (loss := (loop.model(X) - 0.5).square().mean()).backward()
+            return loss
+
+        wrap(lambda: loop.optimizer.step(closure))()
+        return loop.model.state_dict()
+
+    assert_close(fitted(jit), fitted(lambda step: step), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_gradient_scaler_skips_the_steps_that_overflow(is_fused):
+    def scaled(wrap):
+        loop = Loop(partial(optim.AdamW, fused=is_fused), layers=1)
+        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+
+        @wrap
+        def step(x):
+            scaler.scale(loop.model(x).square().mean()).backward()
+            scaler.step(loop.optimizer), scaler.update(), loop.optimizer.zero_grad()
+
+        scales = [step(x) or scaler.get_scale() for x in (X, X * torch.nan, X, X, X)]
+        return scales, loop.checkpoint()
+
+    assert_close(scaled(jit), scaled(lambda step: step))
+
+
+def test_a_warm_up_from_zero_does_not_compile_again(counted):
     _, loop, eager = trained(scheduler=partial(optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: step * 9))
-    assert (loop.traces, loop.scheduler.get_last_lr()) == (1, eager.scheduler.get_last_lr())
+    assert (counted().programs, loop.scheduler.get_last_lr()) == (1, eager.scheduler.get_last_lr())
 
 
 @pytest.mark.parametrize("optimizer", [optim.AdamW, optim.SGD])
-def test_another_number_that_varies_becomes_an_argument(optimizer):
+def test_another_number_that_varies_becomes_an_argument(optimizer, counted):
     cycle = partial(optim.lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20)
-    assert trained(5, {}, optimizer=optimizer, scheduler=cycle, layers=1)[1].traces == 2
+    trained(5, {}, optimizer=optimizer, scheduler=cycle, layers=1)
+    assert counted().programs == (2 if optimizer is optim.SGD else 1)  # Its first step copies the gradient.
 
 
-def test_stacked_state_follows_shapes_checkpoints_and_other_functions():
+def test_stacked_state_follows_shapes_checkpoints_and_other_functions(counted):
     step, loop, eager = trained(settings=dict(SHARDED, pipeline="optimize"), layers=6)
     assert any(each.stacked_from for each in step.compile(X).report.arguments)
     saved, evaluate = copy.deepcopy((loop.model.state_dict(), loop.optimizer.state_dict())), jit(loop.model)
@@ -84,7 +135,7 @@ def test_stacked_state_follows_shapes_checkpoints_and_other_functions():
         each.optimizer.load_state_dict(copy.deepcopy(saved[1]))
     for _ in range(2):
         assert_close(step(X), eager(X), atol=1e-5, rtol=1e-4)
-    assert loop.traces == 2
+    assert counted().programs == 3
 
 
 def test_an_export_of_meta_tensors_shards_and_donates_what_is_trained():
@@ -125,23 +176,22 @@ def test_each_call_draws_afresh_from_pytorchs_seed():
     [
         (lambda loop: loop.optimizer.step(), "have no gradient"),
         (lambda loop: loop.optimizer.param_groups[0].update(lr=0.5), r"sets optimizer.param_groups\[0\].lr"),
-        (lambda loop: loop.scheduler.step() or loop(X), "scheduler before its optimizer"),
     ],
 )
-def test_what_would_be_lost_between_calls_is_refused(body, message):
+def test_an_export_refuses_what_would_be_lost_between_calls(body, message):
     loop = Loop(scheduler=optim.lr_scheduler.ConstantLR)
     with pytest.raises(hlopass.HlopassError, match=message):
-        jit(lambda: body(loop), state=loop.state)()
+        export(lambda: body(loop), state=loop.state)
 
 
-def test_state_that_is_left_out_or_cannot_be_foreseen_is_refused():
+def test_an_export_refuses_state_that_is_left_out_or_cannot_be_foreseen():
     loop, damped = Loop(), Loop(partial(optim.SGD, momentum=0.9, dampening=0.5))
     with pytest.raises(hlopass.HlopassError, match=r"state=\(model, optimizer\)"):
-        jit(loop, state=loop.model)(X)
+        export(loop, (X,), state=loop.model)
     with pytest.raises(hlopass.HlopassError, match="a weight that is not an input"):
-        jit(lambda x: loop.model(x))(X)
+        export(lambda x: loop.model(x), (X,))
     with pytest.raises(hlopass.HlopassError, match="take one step eagerly"):
-        jit(damped, state=damped.state)(X)
+        export(damped, (X,), state=damped.state)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +206,27 @@ def test_a_wrong_glob_is_named(shardings, message):
     loop = Loop()
     with pytest.raises(hlopass.HlopassError, match=message):
         export(loop, (X,), state=loop.state, mesh={"tp": 4}, shardings=shardings)
+
+
+def test_globs_name_the_weights_of_a_model_that_is_not_in_the_state():
+    loop = Loop()
+    step = jit(loop, **SHARDED)
+    step(X)
+    shardings = {
+        each.name: str(step.compile(X).report.sharding_of(each)) for each in step.compile(X).report.arguments
+    }
+    assert shardings["0.weight"] == shardings["0.weight.exp_avg"] == "[tp, fsdp]"
+
+
+def test_compiling_ahead_changes_nothing_and_spares_the_first_call(counted):
+    loop, eager = (Loop(scheduler=partial(optim.lr_scheduler.StepLR, step_size=1)) for _ in range(2))
+    (step := jit(loop, state=loop.state)).compile(X)
+    assert not loop.optimizer.state
+    assert all(each.grad is None for each in loop.weights)
+    for _ in range(2):
+        assert_close(step(X), eager(X))
+    assert_close(loop.checkpoint(), eager.checkpoint())
+    assert counted().programs == 1
 
 
 def test_nothing_needs_setting_up():

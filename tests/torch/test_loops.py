@@ -12,8 +12,7 @@ from torch.testing import assert_close
 
 import hlopass
 from hlopass.runtime.devices import _cards, _slots
-from hlopass.torch import _binding
-from hlopass.torch.state import _holdings, _state
+from hlopass.torch.state import _state, memory_of
 
 jit = hlopass.torch.jit
 X = torch.linspace(-2, 2, 32).reshape(4, 8).sin()
@@ -25,7 +24,7 @@ def traffic(monkeypatch):
     seen, send, fetch = SimpleNamespace(sent=[], fetched=[]), _slots.Slot._from_host, _cards.to_host
 
     def sending(slot, array):
-        seen.sent += [array.shape] * any(array.strides)
+        seen.sent += [array.shape] * (array.size > 1 and any(array.strides))
         return send(slot, array)
 
     def fetching(arrays):
@@ -106,7 +105,7 @@ def test_sync_brings_back_the_results_for_native_code():
 
 def test_an_unread_result_frees_its_array_at_once():
     result = jit(lambda x: x * 2)(X)
-    array = weakref.ref(vars(result)["_hlopass_watch"].holding.array)
+    array = weakref.ref(memory_of(result).contents.array)
     gc.disable()
     try:
         del result
@@ -117,7 +116,7 @@ def test_an_unread_result_frees_its_array_at_once():
 
 def test_a_result_that_is_lost_raises_and_never_shows_stray_memory():
     result = jit(lambda x: x * 2)(X)
-    vars(result)["_hlopass_watch"].holding.array.delete()
+    memory_of(result).contents.array.delete()
     with pytest.raises(hlopass.HlopassError, match="was lost in a step"):
         result.sum()
     assert result.isnan().all()
@@ -160,15 +159,14 @@ class Cache:
 
 @pytest.mark.parametrize("is_passed", [False, True])
 def test_an_object_may_be_state(is_passed, traffic):
-    cache, traces = Cache(), []
+    cache = Cache()
 
     def append(row, given=None):
-        traces.append(row)
         return (given or cache).append(row), cache
 
     step = jit(append, state=cache)
     found = [step(row, cache if is_passed else None) for row in X]
-    assert (len(traces), traffic.fetched, set(traffic.sent)) == (2, [], {(8,)})
+    assert (traffic.fetched, set(traffic.sent)) == ([], {(8,)})
     assert all(each is cache for _, each in found)
     assert_close(torch.stack([each for each, _ in found]), X.cumsum(0))
     assert_close((cache.count, cache.layers[0].rows), (torch.tensor(4), X))
@@ -179,12 +177,24 @@ def test_an_object_may_be_state(is_passed, traffic):
 )
 def test_tensors_on_a_card_go_through_dlpack_and_are_not_held_twice(settings, traffic, monkeypatch):
     """The host's own tensors and devices play the parts of the card's."""
-    for module in (_cards, _holdings, _binding):
-        monkeypatch.setattr(module, "is_on_a_card", torch.is_tensor)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.UntypedStorage, "is_shared", lambda storage: True)
     (step, state), (eager, (reference, _)) = training(), training()
+    state[0][0].bias.requires_grad_(False), reference[0].bias.requires_grad_(False)
     step = jit(step, state=state, **settings)
     losses = [step(X) for _ in range(2)]
-    assert vars(state[0][0].weight)["_hlopass_watch"].memory.untyped_storage().nbytes() == 0
+    assert all(memory_of(each).contents.host is None for each in state[0].parameters())
     assert_close(losses, [eager(X) for _ in range(2)])
     assert_close(state[0].state_dict(), reference.state_dict(), atol=1e-4, rtol=1e-4)
-    assert (traffic.sent, traffic.fetched) == ([], [])
+    assert ({(8, 8), X.shape} & set(traffic.sent), traffic.fetched) == (set(), [])
+
+
+def test_a_read_that_runs_out_of_memory_loses_nothing(monkeypatch):
+    def is_full(*_):
+        raise torch.OutOfMemoryError
+
+    result = jit(lambda x: x * 2)(X)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(_cards, "to_torch", is_full)
+        result.sum()
+    assert_close(result, X * 2)

@@ -9,7 +9,7 @@ from support import ROOT, run_python
 pytest.importorskip("expecttest", reason="PyTorch's samples need it")
 
 
-def test_no_operator_is_wrong_and_most_are_right():
+def test_no_operator_is_wrong_and_most_are_compiled():
     """It runs in a process of its own, since importing the samples changes PyTorch's settings."""
     printed = run_python(
         f"""
@@ -24,5 +24,5 @@ def test_no_operator_is_wrong_and_most_are_right():
         """
     )
     verdicts = json.loads(printed.splitlines()[-1])
-    assert [each for each in verdicts if each[1] == "wrong"] == []
-    assert sum(each[1] == "right" for each in verdicts) >= 0.75 * 90
+    assert [each for each in verdicts if each[1] in ("refused", "wrong")] == []
+    assert sum(each[1] == "compiled" for each in verdicts) >= 0.75 * 90

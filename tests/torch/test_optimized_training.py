@@ -96,14 +96,14 @@ def llama(**settings):
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
-def test_micro_batches_of_split_tokens_keep_the_losses_and_the_causal_kernel(capsys):
+def test_micro_batches_of_split_tokens_keep_the_losses_and_the_causal_kernel(tmp_path):
     model = llama(num_hidden_layers=2)
     (step, state), (eager, (reference, _)) = training(model), training(copy.deepcopy(model))
     settings = {
         "mesh": {"x": 2, "y": 2},
         "shardings": {"batch*": ("x", "y")},
         "cache": False,
-        "verbose": True,
+        "dump_to": tmp_path,
     }
     step = jit(step, state=state, pipeline="micro-batch{count=2},optimize", **settings)
     ids = torch.cat([IDS, IDS.flip(1)])
@@ -114,7 +114,9 @@ def test_micro_batches_of_split_tokens_keep_the_losses_and_the_causal_kernel(cap
     for _ in range(2):
         assert_close(step(batch), eager(batch), atol=1e-3, rtol=1e-3)
     assert_close(model.state_dict(), reference.state_dict(), atol=1e-3, rtol=1e-3)
-    assert "raised attention, causal" in capsys.readouterr().err
+    [recorded] = map(hlopass.load, tmp_path.glob("*.before.mlir"))
+    forward = recorded.main.find("stablehlo.composite", target="hlopass.attention")
+    assert [op.attributes["composite_attributes"]["ahead"] for op in forward] == [0, 0]
 
 
 def test_the_globs_of_a_plan_give_its_shardings():

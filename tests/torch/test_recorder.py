@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import hlopass
+from hlopass.runtime import to_torch
 from hlopass.torch import call_jax, export
 
 jit = functools.partial(hlopass.torch.jit, cache=False)
@@ -136,7 +138,11 @@ def losses(x):
 )
 def test_it_gives_eager_pytorchs_values(function):
     tolerance = 4e-3 if function is halves else 2e-5
-    assert_close(jit(function)(X), function(X), atol=tolerance, rtol=tolerance)
+    assert_close(jit(function)(X), expected := function(X), atol=tolerance, rtol=tolerance)
+    exported = hlopass.compile(export(function, (X,)), cache=False)(X)
+    assert_close(
+        list(map(to_torch, map(np.asarray, exported))), tree_leaves(expected), atol=tolerance, rtol=tolerance
+    )
 
 
 @pytest.mark.parametrize(
@@ -181,7 +187,8 @@ def test_call_jax_has_its_gradient():
 
 def test_a_constant_that_a_function_caches_outlives_the_trace():
     table = functools.cache(lambda: torch.arange(8.0).square())
-    for function in (jit(lambda x: x + table()), jit(lambda x: table() + x), lambda x: x + table()):
+    export(lambda x: x + table(), (X,))
+    for function in (jit(lambda x: table() + x), lambda x: x + table()):
         assert_close(function(X), X + torch.arange(8.0).square())
 
 
@@ -212,14 +219,13 @@ OUTER = nn.Parameter(torch.ones(8))
         (lambda x: x * x.max().item(), "in item\n.*after the call"),
         (lambda x: x.tolist(), "in tolist\n.*after the call"),
         (lambda x: x[x > 0], "by a mask\n.*shape would depend"),
-        (lambda x: x.unique(), "in unique\n.*shape would depend"),
-        (lambda x: torch.tensor([x.sum(), x.mean()]), "in tensor\n.*torch.stack"),
+        (lambda x: x.unique(), "in aten::_unique2\n.*shape would depend"),
+        (lambda x: torch.tensor([x.sum(), x.mean()]), "in __float__\n.*after the call"),
         (lambda x: x.mode(0)[0], "aten::mode has no lowering\n.*call_jax"),
         (lambda x: cube_root(x), "tests::cube_root has no lowering"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond has no lowering"),
         (lambda x: x @ x, "cannot record aten::mm"),
         (lambda x: x.long().add_(0.5), "cannot be stored in a tensor of torch.int64"),
-        (lambda x: x.as_strided((64,), (1,)), "as_strided reads the memory around"),
         (lambda x: X.add_(x), "changes a tensor that is not among its inputs"),
         (lambda x: Scale.apply(x, OUTER), "a weight that is not an input"),
     ],
@@ -245,11 +251,11 @@ DRAWS = {
 }
 
 
+LARGE = 20_000  # PyTorch itself makes smaller draws.
+
+
 def test_every_draw_is_fresh_and_has_its_distribution():
-    step, state = (
-        jit(lambda: {name: [draw(4096) for _ in range(2)] for name, (draw, *_) in DRAWS.items()}),
-        GENERATOR.get_state(),
-    )
+    step = jit(lambda: {name: [draw(LARGE) for _ in range(2)] for name, (draw, *_) in DRAWS.items()})
     torch.manual_seed(0)
     first, second = step(), step()
     for name, (_, mean, deviation) in DRAWS.items():
@@ -258,18 +264,22 @@ def test_every_draw_is_fresh_and_has_its_distribution():
         assert [float(samples.mean()), float(samples.std())] == pytest.approx([mean, deviation], abs=0.05), (
             name
         )
-    assert torch.equal(GENERATOR.get_state(), state)
 
 
-def test_a_generator_that_is_restored_or_seeded_repeats_its_draws():
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_generator_that_is_restored_or_seeded_repeats_its_draws(is_exported):
     def draws():
         with torch.random.fork_rng(devices=[]):
-            before = torch.rand(8)
-        after, own = torch.rand(8), torch.rand(8, generator=torch.Generator().manual_seed(1))
+            before = torch.rand(LARGE)
+        after, own = torch.rand(LARGE), torch.rand(LARGE, generator=torch.Generator().manual_seed(1))
         torch.manual_seed(3)
-        return before, after, own, torch.rand(8)
+        return before, after, own, torch.rand(LARGE)
 
-    step = jit(draws)
-    first, second = step(), step()
+    step = (
+        hlopass.compile(export(draws), cache=False)
+        if is_exported
+        else jit(lambda seed: (torch.manual_seed(seed), draws())[1])
+    )
+    first, second = ([torch.tensor(np.asarray(each)) for each in step(seed)] for seed in (1, 2))
     assert torch.equal(first[0], first[1])
     assert [torch.equal(*pair) for pair in zip(first, second)] == [False, False, True, True]

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +19,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from torch import nn, optim
 
 import hlopass
+from hlopass.torch.state import memory_of
 from support import run_python_in_two_processes
 
 jit = hlopass.torch.jit
@@ -32,10 +34,9 @@ class Training:
         self.model = nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(8, 8), nn.Tanh())))
         prepare(self.model)
         self.optimizer = optimizer(self.model.parameters())
-        self.state, self.traces = (self.model, self.optimizer), 0
+        self.state = self.model, self.optimizer
 
     def backward(self, x):
-        self.traces += 1
         loss = (self.model(x) - 0.5).square().mean()
         loss.backward()
         return loss.detach()
@@ -168,7 +169,7 @@ def test_every_read_gives_the_current_value_or_raises():
         assert_close(ours.model[0].weight, eager.model[0].weight)
         expected = read(ours.model[0].weight)
         assert (type(found), str(found)) == (type(expected), str(expected))
-        del found, expected  # An alias would keep the weight on the host.
+        del found, expected  # An alias would keep the weight on the host for a call.
     step(X)
     with pytest.raises(RuntimeError, match=r"call sync|Cannot access data pointer"):
         torch.utils.dlpack.to_dlpack(ours.model[0].weight)
@@ -193,12 +194,12 @@ def test_metadata_leaves_the_state_on_the_devices():
     _, ours, _ = trained_pair()
     ours.optimizer.zero_grad()
     assert sum(each.numel() for each in ours.model.parameters() if each.requires_grad and each.is_cpu) == 144
-    assert all(type(each) is not nn.Parameter for each in ours.model.parameters())
+    assert all(type(each) is nn.Parameter and memory_of(each) for each in ours.model.parameters())
 
 
 def test_the_arrays_go_with_the_tensors():
     step, ours, _ = trained_pair()
-    array = weakref.ref(vars(ours.model[0].weight)["_hlopass_watch"].holding.array)
+    array = weakref.ref(memory_of(ours.model[0].weight).contents.array)
     del step
     gc.collect()
     assert array() is not None
@@ -210,7 +211,7 @@ def test_the_arrays_go_with_the_tensors():
 def test_a_tensor_that_is_kept_does_not_keep_the_arrays_of_the_others():
     step, ours, eager = trained_pair()
     kept = ours.model[0].bias
-    array = weakref.ref(vars(ours.model[0].weight)["_hlopass_watch"].holding.array)
+    array = weakref.ref(memory_of(ours.model[0].weight).contents.array)
     del step, ours
     gc.collect()
     assert array() is None
@@ -226,18 +227,18 @@ def test_no_python_runs_when_something_is_freed_since_an_interrupt_would_be_lost
         del alive["step"]
     gc.collect()
     called = []
-    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_globals["__name__"]))
     try:
         del alive[dropped]
         gc.collect()
     finally:
         sys.setprofile(None)
-    assert set(called) <= {each.__qualname__ for each in gc.callbacks}  # JAX has one of those.
+    assert not [name for name in called if name.startswith(("hlopass", "weakref", "_weakrefset"))]
 
 
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("keeps_the_whole", [False, True])
-def test_weights_may_be_views_of_one_tensor(dim, keeps_the_whole, caplog):
+def test_weights_may_be_views_of_one_tensor(dim, keeps_the_whole):
     wholes = []
 
     def fuse(model):
@@ -246,7 +247,7 @@ def test_weights_may_be_views_of_one_tensor(dim, keeps_the_whole, caplog):
         del wholes[: len(wholes) * (not keeps_the_whole)]
 
     _, ours, eager = trained_pair(prepare=fuse)
-    assert ("at each call" in caplog.text) == keeps_the_whole
+    assert memory_of(ours.model[0].weight)
     assert_close(wholes[:1], wholes[1:])
     assert_close(ours.checkpoint(), eager.checkpoint())
 
@@ -259,12 +260,37 @@ def test_the_base_of_a_buffer_follows_it():
     assert whole.tolist() == [2, 2, 0, 0]
 
 
-def test_overlapping_weights_are_refused_if_they_change():
-    training = Training()
-    training.model[2].weight.data = training.model[0].weight.data.T
-    assert_close(jit(training.model)(X), training.model(X))
-    with pytest.raises(hlopass.HlopassError, match="'0.weight', which shares memory with '2.weight'"):
-        training.jitted()(X)
+def test_weights_may_overlap():
+    def tie(model):
+        model[2].weight.data = model[0].weight.data.T
+
+    _, ours, eager = trained_pair(prepare=tie)
+    assert_close(ours.checkpoint(), eager.checkpoint())
+
+
+def test_a_state_dict_that_is_kept_follows_the_weights_on_the_devices():
+    ours, eager = Training(), Training()
+    kept, step = ours.model.state_dict(), ours.jitted()
+    for _ in range(3):
+        step(X), eager.step(X)
+    assert all(map(memory_of, kept.values()))
+    assert_close(kept, eager.model.state_dict())
+
+
+def test_a_numpy_array_of_a_weight_follows_it():
+    ours, eager = Training(), Training()
+    array, step = ours.model[0].weight.detach().numpy(), ours.jitted()
+    for _ in range(3):
+        step(X), eager.step(X)
+    assert_close(torch.from_numpy(array), eager.model[0].weight)
+
+
+def test_a_function_may_wait_for_a_thread_that_uses_its_tensors():
+    def function(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda y: y.sum().item(), x @ x.T).result() + x
+
+    assert_close(jit(function)(X), function(X))
 
 
 def test_two_threads_lose_no_step():
@@ -330,32 +356,8 @@ def test_what_eager_code_changes_is_seen():
         assert_close(before := after, model(X))
 
 
-def test_a_counter_or_an_unread_attribute_does_not_compile_for_ever():
-    model = Tunable().eval()
-    model.register_forward_pre_hook(lambda module, _: setattr(module, "calls", module.calls + 1))
-    served = jit(model)
-    for model.unread in range(5):
-        served(X)
-    assert model.calls == 2
-
-
-def test_a_mode_that_the_function_sets_is_set_by_each_call():
-    model, traces = Tunable(), []
-
-    def evaluate(x):
-        traces.append(model.eval())
-        return model(x), model.train().shift
-
-    evaluate = jit(evaluate, state=model)
-    for mode in (False, True, False):
-        model.train(mode)(X)
-        evaluate(X)
-        assert model.norm.training
-    assert len(traces) == 1
-
-
 @pytest.mark.parametrize("saver", ["thread", "signal handler"])
-def test_a_save_during_a_trace_waits_for_it(saver):
+def test_a_save_during_a_step_waits_for_it(saver):
     _, ours, eager = trained_pair()
     saved = []
 
@@ -364,14 +366,41 @@ def test_a_save_during_a_trace_waits_for_it(saver):
 
     thread, before = threading.Thread(target=save), signal.signal(signal.SIGUSR1, save)
 
-    def evaluate(x):
+    def step(x):
+        ours.backward(x)
         thread.start() if saver == "thread" else signal.raise_signal(signal.SIGUSR1)
-        return ours.model(x)
+        ours.update()
 
-    jit(evaluate, state=ours.model)(X)
+    jit(step)(X), eager.step(X)
     signal.signal(signal.SIGUSR1, before)
     thread.join() if saver == "thread" else None
     assert_close(saved, [eager.model.state_dict()])
+
+
+def test_an_optimizers_step_that_raises_changes_no_weight():
+    class Failing(optim.Adam):
+        def step(self):
+            super().step()
+            self.step_count = getattr(self, "step_count", 0) + 1
+            if self.step_count == 3:
+                raise ValueError("halfway")
+
+    ours, eager = Training(optimizer=Failing), Training(optimizer=optim.Adam)
+    step = ours.jitted()
+    for _ in range(2):
+        step(X), eager.step(X)
+    with pytest.raises(ValueError, match="halfway"):
+        step(X)
+    step(X), eager.step(X)
+    assert_close(ours.checkpoint(), eager.checkpoint())
+
+
+def test_a_compile_that_fails_changes_nothing():
+    ours, eager = Training(optimizer=optim.Adam), Training(optimizer=optim.Adam)
+    with pytest.raises(hlopass.HlopassError, match="unknown pass"):
+        ours.jitted(pipeline="no-such-pass")(X)
+    ours.jitted()(X), eager.step(X)
+    assert_close(ours.checkpoint(), eager.checkpoint())
 
 
 def test_a_hook_on_a_weight_is_followed():
@@ -395,10 +424,10 @@ def test_gradients_last_from_one_call_to_the_next(jitted):
     assert all(each.grad is None for each in ours.model.parameters())
 
 
-def test_a_gradient_with_nowhere_to_go_is_refused():
+def test_an_export_refuses_a_gradient_with_nowhere_to_go():
     training = Training()
     with pytest.raises(hlopass.HlopassError, match="gradient in 'x', which would be dropped"):
-        training.jitted()(X.clone().requires_grad_())
+        hlopass.torch.export(lambda x: x.sum().backward(), (X.clone().requires_grad_(),))
     with pytest.raises(hlopass.HlopassError, match="gradient in '0.weight', which would be dropped"):
         hlopass.torch.export(training.backward, (X,), state=training.model)
     with pytest.raises(hlopass.HlopassError, match="never calls zero_grad"):

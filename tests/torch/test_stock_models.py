@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import hlopass
 from hlopass.sharding import sharding_of
 from hlopass.torch import export, jit
+from hlopass.torch.state import memory_of
 
 pytestmark = pytest.mark.transformers
 SIZES = {
@@ -77,17 +78,22 @@ def test_decoding_goes_on_from_a_cache(kind):
     assert cache.get_seq_length() == 8
 
 
-@pytest.mark.parametrize("pipeline", ["bridge", "optimize"])
-def test_generate_calls_a_jitted_forward_whose_cache_is_state(pipeline):
+@pytest.mark.parametrize(
+    ("pipeline", "is_pure"), [("bridge", False), ("optimize", False), ("optimize", True)]
+)
+def test_generate_calls_a_jitted_forward_whose_cache_is_state(pipeline, is_pure, counted):
     torch.manual_seed(0)
     model = T.LlamaForCausalLM(T.LlamaConfig(**DECODER | {"num_hidden_layers": 4}, eos_token_id=None)).eval()
     options = {"attention_mask": MASK.flip(1), "max_new_tokens": 4, "do_sample": False}
     expected, cache = model.generate(IDS, **options), T.StaticCache(model.config, 12)
-    model.forward = jit(model.forward, state=(model, cache), pipeline=pipeline, cache=False)
+    model.forward = jit(model.forward, state=(model, cache), pipeline=pipeline, cache=False, pure=is_pure)
+    calls = []
+    model.lm_head.register_forward_hook(lambda *_: calls.append(None))
     for _ in range(2):
         assert_close(model.generate(IDS, past_key_values=cache, **options), expected)
-        assert all(type(each) is not torch.Tensor for each in (cache.layers[1].keys, model.lm_head.weight))
+        assert all(map(memory_of, (cache.layers[1].keys, model.lm_head.weight)))
         cache.reset()
+    assert (counted().programs <= 4, len(calls)) == (True, 4 if is_pure else 8)
 
 
 @pytest.mark.parametrize(("name", "pipeline"), [("mixtral", "bridge"), ("qwen3", "optimize")])

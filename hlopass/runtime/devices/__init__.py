@@ -8,7 +8,7 @@ from hlopass.runtime.devices._agreement import from_first_process as from_first_
 from hlopass.runtime.devices._agreement import others_arrive as others_arrive
 from hlopass.runtime.devices._agreement import spans_processes as spans_processes
 from hlopass.runtime.devices._agreement import with_unequal_replicas as with_unequal_replicas
-from hlopass.runtime.devices._cards import as_tensor_for as as_tensor_for
+from hlopass.runtime.devices._cards import as_tensor_on as as_tensor_on
 from hlopass.runtime.devices._cards import is_on_a_card as is_on_a_card
 from hlopass.runtime.devices._processes import Cluster as Cluster
 from hlopass.runtime.devices._processes import is_readable_here as is_readable_here

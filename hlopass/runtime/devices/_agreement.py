@@ -13,8 +13,9 @@ from hlopass.compat import xla
 from hlopass.ir import Array
 
 
-def spans_processes(arrays: Sequence[Any]) -> bool:
-    return bool(arrays) and not arrays[0].is_fully_addressable
+def spans_processes(slots: Sequence[Any]) -> bool:
+    """Whether an executable with these slots for its arguments runs on the devices of several processes."""
+    return bool(slots) and not slots[0].executable_sharding.is_fully_addressable
 
 
 def from_each_process(numbers: Sequence[int]) -> Array:

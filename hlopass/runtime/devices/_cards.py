@@ -24,17 +24,31 @@ def can_reach(tensor: Any, sharding: Any) -> bool:
 
 def from_card(tensor: Any, sharding: Any) -> Any:
     """Return a copy of a tensor that XLA owns, and so may donate. It does not wait for either library."""
-    # The clone is made on PyTorch's stream, so the caller may change the tensor at once.
-    clone = tensor.detach().resolve_conj().resolve_neg().reshape(-1).clone().view(tensor.shape)
-    with x64_enabled(True):
+    with _on_card(tensor.device), x64_enabled(True):
+        # The clone is made on the caller's stream, so the caller may change the tensor at once.
+        clone = tensor.detach().resolve_conj().resolve_neg().reshape(-1).clone().view(tensor.shape)
         return jax.device_put(jax.dlpack.from_dlpack(clone), sharding, may_alias=False)
 
 
-def as_tensor_for(destination: Any, array: Any) -> Any:
-    """Return an array's values as a tensor to copy into `destination`. It may share the array's memory."""
+def as_tensor_on(device: Any, array: Any) -> Any:
+    """Return an array's values as a tensor on one of PyTorch's devices.
+
+    On a card the tensor is in XLA's own memory, and may be the array itself. XLA keeps most of a card for
+    good, so a large state would not fit into what is left for PyTorch.
+    """
     import torch
 
-    if not (isinstance(array, jax.Array) and can_reach(destination, array.sharding)):
-        return to_torch(*to_host([array]))
-    with x64_enabled(True):
-        return torch.from_dlpack(jax.device_put(array, min(array.devices(), key=lambda each: each.id)))
+    if isinstance(array, jax.Array) and can_reach(torch.empty(0, device=device), array.sharding):
+        cards = next(iter(array.devices())).client.local_devices()
+        card = next((card for card in cards if card.local_hardware_id == device.index), cards[0])
+        with _on_card(device), x64_enabled(True):
+            return torch.from_dlpack(jax.device_put(array, card))
+    [values] = to_host([array])
+    return to_torch(values).to(device)
+
+
+def _on_card(device: Any) -> Any:
+    """DLPack takes only a tensor of the thread's current card. An index of -1 changes nothing."""
+    import torch
+
+    return torch.cuda.device(device if device.type == "cuda" else -1)

@@ -51,9 +51,8 @@ class Slot:
         self.padded_shape = tuple(
             size * tiles for size, tiles in zip(sharding.shard_shape(buffer.shape), sharding.tiles)
         )
-        self.is_irregular = (
-            self.padded_shape != buffer.shape or self._sole_holder is not None or self._is_permuted
-        )
+        self.is_padded = self.padded_shape != buffer.shape
+        self.is_irregular = self.is_padded or self._sole_holder is not None or self._is_permuted
         self.layout: Any = None
         """The order of an argument's dimensions in memory. XLA would misread any other, and say nothing."""
         self._fitting_layout: Any = None

@@ -19,7 +19,7 @@ from hlopass.ir import Module, tensor_type
 from hlopass.sharding import Mesh
 from hlopass.torch.calls._cache import Trace
 from hlopass.torch.calls._live import live_graphs
-from hlopass.torch.tracing import Tracer, result_types, without_gradient
+from hlopass.torch.tracing import SiteWriter, result_types, without_gradient
 
 RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
@@ -56,7 +56,7 @@ def operand(value: Any, label: str) -> Any:
 class Recording:
     """While a graph is exported, each `call_jax` in it becomes a site, and its kernel is kept here."""
 
-    tracer: Tracer
+    tracer: SiteWriter
     platform: str
     mesh: Mesh | None
     kernels: dict[str, Module] = field(default_factory=dict)

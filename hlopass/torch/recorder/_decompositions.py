@@ -192,8 +192,14 @@ def _weight_norm_backward(gradient: Any, direction: Any, length: Any, _norms: An
     )
 
 
+def _huber_loss(x: Any, target: Any, reduction: int = 1, delta: Any = 1.0) -> Any:
+    distance = (x - target).abs()
+    losses = torch.where(distance < delta, distance.square() / 2, (distance - delta / 2) * delta)
+    return (lambda each: each, torch.mean, torch.sum)[reduction](losses)
+
+
 def _nothing(*_: Any, **__: Any) -> None:
-    """A module cannot raise, so a check of values is left out."""
+    """A check of values computes nothing. `_checks` has its condition."""
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
@@ -236,6 +242,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "kthvalue": _kth_value,
     "median": _median(skips_nan=False),
     "nanmedian": _median(skips_nan=True),
+    "huber_loss.default": _huber_loss,
     "histc": _histogram,
     **dict.fromkeys(["_embedding_bag", "_embedding_bag_forward_only"], _bags),
     "_embedding_bag_backward": _bags_backward,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from hlopass.compat import jax_settings, mlir
+from hlopass.compat import jax_settings, mlir, tracing
 from hlopass.dialects import ir
 from hlopass.errors import HlopassError, SourceLocation, abridged
 from hlopass.ir import (
@@ -33,7 +33,6 @@ from hlopass.passes.inline import Inline
 from hlopass.pipeline import Context
 from hlopass.rewrite import erase_unused_functions
 from hlopass.runtime import from_torch
-from hlopass.torch.recorder._aliases import escaped
 from hlopass.torch.recorder._graph import Constant, Node, Recipe, Value, Verbatim, nodes_before
 from hlopass.torch.recorder._refusals import REWRITE
 from hlopass.torch.tracing import Place, numpy_dtype
@@ -41,14 +40,9 @@ from hlopass.torch.tracing import Place, numpy_dtype
 _CONSTANT = "stablehlo.constant"
 
 
-def build_module(
-    inputs: Sequence[Value], seed: Value, outputs: Sequence[Value], platform: str, source: str
-) -> Module:
-    """The module takes the seed only if it is read."""
-    nodes = nodes_before(outputs)
-    inputs = [*inputs, *[seed] * (seed.node in nodes)]
-    if not {each for each in nodes if each.operation is None} <= {each.node for each in inputs}:
-        raise escaped()
+def build_module(inputs: Sequence[Value], outputs: Sequence[Value], platform: str, source: str) -> Module:
+    """Return a module that computes the outputs from the inputs, which may be any values of the graph."""
+    nodes = nodes_before(outputs, set(inputs))
     first_nodes: dict[Recipe, Node] = {}
     for node in nodes:
         if isinstance(node.operation, Recipe):
@@ -71,10 +65,7 @@ def _lower_recipes(recipes: Mapping[Recipe, Node], platform: str, source: str) -
     def side_by_side(*operands: Sequence[Any]) -> list[Sequence[Any]]:
         return [_lower(*pair, arrays) for pair, arrays in zip(recipes.items(), operands)]
 
-    types = [
-        [jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)) for shape, dtype in each.operands]
-        for each in recipes
-    ]
+    types = list(map(_operand_types, recipes))
     with jax_settings.without_the_callers(), jax_settings.at_defaults():
         module = lower(
             side_by_side, types, context=mlir.new_context(), source=source, platform=platform, x64=True
@@ -91,6 +82,21 @@ def _lower_recipes(recipes: Mapping[Recipe, Node], platform: str, source: str) -
     for name in ("jax.uses_shape_polymorphism", "mhlo.num_replicas"):
         module.attributes[name] = None
     return module
+
+
+def require_lowering(recipe: Recipe) -> None:
+    """Raise now what lowering the recipe would raise later, when its op could no longer run in PyTorch."""
+    with (
+        jax_settings.without_the_callers(),
+        jax_settings.at_defaults(),
+        tracing.off_the_accelerators(1),
+        tracing.tracing_settings(x64=True),
+    ):
+        jax.eval_shape(lambda *arrays: recipe.lower(*arrays), *_operand_types(recipe))
+
+
+def _operand_types(recipe: Recipe) -> list[Any]:
+    return [jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)) for shape, dtype in recipe.operands]
 
 
 def _lower(recipe: Recipe, node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -169,7 +175,8 @@ class _Writer:
                 results = self._constant(value, self._location(node.place, "constant")).results
             case None:
                 return
-        self._values.update(zip(node.results, results, strict=True))
+        for value, result in zip(node.results, results, strict=True):
+            self._values.setdefault(value, result)  # One of several results may be an input.
 
     def finish(self, outputs: Sequence[Value]) -> Function:
         self._module.note_raw_edits()

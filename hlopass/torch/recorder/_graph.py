@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hlopass.runtime import from_torch
+from hlopass.torch.state import Type
 from hlopass.torch.tracing import Place
 
 PLACE: ContextVar[Place | None] = ContextVar("place", default=None)
 """The place that new nodes get."""
 _NUMBERS = itertools.count()
-
-
-class Type(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: Any
 
 
 @dataclass(eq=False)
@@ -56,11 +52,13 @@ class Node:
         """An input has no operation."""
         self.operation, self.operands, self.types = operation, operands, types
         self.number, self.place = next(_NUMBERS), PLACE.get()
-        self.is_constant: bool = isinstance(operation, Constant) or (
-            isinstance(operation, Recipe)
-            and operation.evaluate is not None
-            and all(each.node.is_constant for each in operands)
-        )
+        self.is_constant: bool = self.can_be_evaluated and all(each.node.is_constant for each in operands)
+
+    @property
+    def can_be_evaluated(self) -> bool:
+        """Whether PyTorch can compute the node from its operands."""
+        operation = self.operation
+        return isinstance(operation, Constant) or (isinstance(operation, Recipe) and bool(operation.evaluate))
 
     @property
     def results(self) -> list[Value]:
@@ -84,27 +82,27 @@ def new_constant(tensor: Any) -> Value:
     return Value(Node(Constant(tensor), (), [Type(tuple(tensor.shape), tensor.dtype)]), 0)
 
 
-def nodes_before(values: Iterable[Value]) -> list[Node]:
-    """Return all that these values are computed by, in the order of the program."""
-    found, pending = set[Node](), [each.node for each in values]
+def nodes_before(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
+    """Return the nodes that compute these values from the `known` ones, in the order of the program."""
+    found, pending = set[Node](), list(values)
     while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += [each.node for each in node.operands]
+        if (value := pending.pop()).node not in found and value not in known:
+            found.add(value.node)
+            pending += value.node.operands
     return sorted(found, key=lambda node: node.number)
 
 
-def evaluated(values: Sequence[Value]) -> list[Any]:
-    """Compute constant values with PyTorch, as contiguous tensors of their own."""
-    known: dict[Value, Any] = {}
-    for node in nodes_before(values):
+def evaluated(values: Sequence[Value], given: Mapping[Value, Any] | None = None) -> list[Any]:
+    """Compute values with PyTorch, from the tensors that are `given` for the inputs."""
+    known = dict(given or {})
+    for node in nodes_before(values, known):
         if isinstance(node.operation, Recipe) and node.operation.evaluate:
             results = node.operation.evaluate(*(known[each] for each in node.operands))
         else:
             assert isinstance(node.operation, Constant)
             results = [node.operation.tensor]
         for value, tensor in zip(node.results, results, strict=True):
-            known[value] = tensor.new_empty(value.type.shape, dtype=value.type.dtype).copy_(tensor)
+            known[value] = tensor.to(value.type.dtype).reshape(value.type.shape).contiguous()
     return [known[each] for each in values]
 
 

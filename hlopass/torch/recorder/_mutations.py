@@ -22,8 +22,8 @@ def assign(tensor: TracedTensor, source: Any, non_blocking: bool = False) -> Tra
     return tensor
 
 
-def as_assignment(op: Any) -> Callable[..., Any] | None:
-    """Return the op in terms of its functional variant, if it has one."""
+def as_assignment(op: Any, call: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Return the op in terms of its functional variant, if it has one. `call(variant, ...)` calls that."""
     written = [
         each for each in dispatching.schema_of(op).arguments if each.alias_info and each.alias_info.is_write
     ]
@@ -36,27 +36,28 @@ def as_assignment(op: Any) -> Callable[..., Any] | None:
     defaults = [each.default_value for each in dispatching.schema_of(op).arguments[1:] if not each.kwarg_only]
 
     def in_place(tensor: TracedTensor, *args: Any, **kwargs: Any) -> Any:
-        result = functional(tensor, *args, *defaults[len(args) :], **kwargs)
+        result = call(functional, tensor, *args, *defaults[len(args) :], **kwargs)
         if torch.Tag.inplace_view in op.tags:
             become(tensor, result)
             return tensor
-        return assign(tensor, _castable(result, tensor))
+        return assign(tensor, _castable(result, tensor, is_resized=False))
 
     def into(*args: Any, **kwargs: Any) -> Any:
         targets = [kwargs.pop(name) for name in outs]
-        results = functional(*args, **kwargs, **({"dtype": targets[0].dtype} if takes_a_dtype else {}))
+        results = call(functional, *args, **kwargs, **({"dtype": targets[0].dtype} if takes_a_dtype else {}))
         for target, result in zip(targets, results if len(targets) > 1 else [results]):
-            if target.shape != result.shape:
-                become(target, target.new_empty(result.shape))
-            assign(target, _castable(result, target))
+            _castable(result, target, is_resized=True)
+            (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
         return tuple(targets) if len(targets) > 1 else targets[0]
 
     return into if outs else in_place
 
 
-def _castable(result: Any, target: Any) -> Any:
+def _castable(result: Any, target: Any, *, is_resized: bool) -> Any:
     if not torch.can_cast(result.dtype, target.dtype):
-        raise TypeError(f"a result of {result.dtype} cannot be stored in a tensor of {target.dtype}")
+        raise RuntimeError(f"a result of {result.dtype} cannot be stored in a tensor of {target.dtype}")
+    if not is_resized and result.shape != target.shape:
+        raise RuntimeError(f"a result of shape {list(result.shape)} does not fit {list(target.shape)}")
     return result
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -12,19 +13,15 @@ import torch
 
 from hlopass.compat import dispatching
 from hlopass.compat.pytorch import pytree
-from hlopass.torch.recorder._aliases import Geometry, TracedTensor, dense, owning
+from hlopass.torch.recorder._aliases import TracedTensor, owning
 from hlopass.torch.recorder._draws import SEED, Seeds
-from hlopass.torch.recorder._graph import Node, Recipe, Type, Value, lowered, new_input
-from hlopass.torch.recorder.lowerings import Lowering, Result, cast, key_from
-from hlopass.torch.tracing import map_tensors, numpy_dtype
+from hlopass.torch.recorder._graph import Node, Recipe, Value, lowered, new_input
+from hlopass.torch.recorder.lowerings import PRECISIONS, Lowering, Result, cast, key_from
+from hlopass.torch.state import Geometry, Type, dense, map_tensors
+from hlopass.torch.tracing import numpy_dtype
 
-_GENERATOR = torch.Generator  # While a function is traced, that name stands for a subclass.
-# Every traced tensor is on the CPU, and a draw gets a seed in its generator's place.
-_OVERRIDDEN = {"device": torch.device("cpu"), "generator": None, "non_blocking": False, "pin_memory": False}
-
-
-def generator_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return next((each for each in (*args, *kwargs.values()) if isinstance(each, _GENERATOR)), None)
+# Every traced tensor is on the CPU.
+_OVERRIDDEN = {"device": torch.device("cpu"), "non_blocking": False, "pin_memory": False}
 
 
 class Use(NamedTuple):
@@ -41,14 +38,38 @@ class Use(NamedTuple):
     def of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Use:
         tensors: list[TracedTensor] = []
         kwargs = {name: _OVERRIDDEN.get(name, each) for name, each in kwargs.items()}
-        args = [None if isinstance(each, _GENERATOR) else each for each in args]
         key = (op, _key(args, tensors), *[(name, _key(each, tensors)) for name, each in kwargs.items()])
-        return Use(op, args, kwargs, tensors, (key, torch.get_default_dtype()))
+        return Use(op, args, kwargs, tensors, (key, torch.get_default_dtype(), PRECISIONS.get()))
 
     def filler(self) -> Callable[[Sequence[Any]], tuple[Any, Any]]:
         """Return a function that gives the arguments with other operands. It keeps no tensor alive."""
         template = map_tensors(lambda _: _HOLE, (list(self.args), self.kwargs))
         return lambda operands: _filled(template, iter(operands))
+
+    def inferred(self) -> Any:
+        """Return what the op gives for fake tensors, which have the dtypes and strides that a CPU would."""
+        with dispatching.inferring_shapes():
+            fakes = [
+                torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="cpu")
+                if each.example is None
+                else each.example
+                for each in self.tensors
+            ]
+            args, kwargs = self.filler()(fakes)
+            return (_SHAPE_RULES.get(self.op) or self.op)(*args, **kwargs)
+
+
+def _grouped_matmul_like(
+    left: Any, right: Any, ends: Any = None, _bias: Any = None, dtype: Any = None
+) -> Any:
+    """PyTorch's own rule takes only what a GPU's kernel does."""
+    groups = {(2, 2): (len(ends),) if ends is not None else (), (3, 3): left.shape[:1]}.get(
+        (left.ndim, right.ndim), ()
+    )
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=dtype or left.dtype)
+
+
+_SHAPE_RULES = {torch.ops.aten._grouped_mm.default: _grouped_matmul_like}
 
 
 _HOLE = object()
@@ -58,7 +79,7 @@ def _key(value: Any, tensors: list[TracedTensor]) -> Hashable:
     kind: Any = type(value)
     if kind is TracedTensor:
         tensors.append(value)
-        return value.geometry  # type: ignore[no-any-return]
+        return value.geometry, type(value.example).__name__
     if isinstance(value, list | tuple):
         return tuple([_key(each, tensors) for each in value])
     return (kind, repr(value)) if kind in (float, complex, bool) else value
@@ -87,7 +108,7 @@ class Plan(NamedTuple):
         return self.assemble(list(map(owning, results, self.geometries)), operands)
 
 
-def _assembler(returned: Any, operands: Sequence[Any]) -> tuple[list[Any], Callable[..., Any]]:
+def assembler(returned: Any, operands: Sequence[Any]) -> tuple[list[Any], Callable[..., Any]]:
     """Return the new tensors in what an op returned, and a function that puts others in their places."""
     if isinstance(returned, torch.Tensor) and not operands:
         return [returned], lambda made, _: made[0]
@@ -109,10 +130,12 @@ def _packed(tensor: Any) -> Geometry:
 
 
 def _evaluator(use: Use) -> Callable[..., Sequence[Any]] | None:
-    op, fill = use.op, use.filler()
+    op, fill, are_numbers = use.op, use.filler(), [each.example is not None for each in use.tensors]
 
     def evaluate(*tensors: Any) -> Sequence[Any]:
-        args, kwargs = fill(tensors)
+        args, kwargs = fill(
+            [each.item() if is_number else each for each, is_number in zip(tensors, are_numbers)]
+        )
         return list(filter(torch.is_tensor, pytree.tree_leaves(op(*args, **kwargs))))
 
     return None if op.namespace == "hlopass" else evaluate
@@ -123,7 +146,7 @@ def short_name(op: Any) -> str:
 
 
 def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
-    fill, name = use.filler(), short_name(use.op)
+    fill, name, precisions = use.filler(), short_name(use.op), PRECISIONS.get()
     wanted = [Result(each.shape, numpy_dtype(each.dtype)) for each in results]
 
     def lower(*arrays: Any) -> Sequence[Any]:
@@ -132,7 +155,11 @@ def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
         args, kwargs = fill(list(map(jnp.asarray, arrays)))
         kwargs.pop("generator", None)
         key = [key_from(arrays[-1])] if lowering.draws else []
-        found = lowering.function(wanted[0], *key, *args, **kwargs)
+        token = PRECISIONS.set(precisions)
+        try:
+            found = lowering.function(wanted[0], *key, *args, **kwargs)
+        finally:
+            PRECISIONS.reset(token)
         made = found if isinstance(found, tuple | list) else [found]
         return [
             _conformed(*pair)
@@ -153,13 +180,7 @@ def _conformed(array: Any, wanted: Result) -> Any:
 
 
 def plan_lowering(use: Use, lowering: Lowering) -> Plan:
-    with dispatching.inferring_shapes():
-        fakes = [
-            torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="cpu")
-            for each in use.tensors
-        ]
-        args, kwargs = use.filler()(fakes)
-        made, assemble = _assembler(use.op(*args, **kwargs), ())
+    made, assemble = assembler(use.inferred(), ())
     geometries = list(map(_packed, made))
     recipe = recipe_of(use, lowering, [each.type for each in geometries])
     return Plan(recipe, geometries, assemble, takes_a_seed=lowering.draws)
@@ -174,7 +195,7 @@ def plan_decomposition(use: Use, decomposition: Callable[..., Any], seeds: Seeds
     if returned is NotImplemented:
         raise NotImplementedError
     is_mutable = dispatching.schema_of(use.op).is_mutable
-    made, assemble = _assembler(returned, operands if is_mutable else ())
+    made, assemble = assembler(returned, operands if is_mutable else ())
     changed = [number for number, each in enumerate(operands) if each.alias.read() is not inputs[number]]
     outputs = [each.alias.read() for each in (*made, *(operands[number] for number in changed))]
     inputs += [seeds.first] * seeds.is_used
@@ -186,7 +207,20 @@ def plan_decomposition(use: Use, decomposition: Callable[..., Any], seeds: Seeds
         None if changed or seeds.is_used else _evaluator(use),
         use.filler(),
     )
-    return Plan(recipe, list(map(_packed, made)), assemble, changed, seeds.is_used)
+    return Plan(recipe, _as_eager_lays_out(made, use), assemble, changed, seeds.is_used)
+
+
+def _as_eager_lays_out(results: Sequence[Any], use: Use) -> list[Geometry]:
+    """Return the geometries of a decomposition's results, with the strides that the op itself gives.
+
+    They decide which later ops give views, and so which changes in place are shared.
+    """
+    own, eager = list(map(_packed, results)), []
+    is_in_order = all(each.is_contiguous() for each in (*use.tensors, *results))
+    if not is_in_order or "linalg" in short_name(use.op):
+        with suppress(Exception):  # Many ops have no rule for fake tensors.
+            eager = list(map(_packed, assembler(use.inferred(), ())[0]))
+    return eager if [each.type for each in eager] == [each.type for each in own] else own
 
 
 def _interpreter(inputs: Sequence[Value], outputs: Sequence[Value]) -> Callable[..., Sequence[Any]]:

@@ -1,4 +1,4 @@
-"""Says why an op cannot be recorded, and what to do about it."""
+"""Says why an op cannot be part of a module, and what to do about it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 
-from hlopass.compat import dispatching, pytorch, tensors
+from hlopass.compat import dispatching
 from hlopass.errors import HlopassError, abridged
 from hlopass.torch.tracing import needed_value, remedy_for
 
 REWRITE = "write it with other ops, or in JAX with call_jax"
 # These are PyTorch's words for a read of memory that a tensor does not have.
-_READING_MEMORY = ("data is not allocated", "Cannot access data pointer")
+_READING_MEMORY = ("data is not allocated", "Cannot access data pointer", "bypasses hlopass")
 
 
-def needs_values(op: Any, call: str) -> HlopassError:
-    by_kind = remedy_for("nonzero") if torch.Tag.dynamic_output_shape in op.tags else None
-    return needed_value(call or op.name(), by_kind or remedy_for(call if call != "__getitem__" else ""))
+class NeedsValuesError(Exception):
+    """An op's result is a Python value, or has a shape that depends on its operands' values."""
 
 
 def reads_memory(error: Exception) -> bool:
@@ -25,8 +24,13 @@ def reads_memory(error: Exception) -> bool:
 
 
 def cannot_record(op: Any, error: Exception) -> HlopassError:
-    if reads_memory(error) or isinstance(error, dispatching.READS_A_VALUE):
-        return needed_value(op.name(), REWRITE)
+    """Explain the error that recording an op raised."""
+    if isinstance(error, HlopassError):
+        return error
+    if isinstance(error, NeedsValuesError) and torch.Tag.data_dependent_output not in op.tags:
+        return needed_value(op.name(), remedy_for("nonzero"))
+    if reads_memory(error) or isinstance(error, NeedsValuesError | dispatching.READS_A_VALUE):
+        return needed_value(op.name(), None)
     reason = abridged(str(error).strip().partition("\n")[0], 240)
     if isinstance(error, NotImplementedError):
         return HlopassError(
@@ -35,15 +39,3 @@ def cannot_record(op: Any, error: Exception) -> HlopassError:
     return HlopassError(
         f"cannot record {op.name()}: {reason}", notes=[f"if eager PyTorch runs it, {REWRITE}"]
     )
-
-
-def require_dense(tensor: Any) -> None:
-    if tensors.has_own_dispatch(tensor) and not pytorch.is_fake(tensor):
-        raise HlopassError(
-            f"a {type(tensor).__name__} computes its ops in its own way, and cannot be traced",
-            notes=["pass the plain tensors that it holds"],
-        )
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise HlopassError(
-            "only dense tensors can be traced", notes=["call to_dense() or dequantize() first"]
-        )

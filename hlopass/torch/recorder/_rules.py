@@ -15,8 +15,8 @@ from hlopass.compat import dispatching
 from hlopass.torch.recorder import _wholes
 from hlopass.torch.recorder._aliases import arguments_of, become, owning
 from hlopass.torch.recorder._mutations import assign
+from hlopass.torch.recorder._refusals import NeedsValuesError
 from hlopass.torch.recorder._views import whole_memory
-from hlopass.torch.tracing import needed_value, remedy_for
 
 aten = torch.ops.aten
 
@@ -45,19 +45,9 @@ def _as_strided_scatter(tensor: Any, source: Any, *geometry: Any) -> Any:
     return result
 
 
-def _resize(tensor: Any, size: Sequence[int], *, memory_format: Any = None) -> Any:
-    """The first elements stay, and any new ones are zeros."""
-    resized = torch.empty(size, dtype=tensor.dtype, memory_format=memory_format)
-    count, start = resized.numel(), tensor.storage_offset()
-    flat = whole_memory(tensor, [0], [1], 0)
-    if start + count > len(flat):
-        flat = torch.cat([flat, flat.new_zeros(start + count - len(flat))])
-    become(tensor, flat.as_strided(size, resized.stride(), start))
-    return tensor
-
-
-def _set(tensor: Any, source: Any) -> Any:
-    become(tensor, source)
+def _resize(tensor: Any, size: Sequence[int], **_: Any) -> Any:
+    """A decomposition resizes only an `out` that it then fills."""
+    become(tensor, tensor.new_empty(size))
     return tensor
 
 
@@ -65,15 +55,10 @@ def _is_mask(index: Any) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _positions(indices: Sequence[Any]) -> list[Any]:
-    """Replace each mask with the positions that it selects, which only a constant one has."""
-    if any(_is_mask(each) and not each.alias.read().node.is_constant for each in indices):
-        raise needed_value("indexing by a mask", remedy_for("nonzero"))
-    return [part for each in indices for part in (each.nonzero().unbind(1) if _is_mask(each) else [each])]
-
-
 def _index(tensor: Any, indices: Sequence[Any]) -> Any:
-    return aten.index(tensor, _positions(indices)) if any(map(_is_mask, indices)) else NotImplemented
+    if any(map(_is_mask, indices)):
+        raise NeedsValuesError
+    return NotImplemented
 
 
 def _index_put(tensor: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
@@ -83,13 +68,18 @@ def _index_put(tensor: Any, indices: Sequence[Any], values: Any, accumulate: boo
     [(start, mask), *others] = [pair for pair in enumerate(indices) if pair[1] is not None]
     after = tensor.ndim - start - mask.ndim
     if others or (values.ndim > after and values.shape[-after - 1] != 1):
-        return aten.index_put(tensor, _positions(indices), values, accumulate)
+        raise NeedsValuesError
     if values.ndim > after:
         values = values.reshape(
             *values.shape[: -after - 1], *[1] * mask.ndim, *values.shape[values.ndim - after :]
         )
     chosen = mask.bool().reshape((*mask.shape, *[1] * after))
     return torch.where(chosen, tensor + values if accumulate else values, tensor).to(tensor.dtype)
+
+
+def _index_add(tensor: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+    """PyTorch's decomposition reads the factor, which is a tensor once it varies."""
+    return tensor.index_add(dim, index, source * alpha) if isinstance(alpha, torch.Tensor) else NotImplemented
 
 
 def _rounding(op: Any) -> Callable[..., Any]:
@@ -147,15 +137,14 @@ def _solve(matrix: Any, sides: Any, *, left: bool = True, check_errors: bool = F
 RULES: dict[str, Callable[..., Any]] = {
     "clone": _clone,
     "copy_": assign,
-    "lift_fresh": lambda tensor: tensor.detach(),
     "resize_": _resize,
-    "resize_as_": lambda tensor, like, **options: _resize(tensor, like.shape, **options),
-    "set_.source_Tensor": _set,
+    "lift_fresh": lambda tensor: tensor.detach(),
     # PyTorch's decomposition of this one goes through `as_strided`.
     "split_with_sizes": _split,
     "as_strided": _as_strided,
     "as_strided_copy.default": lambda tensor, *geometry: tensor.as_strided(*geometry).contiguous().clone(),
     "as_strided_scatter.default": _as_strided_scatter,
+    "index_add.default": _index_add,
     "index.Tensor": _index,
     "index_put.default": _index_put,
     "_index_put_impl_": lambda tensor, *args: aten.index_put_(tensor, *args[:3]),
@@ -166,6 +155,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "_linalg_solve_ex.default": _solve,
     "_scaled_dot_product_flash_attention_for_cpu": _wholes.attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _wholes.attention_backward,
+    "hlopass::barrier": _wholes.record_barrier,
+    "hlopass::site": _wholes.record_site,
     "nll_loss_forward.default": _wholes.loss_of_log_softmax,
     "_log_softmax_backward_data.default": _wholes.log_softmax_backward_of_loss,
 }

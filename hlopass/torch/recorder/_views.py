@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from hlopass.errors import HlopassError
-from hlopass.torch.recorder._aliases import Geometry, TracedTensor, View, owning, traced
+from hlopass.torch.recorder._aliases import TracedTensor, View, owning, traced
 from hlopass.torch.recorder._graph import Recipe, Value
 from hlopass.torch.recorder._recipes import Use, recipe_of, short_name
-from hlopass.torch.recorder.lowerings import Lowering
+from hlopass.torch.recorder.lowerings import lowering_of
+from hlopass.torch.state import Geometry
 
 aten = torch.ops.aten
 _RESHAPING = ("alias", "detach", "squeeze", "unsqueeze", "view", "_reshape_alias")
@@ -37,9 +37,10 @@ class Views:
         self._recording = recording
         self._known: dict[Hashable, tuple[Recipe, Geometry]] = {}
 
-    def record(self, use: Use, lowering: Lowering) -> TracedTensor:
+    def record(self, use: Use) -> TracedTensor:
         if use.key not in self._known:
-            geometry = _geometry_after(use)
+            geometry, lowering = _geometry_after(use), lowering_of(use.op)
+            assert lowering
             self._known[use.key] = recipe_of(use, lowering, [geometry.type]), geometry
         (recipe, geometry), [parent], op, rest = self._known[use.key], use.tensors, use.op, use.args[1:]
 
@@ -49,11 +50,7 @@ class Views:
             return changed.alias.read()
 
         is_same = geometry.type == parent.geometry.type and recipe.name in (*_RESHAPING, "expand", "slice")
-        alias = parent.alias if is_same else View(parent.alias, recipe, put_back)
-        if parent.is_inference() == torch.is_inference_mode_enabled():
-            return traced(alias, geometry)
-        with torch.inference_mode(parent.is_inference()):  # Autograd ties a view to its parent's version.
-            return traced(alias, geometry)
+        return traced(parent.alias if is_same else View(parent.alias, recipe, put_back), geometry)
 
 
 def _geometry_after(use: Use) -> Geometry:
@@ -71,14 +68,11 @@ def _put_back(op: Any, old: Any, new: Any, arguments: Sequence[Any]) -> Any:
 
 def whole_memory(tensor: TracedTensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Any:
     """Return a flat view of all the memory that a tensor lies in, for `as_strided` to pick from."""
-    memory = tensor.alias.memory
+    base = tensor.alias.base
     last = offset + sum((count - 1) * step for count, step in zip(size, stride))
-    is_outside = math.prod(size) and last >= math.prod(memory.geometry.shape)
-    is_as_stored = tensor.alias.shows_the_elements and memory.geometry.dtype == tensor.dtype
-    if is_outside or not (is_as_stored and memory.has_own_strides):
-        raise HlopassError(
-            "as_strided reads the memory around a tensor, which a module does not have",
-            notes=["call it on a contiguous clone, or use views such as unfold and narrow"],
-        )
-    owner = traced(memory, memory.geometry)
+    is_outside = math.prod(size) and last >= base.geometry.count
+    is_as_stored = tensor.alias.shows_the_elements and base.geometry.dtype == tensor.dtype
+    if is_outside or not (is_as_stored and base.geometry.is_dense):
+        raise NotImplementedError("the memory around a tensor")
+    owner = traced(base, base.geometry)
     return owner.permute(sorted(range(owner.ndim), key=owner.stride, reverse=True)).view(-1)

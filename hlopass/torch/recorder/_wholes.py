@@ -5,12 +5,15 @@ Autograd still sees PyTorch's own ops, so gradients of any order and `torch.func
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hlopass.torch.recorder._aliases import arguments_of
+from hlopass.torch.recorder._aliases import arguments_of, owning
+from hlopass.torch.recorder._graph import Node, Verbatim
+from hlopass.torch.state import Type
 
 _NO_REDUCTION, _MEAN = 0, 1
 # With fewer queries or keys, as in decoding, plain ops are faster.
@@ -71,6 +74,25 @@ def _cross_entropy_backward(logits: Any, *_: Any) -> Any:
     return logits.new_empty(logits.shape)
 
 
+_LIBRARY.define("barrier(Tensor[] tensors) -> ()")
+_LIBRARY.define("site(Tensor[] operands, str target, str types, str config) -> Tensor[]")
+
+
+def record_barrier(tensors: Any) -> None:
+    """Pass the tensors through one `stablehlo.optimization_barrier`, in place."""
+    values = [tensor.alias.read() for tensor in tensors]
+    barrier = Node(Verbatim("stablehlo.optimization_barrier", {}), values, [value.type for value in values])
+    for tensor, value in zip(tensors, barrier.results):
+        tensor.alias.write(value)
+
+
+def record_site(operands: Any, target: str, types: str, config: str) -> Any:
+    """Add a `stablehlo.custom_call`. `types` lists the shape and the dtype of each result, as JSON."""
+    call = Verbatim("stablehlo.custom_call", {"call_target_name": target, "backend_config": config})
+    results = [Type(tuple(shape), getattr(torch, dtype)) for shape, dtype in json.loads(types)]
+    return list(map(owning, Node(call, [operand.alias.read() for operand in operands], results).results))
+
+
 def _scale(q: Any, scale: float | None) -> Any:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
@@ -90,6 +112,8 @@ def attention(
     scale: Any = None,
 ) -> Any:
     """PyTorch calls this op only without dropout."""
+    if isinstance(scale, torch.Tensor):  # It varies from call to call.
+        q, scale = q * scale, 1
     if _suits_a_kernel(q, k, attn_mask):
         return _attend_unmasked(q, k, v, is_causal, _scale(q, scale))
     return _attend(q, k, v, attn_mask, is_causal, _scale(q, scale))[:2]
@@ -99,6 +123,11 @@ def attention_backward(
     gradient: Any, q: Any, k: Any, v: Any, *rest: Any, attn_mask: Any = None, scale: Any = None
 ) -> Any:
     output, logsumexp, _dropout, is_causal = rest
+    if isinstance(scale, torch.Tensor):
+        of_queries, *others = attention_backward(
+            gradient, q * scale, k, v, *rest, attn_mask=attn_mask, scale=1
+        )
+        return of_queries * scale, *others
     if _suits_a_kernel(q, k, attn_mask):
         return _attend_unmasked_backward(q, k, v, output, logsumexp, gradient, is_causal, _scale(q, scale))
     weights = _attend(q, k, v, attn_mask, is_causal, _scale(q, scale))[2]

@@ -1,37 +1,40 @@
-"""The tensors that a step keeps from one call to the next, and where their values are.
+"""Where the values of the user's tensors are, and how eager code gets them back.
 
-Nothing here depends on how a function is traced.
+Nothing here depends on how a function is recorded.
 """
 
-from hlopass.torch.state._guards import Guards as Guards
-from hlopass.torch.state._holdings import Group as Group
-from hlopass.torch.state._holdings import Holding as Holding
-from hlopass.torch.state._holdings import Shelf as Shelf
-from hlopass.torch.state._holdings import born_on_the_devices as born_on_the_devices
-from hlopass.torch.state._holdings import bring_home as bring_home
-from hlopass.torch.state._holdings import holding_of as holding_of
-from hlopass.torch.state._holdings import overwrite as overwrite
-from hlopass.torch.state._holdings import regroup as regroup
-from hlopass.torch.state._holdings import take_to_devices as take_to_devices
-from hlopass.torch.state._hyperparameters import LEARNING_RATE as LEARNING_RATE
-from hlopass.torch.state._hyperparameters import Hyperparameter as Hyperparameter
-from hlopass.torch.state._hyperparameters import HyperparameterWatch as HyperparameterWatch
-from hlopass.torch.state._hyperparameters import hyperparameters as hyperparameters
-from hlopass.torch.state._initial_state import initial_states as initial_states
-from hlopass.torch.state._overlaps import overlapping_pairs as overlapping_pairs
-from hlopass.torch.state._overlaps import repeats_elements as repeats_elements
-from hlopass.torch.state._snapshots import Memo as Memo
-from hlopass.torch.state._snapshots import are_same as are_same
+from hlopass.torch.state._contents import LOST as LOST
+from hlopass.torch.state._contents import PENDING as PENDING
+from hlopass.torch.state._contents import Contents as Contents
+from hlopass.torch.state._contents import Residence as Residence
+from hlopass.torch.state._contents import Stack as Stack
+from hlopass.torch.state._contents import all_processes_asking as all_processes_asking
+from hlopass.torch.state._eager_use import READER as READER
+from hlopass.torch.state._eager_use import notice_eager_use as notice_eager_use
+from hlopass.torch.state._eager_use import notice_op as notice_op
+from hlopass.torch.state._eager_use import run_eagerly as run_eagerly
+from hlopass.torch.state._geometry import Geometry as Geometry
+from hlopass.torch.state._geometry import Layout as Layout
+from hlopass.torch.state._geometry import Type as Type
+from hlopass.torch.state._geometry import dense as dense
+from hlopass.torch.state._memory import Memory as Memory
+from hlopass.torch.state._memory import Reader as Reader
+from hlopass.torch.state._memory import bring_all_home as bring_all_home
+from hlopass.torch.state._memory import bring_home as bring_home
+from hlopass.torch.state._memory import live_tensors as live_tensors
+from hlopass.torch.state._memory import memory_of as memory_of
+from hlopass.torch.state._memory import new_tensor as new_tensor
+from hlopass.torch.state._memory import peek as peek
+from hlopass.torch.state._memory import send_away as send_away
 from hlopass.torch.state._state import Entry as Entry
 from hlopass.torch.state._state import State as State
 from hlopass.torch.state._state import weights_of as weights_of
 from hlopass.torch.state._trees import Structure as Structure
 from hlopass.torch.state._trees import Tree as Tree
-from hlopass.torch.state._trees import update_object as update_object
+from hlopass.torch.state._trees import map_tensors as map_tensors
+from hlopass.torch.state._trees import tensors_in as tensors_in
+from hlopass.torch.state._turns import TURNS as TURNS
+from hlopass.torch.state._turns import interruptible as interruptible
 from hlopass.torch.state._turns import postponing_signals as postponing_signals
-from hlopass.torch.state._turns import turn as turn
-from hlopass.torch.state._turns import uninterrupted as uninterrupted
-from hlopass.torch.state._watching import reads_only_metadata as reads_only_metadata
-from hlopass.torch.state._watching import release as release
-from hlopass.torch.state._watching import watch_of as watch_of
-from hlopass.torch.state._weak_bag import WeakBag as WeakBag
+from hlopass.torch.state._verdicts import Verdict as Verdict
+from hlopass.torch.state._verdicts import require_verdicts as require_verdicts

@@ -6,7 +6,8 @@ objects, such as a cache of keys and values, and any tensors given by themselves
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +30,6 @@ class Entry:
     """The dictionaries in which its owners keep it, each with the key."""
     weight: Any = None
     """If it is a gradient or an optimizer's state, the weight that it is about."""
-    is_gradient: bool = False
 
     @property
     def name(self) -> str:
@@ -45,10 +45,8 @@ class Entry:
 
 
 class State:
-    def __init__(self, members: Any, root: Any = None, *, has_gradients: bool = False) -> None:
+    def __init__(self, members: Any, root: Any = None) -> None:
         """`root` is a module that is itself the traced function."""
-        self.has_gradients = has_gradients
-        """Whether the weights' gradients last from one call to the next too."""
         self.optimizers: list[Any] = []
         self.objects: dict[str, Any] = {}
         self._tensors: dict[str, Any] = {}
@@ -86,18 +84,27 @@ class State:
         """Return what the plain objects hold now."""
         return [Tree(each, name) for name, each in self.objects.items()]
 
-    def containers(self) -> Iterator[Any]:
-        """Yield each dictionary and list that `entries` looks into."""
-        for _, module in self.modules():
-            yield from (vars(module)[name] for name in (pytorch.CHILDREN, *pytorch.TENSOR_TABLES))
-            yield vars(module)
-        for tree in self.trees():
-            yield from tree.containers
-        for optimizer in self.optimizers:
-            yield from (vars(optimizer), optimizer.state, *optimizer.state.values(), optimizer.param_groups)
-            yield from (group["params"] for group in optimizer.param_groups)
+    def tree_of(self, value: Any, name: str) -> Tree:
+        """An object of the state is the same one wherever it appears, and its tensors are the state's."""
+        return Tree(value, name, list(map(id, self.objects.values())))
 
-    def entries(self) -> list[Entry]:
+    def module_paths(self) -> dict[int, str]:
+        """Return each module's first path, by its id."""
+        return {id(module): path for path, module in reversed(list(self.modules()))}
+
+    def joined_by(self, modules: Iterable[Any], optimizers: Iterable[Any]) -> State:
+        """Return the state with those of these modules and optimizers that it lacks."""
+        joined, known = copy.copy(self), self.module_paths()
+        joined.optimizers = [*self.optimizers, *(each for each in optimizers if each not in self.optimizers)]
+        others = [module for module in modules if id(module) not in known]
+        joined.roots = dict(self.roots)
+        for module in others:
+            names = ["" if len(others) == 1 and not self.roots else type(module).__name__]
+            names += [f"{type(module).__name__}{number}" for number in range(1, len(joined.roots) + 1)]
+            joined.roots[next(name for name in names if name not in joined.roots)] = module
+        return joined
+
+    def entries(self, *, has_gradients: bool = False) -> list[Entry]:
         """Look afresh, since loading a checkpoint replaces an optimizer's tensors."""
         found: dict[int, Entry] = {}
 
@@ -125,13 +132,12 @@ class State:
                 for key, tensor in (holder := optimizer.state.get(weight, {})).items():
                     if isinstance(tensor, torch.Tensor):
                         note(f"{found[id(weight)].name}.{key}", tensor, weight).holders.append((holder, key))
-        # Without autograd, only an optimizer has a use for them.
-        if self.has_gradients and (self.optimizers or torch.is_grad_enabled()):
+        if has_gradients:
             for entry in [
                 each for each in found.values() if each.tensor.requires_grad and each.tensor.is_leaf
             ]:
                 if (gradient := entry.tensor.grad) is not None:
-                    note(f"{entry.name}.grad", gradient, entry.tensor).is_gradient = True
+                    note(f"{entry.name}.grad", gradient, entry.tensor)
         return list(found.values())
 
 

@@ -128,6 +128,17 @@ def _with_attributes(target: Any, names: Sequence[str], values: Sequence[Any]) -
     return target
 
 
-def update_object(target: Any, source: Any) -> None:
-    attributes = _attributes(source) or {}
-    _with_attributes(target, list(attributes), list(attributes.values()))
+def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
+    """Change the tensors in an op's arguments. PyTorch's own `tree_map` is ten times slower."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_tensors(change, each) for each in value])
+    return {key: map_tensors(change, each) for key, each in value.items()} if type(value) is dict else value
+
+
+def tensors_in(value: Any) -> list[Any]:
+    """Return the tensors in an op's arguments or results."""
+    found: list[Any] = []
+    map_tensors(found.append, value)
+    return found

@@ -1,106 +1,109 @@
-"""Lets one thread at a time work on the state, and lets no interrupt stop that work halfway.
-
-Python runs signal handlers, and so raises `KeyboardInterrupt`, only in the main thread. Work that must be
-done whole is therefore handed to a thread of its own, the *keeper*, while the caller waits.
-"""
+"""Lets one thread at a time take a step, and lets no signal stop that step halfway."""
 
 from __future__ import annotations
 
 import os
-import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
-T = TypeVar("T")
-
-
-class _Job:
-    """It waits on a bare lock, since an interrupt can leave Python's `Event` and `Future` locked."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self.work, self.done = work, threading.Lock()
-        self.result: Any = None
-        self.errors: list[BaseException] = []
-        self.done.acquire()
-
-    def run(self) -> None:
-        try:
-            self.result = self.work()
-        except BaseException as error:
-            self.errors.append(error)
-        del self.work  # The keeper holds its last job, which must not keep the user's tensors alive.
-        self.done.release()
+_PATIENCE_SECONDS = 1.0
+_SIGNALS: list[int] = sorted(signal.valid_signals())
 
 
-class _Keeper:
+class _Turns:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        # It is a daemon, so that it still serves a checkpoint that is saved at exit.
-        self.thread = threading.Thread(target=self._serve, name="hlopass-state", daemon=True)
+        """It is held for each op, read and compile."""
+        self.progress = 0
+        """It counts the recorded ops."""
+        self._turn = threading.RLock()
+        self._stalled_at = -1
 
-    def finish(self, job: _Job) -> None:
-        if self.thread.ident is None:
-            self.thread.start()
-        self._jobs.put(job)
-        job.done.acquire()
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        """Wait until no other thread is in a jitted function, or until that thread stands still.
 
-    def _serve(self) -> None:
-        while True:
-            self._jobs.get().run()
-
-
-_keeper = _Keeper()
-
-
-def _replace_keeper() -> None:
-    global _keeper
-    _keeper = _Keeper()
-
-
-os.register_at_fork(after_in_child=_replace_keeper)
-
-
-def turn() -> AbstractContextManager[Any]:
-    """Return the lock to hold while using the state. The keeper works in the turn of its caller."""
-    return nullcontext() if threading.current_thread() is _keeper.thread else _keeper.lock
-
-
-def uninterrupted(work: Callable[[], T]) -> T:
-    """Do all of `work` or none of it. An interrupt is raised once it is done, and a second one at once."""
-    if threading.current_thread() is _keeper.thread:
-        return work()
-    job = _Job(work)
-    with _keeper.lock:
+        It may be waiting for this one, as a function does that hands work to a pool of threads.
+        """
+        has_turn = self._turn.acquire(blocking=False)
+        while not has_turn and self.progress != self._stalled_at:
+            before = self.progress
+            if not (has_turn := self._turn.acquire(timeout=_PATIENCE_SECONDS)):
+                with self.lock:  # A compile is no standstill.
+                    self._stalled_at = before if self.progress == before else -1
         try:
-            _keeper.finish(job)
-        except BaseException:
-            _keeper.finish(_Job(lambda: None))  # Jobs are done in order.
-            raise
-    if job.errors:
-        raise job.errors.pop()
-    result: T = job.result
-    return result
+            yield
+        finally:
+            if has_turn:
+                self._turn.release()
+
+
+TURNS = _Turns()
+os.register_at_fork(after_in_child=TURNS.__init__)  # type: ignore[misc]
+
+
+class _Postponement:
+    """The signals that have arrived while their handlers are set aside."""
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Callable[..., Any]] = {}
+        self.arrived: list[int] = []
+        self.is_interruptible = self.is_over = False
+
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        interrupts = self.handlers[number] is signal.default_int_handler
+        if self.is_over or (interrupts and (self.is_interruptible or number in self.arrived)):
+            self.arrived = [earlier for earlier in self.arrived if earlier != number]
+            self.handlers[number](number, frame)
+        elif number not in self.arrived:
+            self.arrived.append(number)
+
+
+_postponements: list[_Postponement] = []
 
 
 @contextmanager
 def postponing_signals() -> Iterator[None]:
-    """Run the user's signal handlers after the block, since one may save the state. Ctrl-C stays as it is."""
-    arrived: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
+    """Run the user's signal handlers after the block, since one may save the state or raise.
 
-    def deliver() -> None:
-        for number in dict.fromkeys(arrived):
+    A second Ctrl-C is raised at once. Python runs handlers only in the main thread, so others need nothing.
+    """
+    if _postponements or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    postponed = _Postponement()
+    try:
+        for number in _SIGNALS:
+            if callable(handler := signal.getsignal(number)):
+                postponed.handlers[number] = handler
+                signal.signal(number, postponed.handle)
+        _postponements.append(postponed)
+        yield
+    finally:
+        _postponements.clear()
+        postponed.is_over = True
+        for number, handler in postponed.handlers.items():
+            if signal.getsignal(number) == postponed.handle:  # The function may have set its own.
+                signal.signal(number, handler)
+        for number in postponed.arrived:
             signal.raise_signal(number)
 
-    with ExitStack() as stack:
-        stack.callback(deliver)
-        for number, handler in handlers.items():
-            if callable(handler) and handler is not signal.default_int_handler:
-                stack.callback(signal.signal, number, handler)
-                signal.signal(number, lambda number, _: arrived.append(number))
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Let Ctrl-C through during work that is long and changes nothing, as a compile is."""
+    if not _postponements or threading.current_thread() is not threading.main_thread():
         yield
+        return
+    [postponed] = _postponements
+    postponed.is_interruptible = True
+    try:
+        for number in list(postponed.arrived):
+            postponed.handle(number, None)
+        yield
+    finally:
+        postponed.is_interruptible = False

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hlopass.compat import pytorch
 from hlopass.errors import HlopassError
-from hlopass.torch.state import weights_of
+from hlopass.torch.state import State, weights_of
 from hlopass.torch.tracing._refusals import PUT_IN_STATE
 
 
@@ -22,15 +22,20 @@ def outer_optimizer() -> HlopassError:
 class OptimizerWatch(ExitStack):
     """While it is entered, it notes the state that each optimizer has before its first step."""
 
-    def __init__(self, known: Sequence[Any], is_traced: Callable[[Any], bool]) -> None:
-        """`known` are the optimizers of the state."""
+    def __init__(self, state: State, is_traced: Callable[[Any], bool]) -> None:
         super().__init__()
-        self._known, self._is_traced = known, is_traced
+        self._known, self._is_traced = state.optimizers, is_traced
+        self._outer = {id(entry.tensor) for entry in state.entries()}
         self._before: dict[Any, dict[tuple[int, str], tuple[Any, Any]]] = {}
         self.enter_context(register_optimizer_step_pre_hook(self._note))
 
     def _note(self, optimizer: Any, *_: Any) -> None:
-        if optimizer not in self._known and not all(map(self._is_traced, weights_of(optimizer))):
+        weights = weights_of(optimizer)
+        if all(weight.is_meta for weight in weights) and not any(map(self._is_traced, weights)):
+            return  # It is a copy that shows its first state.
+        if optimizer not in self._known and not all(
+            self._is_traced(each) and id(each) not in self._outer for each in weights
+        ):
             raise outer_optimizer()
         if optimizer not in self._before:
             self._before[optimizer] = {key: (value, _version(value)) for key, value in _state_of(optimizer)}

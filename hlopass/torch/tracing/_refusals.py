@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,14 +19,17 @@ _OPTIMIZER = "the optimizer, or its closure, reads a value; AdamW, SGD and most 
 _READING = "item tolist numpy cpu to __float__ __int__ __index__ __format__ __repr__ __array__"
 _SELECTING = "nonzero argwhere where masked_select unique bincount repeat_interleave __getitem__"
 _REMEDIES = (
-    {"__bool__": _BRANCH, "tensor": "join tensors with torch.stack"}
-    | dict.fromkeys(_READING.split(), _READ)
-    | dict.fromkeys(_SELECTING.split(), _SHAPE)
+    {"__bool__": _BRANCH} | dict.fromkeys(_READING.split(), _READ) | dict.fromkeys(_SELECTING.split(), _SHAPE)
 )
 
 
 def is_library(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+    return _is_of_a_library(frame.f_globals.get("__name__", ""))
+
+
+@functools.cache
+def _is_of_a_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def remedy_for(call: str) -> str | None:

@@ -26,7 +26,7 @@ class Input(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.names[0]
+        return self.names[0] if self.names else ""
 
 
 class StandIns:
@@ -37,12 +37,14 @@ class StandIns:
         self.holders: dict[int, tuple[dict[str, Any], str]] = {}
         """Where to look for the last value of an input that the function can assign to."""
 
-    def add(self, input: Input, holder: tuple[dict[str, Any], str] | None = None) -> Any:
-        index, tensor = len(self.inputs), input.tensor
-        stand_in = self.tracer.stand_in(tensor)
+    def add(
+        self, input: Input, holder: tuple[dict[str, Any], str] | None = None, stands_as: Any = None
+    ) -> Any:
+        """Return a stand-in. `stands_as` is the user's tensor that will be it, if there is one."""
+        stand_in = self.tracer.stand_in(input.tensor).requires_grad_(input.tensor.requires_grad)
+        self.holders |= {len(self.inputs): holder} if holder else {}
         self.inputs.append(input)
-        self.tensors.append(stand_in.requires_grad_(tensor.requires_grad))
-        self.holders |= {index: holder} if holder else {}
+        self.tensors.append(stand_in if stands_as is None else stands_as)
         return stand_in
 
     def last_values(self) -> list[Any]:

@@ -35,6 +35,8 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
 
 
 def numpy_dtype(dtype: Any) -> Any:
+    if dtype is torch.complex32:
+        raise HlopassError(f"XLA has no {dtype}")
     return dtype_named(str(dtype).removeprefix("torch."))
 
 
@@ -52,12 +54,3 @@ def type_of(tensor: Any, context: Any) -> Any:
 
 def result_types(kernel: Module) -> ResultTypes:
     return [(shape_of(type), torch_dtype(dtype_of(type))) for type in kernel.main.type.results]
-
-
-def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
-    """It runs several times for each op, and PyTorch's own `tree_map` is ten times slower."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if type(value) in (tuple, list):
-        return type(value)([map_tensors(change, each) for each in value])
-    return {key: map_tensors(change, each) for key, each in value.items()} if type(value) is dict else value

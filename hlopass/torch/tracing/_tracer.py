@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from hlopass.analysis import Phase
 from hlopass.dialects import ir
@@ -29,11 +29,21 @@ class Place(NamedTuple):
         return ir.Location.name(path, position, context=context)
 
 
-class Tracer(ABC):
-    """It builds the graph of one call."""
+class SiteWriter(Protocol):
+    """It adds call sites to the graph that is being recorded."""
 
-    device: ClassVar[str]
-    """The type of device that traced tensors say they are on."""
+    device: str
+    """The type of device that the graph's tensors say they are on."""
+
+    def operand(self, value: Any, label: str) -> Any:
+        """Return an operand of a call site as a tensor of the graph, or refuse it under this label."""
+
+    def custom_call(self, target: str, operands: Sequence[Any], types: ResultTypes, config: str) -> list[Any]:
+        """Add a `stablehlo.custom_call`, and return its results."""
+
+
+class Tracer(SiteWriter, ABC):
+    """It builds the graph of one export."""
 
     @abstractmethod
     def session(self, inputs: Sequence[Any], optimizers: Sequence[Any]) -> AbstractContextManager[Any]:
@@ -52,34 +62,15 @@ class Tracer(ABC):
         """Whether a tensor that is no input became a constant of the graph."""
 
     @abstractmethod
-    def running(self, resolve: Callable[[Any], Any]) -> AbstractContextManager[Any]:
-        """Return the context in which the function runs.
-
-        `resolve` must see each of the user's tensors that the graph reads, and gives any stand-in for it.
-        """
+    def is_loss(self, tensor: Any) -> bool:
+        """Whether a backward pass started from this tensor, or from the one that it was detached from."""
 
     @abstractmethod
-    def scope(self, place: Place) -> AbstractContextManager[Any]:
-        """Return a context in which each new op gets this place."""
+    def running(self, module_paths: Mapping[int, str]) -> AbstractContextManager[Any]:
+        """Return the context in which the function runs. `module_paths` names the modules by their ids."""
 
     @abstractmethod
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Make one of the function's calls into PyTorch."""
-
-    @abstractmethod
-    def operand(self, value: Any, label: str) -> Any:
-        """Return an operand of a call site as a traced tensor, or refuse it under this label."""
-
-    @abstractmethod
-    def custom_call(self, target: str, operands: Sequence[Any], types: ResultTypes, config: str) -> list[Any]:
-        """Add a `stablehlo.custom_call`, and return its results."""
-
-    @abstractmethod
-    def barrier(self, tensors: Sequence[Any]) -> None:
-        """Pass these tensors through one `stablehlo.optimization_barrier`, in place."""
-
-    @abstractmethod
-    def refusal(self, error: Exception, call: str) -> HlopassError | None:
+    def refusal(self, error: Exception) -> HlopassError | None:
         """Explain an error that a call into PyTorch raised only because its tensors were traced."""
 
     @abstractmethod

@@ -1,9 +1,8 @@
-"""Runs a PyTorch function on stand-ins, and returns the module that it builds."""
+"""Runs a PyTorch function once on tensors without values, and returns the module that it builds."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,10 +13,9 @@ from hlopass.compat import pytorch, torch_tracing
 from hlopass.errors import HlopassError
 from hlopass.ir import Module
 from hlopass.jax import NamedArguments
-from hlopass.torch.state import Guards, State, Structure, Tree
-from hlopass.torch.tracing._operands import Operands
+from hlopass.torch.state import State, Tree
+from hlopass.torch.tracing._factors import TensorFactors
 from hlopass.torch.tracing._optimizers import OptimizerWatch
-from hlopass.torch.tracing._places import Places
 from hlopass.torch.tracing._refusals import locating_refusals
 from hlopass.torch.tracing._signature import arrange_signature
 from hlopass.torch.tracing._stand_ins import Input, StandIns
@@ -35,46 +33,11 @@ class Call:
     keeps_state: bool
     """The state is donated, since the caller keeps it on the devices."""
     donated: Collection[str] = ()
-    varying: Collection[str] = ()
-    """The hyperparameters, other than learning rates, that are arguments."""
     freezes_weights: bool = False
     trees: dict[str, Tree] = field(init=False)
-    guards: Guards = field(init=False, default_factory=Guards)
-    """Tracing fills these."""
 
     def __post_init__(self) -> None:
-        self.trees = {name: self.tree_of(value, name) for name, value in self.arguments.values.items()}
-
-    def tree_of(self, value: Any, name: str) -> Tree:
-        """An object of the state is the same one wherever it appears, and its tensors are the state's."""
-        return Tree(value, name, list(map(id, self.state.objects.values())))
-
-    @property
-    def objects(self) -> list[Any]:
-        """The plain objects in the arguments, and then those of the state."""
-        return [
-            *(each for tree in self.trees.values() for _, each in tree.objects),
-            *self.state.objects.values(),
-        ]
-
-    @property
-    def given(self) -> list[Any]:
-        """The tensors in the arguments."""
-        return [leaf.value for tree in self.trees.values() for leaf in tree.tensors]
-
-
-class Outcome(NamedTuple):
-    """How to give a caller what the function gave."""
-
-    returned: Structure
-    changed_objects: list[tuple[int, Structure]]
-    """The objects whose attributes the function replaced, by their number in `Call.objects`."""
-    gradients: Structure
-    """A dictionary of the gradients that the function replaced, by the number of their weight's input."""
-    sources: list[int]
-    """For each tensor in those, the number of its result. The inputs are numbered on after the results."""
-    new_state: list[tuple[Any, Any]]
-    scheduler_steps: list[Any]
+        self.trees = {name: self.state.tree_of(value, name) for name, value in self.arguments.values.items()}
 
 
 class Traced(NamedTuple):
@@ -82,26 +45,32 @@ class Traced(NamedTuple):
     inputs: list[Input]
     updates: dict[int, int]
     """For each input that is changed in place, the number of the result that is its new value."""
-    outcome: Outcome
 
 
 def trace(call: Call, tracer: Tracer) -> Traced:
-    with tracer.session(
-        [*call.given, *(each.tensor for each in call.state.entries())], call.state.optimizers
-    ):
-        return _trace(call, tracer)
+    given = [leaf.value for tree in call.trees.values() for leaf in tree.tensors]
+    with tracer.session([*given, *(each.tensor for each in call.state.entries())], call.state.optimizers):
+        stand_ins, label = StandIns(tracer), getattr(call.function, "__name__", type(call.function).__name__)
+        with locating_refusals(tracer.refusal), TracedState(call.state, stand_ins) as state:
+            results = _run(call, state, stand_ins)
+            if not (outputs := [*results.values(), *stand_ins.last_values()]):
+                raise HlopassError("the function neither takes nor returns a tensor")
+            is_loss = {name: tracer.is_loss(tensor) for name, tensor in results.items()}
+            module = tracer.module(outputs, label)
+    module.attributes["sym_name"] = label
+    return Traced(module, *arrange_signature(module.main, stand_ins.inputs, is_loss))
 
 
-def _trace(call: Call, tracer: Tracer) -> Traced:
-    stand_ins, operands = StandIns(tracer), Operands(tracer, call.guards)
-    places = Places(tracer, {id(each): path for path, each in reversed(list(call.state.modules()))})
+def _run(call: Call, state: TracedState, stand_ins: StandIns) -> dict[str, Any]:
+    """Call the function, and return the module's results by name, but for the inputs' last values."""
+    tracer, has_model = stand_ins.tracer, bool(call.state.roots)
     values = {
         name: tree.structure.build(
             stand_ins.add(
                 Input(
                     [leaf.name, name],
                     pytorch.plain_tensor(leaf.value),
-                    _role_of(leaf.value, call),
+                    role_of_argument(leaf.value, has_model=has_model),
                     name in call.donated,
                 )
             )
@@ -109,107 +78,49 @@ def _trace(call: Call, tracer: Tracer) -> Traced:
         )
         for name, tree in call.trees.items()
     }
-    given = [pair for name, value in values.items() for pair in call.tree_of(value, name).objects]
+    given = [pair for name, value in values.items() for pair in call.state.tree_of(value, name).objects]
     objects = [(each, Tree(each, name)) for name, each in (*given, *call.state.objects.items())]
+    state.make_inputs(call.donated, is_kept=call.keeps_state, is_frozen=call.freezes_weights)
     with (
-        call.guards.recording([module for _, module in call.state.modules()]),
-        locating_refusals(lambda error: tracer.refusal(error, operands.failed_call)),
-        places.recording(),
-        TracedState(call.state, stand_ins, operands) as state,
-    ):
-        state.swap_in(call.donated, call.varying, is_kept=call.keeps_state, is_frozen=call.freezes_weights)
-        with (
-            OptimizerWatch(call.state.optimizers, tracer.is_traced) as optimizers,
-            _tracing_ordinary_code(tracer, places, operands),
-        ):
-            returned = call.tree_of(call.arguments.call(call.function, values), "result")
-        losses = places.losses
-        state.require_nothing_lost()
-        gradients = Tree(state.replaced_gradients(), "gradients")
-        finals, changed = stand_ins.last_values(), _changed(objects, operands)
-        optimizers.require_state_among([*(leaf.value for leaf in returned.tensors), *finals])
-    results, sources = _results(returned, [*changed.values(), gradients], finals, operands)
-    if not (outputs := [*results.values(), *finals]):
-        raise HlopassError("the function neither takes nor returns a tensor")
-    structures = [(number, tree.structure) for number, tree in changed.items()]
-    outcome = Outcome(
-        returned.structure, structures, gradients.structure, sources, state.new_state, state.scheduler_steps
-    )
-    label = getattr(call.function, "__name__", type(call.function).__name__)
-    module = tracer.module(list(map(operands.resolve, outputs)), label)
-    module.attributes["sym_name"] = label
-    is_loss = {name: any(each is loss for loss in losses) for name, each in results.items()}
-    return Traced(module, *arrange_signature(module.main, stand_ins.inputs, is_loss), outcome)
-
-
-@contextmanager
-def _tracing_ordinary_code(tracer: Tracer, places: Places, operands: Operands) -> Iterator[None]:
-    def is_activation(tensor: Any) -> bool:
-        """A mask stays outside the barrier, so that a pass can still prove what it is."""
-        return torch.is_tensor(tensor) and tracer.is_traced(tensor) and tensor.is_floating_point()
-
-    def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Repeat a checkpoint behind a barrier, which keeps XLA from merging it with the forward pass.
-
-        The barrier also takes the gradients that have just arrived, so it cannot be passed before they have.
-        """
-        # The barrier works in place, and the forward pass must keep its tensors as they were.
-        args, kwargs = pytorch.pytree.tree_map_only(is_activation, torch.clone, (args, kwargs))
-        leaves = pytorch.pytree.tree_leaves((args, kwargs, places.gradients))
-        if held := {id(each): each for each in leaves if is_activation(each)}:
-            tracer.barrier(list(held.values()))
-        with places, operands:  # The backward pass runs outside every function mode.
-            return function(*args, **kwargs)
-
-    with (
+        OptimizerWatch(call.state, tracer.is_traced) as optimizers,
         torch_tracing.as_if_compiling(),
-        torch_tracing.autocasting_on(tracer.device),
-        torch_tracing.recomputing_through(recompute),
-        tracer.running(operands.resolve),
-        places,
-        operands,
+        tracer.running(call.state.module_paths()),
+        TensorFactors() as factors,
     ):
-        yield
+        returned = call.state.tree_of(call.arguments.call(call.function, values), "result")
+    state.require_nothing_lost(factors.gradients_read)
+    finals = stand_ins.last_values()
+    optimizers.require_state_among([*(leaf.value for leaf in returned.tensors), *finals])
+    return _results(returned, _changed(objects), finals)
 
 
-def _role_of(argument: Any, call: Call) -> Role | None:
-    """A function with no state may take its weights as arguments, and then the dataflow has to tell."""
+def role_of_argument(argument: Any, *, has_model: bool) -> Role | None:
+    """A function with no model may take its weights as arguments, and then the dataflow has to tell."""
     if isinstance(argument, torch.nn.Parameter):
         return Role.WEIGHT
-    return (Role.DATA if argument.ndim else Role.OTHER) if call.state.roots else None
+    return (Role.DATA if argument.ndim else Role.OTHER) if has_model else None
 
 
-def _changed(objects: Sequence[tuple[Any, Tree]], operands: Operands) -> dict[int, Tree]:
+def _changed(objects: Sequence[tuple[Any, Tree]]) -> list[Tree]:
+    """Return what the objects hold whose attributes the function has replaced."""
+
     def contents(tree: Tree) -> list[tuple[str, int]]:
-        return [(leaf.name, id(operands.substituted(leaf.value))) for leaf in tree.leaves]
+        return [(leaf.name, id(leaf.value)) for leaf in tree.leaves]
 
     pairs = ((before, Tree(each, before.objects[0][0])) for each, before in objects)
-    return {
-        number: after for number, (before, after) in enumerate(pairs) if contents(before) != contents(after)
-    }
+    return [after for before, after in pairs if contents(before) != contents(after)]
 
 
-def _results(
-    returned: Tree, changed: list[Tree], finals: list[Any], operands: Operands
-) -> tuple[dict[str, Any], list[int]]:
-    """Return the results by name, and the source of each tensor.
-
-    One inside an object leaves the graph only once.
-    """
+def _results(returned: Tree, changed: list[Tree], finals: list[Any]) -> dict[str, Any]:
+    """Return the results by name. A tensor inside an object leaves the graph only once."""
     for leaf in returned.leaves:
         if not leaf.is_in_object and not isinstance(leaf.value, torch.Tensor | None):
             raise HlopassError(
                 f"{leaf.name} is a {type(leaf.value).__name__}, and a module can return only tensors"
             )
-    leaves = [leaf for tree in (returned, *changed) for leaf in tree.tensors]
-    results: dict[str, Any] = {}
-    # Counted from the end, an input's number does not depend on how many results there are.
-    numbers = {id(each): index - len(finals) for index, each in enumerate(finals)}
-    sources = []
-    for leaf in leaves:
-        tensor = operands.substituted(leaf.value)
-        if not leaf.is_in_object or id(tensor) not in numbers:
-            numbers[id(tensor)] = len(results)
-            results[leaf.name] = tensor
-        sources.append(numbers[id(tensor)])
-    return results, [each % (len(results) + len(finals)) for each in sources]
+    results, seen = dict[str, Any](), set(map(id, finals))
+    for leaf in (leaf for tree in (returned, *changed) for leaf in tree.tensors):
+        if not leaf.is_in_object or id(leaf.value) not in seen:
+            seen.add(id(leaf.value))
+            results[leaf.name] = leaf.value
+    return results

@@ -7,7 +7,9 @@ A stand-in is a custom call there, which has no data.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from hlopass.compat import xla_tensors
 from hlopass.ir import Function, Op
@@ -19,31 +21,58 @@ from hlopass.torch.xla._seeds import derive_seeds
 STAND_IN = "hlopass.input"
 
 
+class Described(NamedTuple):
+    """What a signature takes from one of the user's tensors."""
+
+    shape: Sequence[int]
+    dtype: Any
+    sharding: str | None
+
+
+def described(tensor: Any) -> Described:
+    text = xla_tensors.sharding_text(tensor) if tensor.is_xla else ""
+    return Described(tensor.shape, tensor.dtype, None if text in ("", "{unknown}") else text)
+
+
 def take_stand_ins(
-    main: Function, inputs: Sequence[Any], data: Sequence[tuple[int, Any]], first_seed: int
-) -> None:
-    """`inputs` are the tensors that have stand-ins, and `data` has the id and tensor behind each argument."""
+    main: Function,
+    inputs: Sequence[Described],
+    data: Sequence[tuple[int, Any]],
+    first_seed: int,
+    *,
+    keeps_data: bool,
+) -> list[Any]:
+    """`inputs` are the tensors that have stand-ins, and `data` has the id and tensor behind each argument.
+
+    That data is baked in. With `keeps_data` it follows the stand-ins, and its values are returned.
+    """
     calls = {
         int(op.attributes["backend_config"]): op for op in main.find("stablehlo.custom_call", target=STAND_IN)
     }
     shardings = [_take_sharding(calls.get(index), each) for index, each in enumerate(inputs)]
-    seeds = []
+    seeds, kept = [], []
     for port, (id, tensor) in zip(main.inputs, data, strict=True):
         if id == xla_tensors.random_seed_id():
             seeds.append((port, int(tensor)))
+        elif keeps_data:
+            kept.append((port, tensor.cpu()))
         else:
             bake_in(port, tensor)
     types = [type_of(each, main.module.context) for each in inputs]
     arguments = main.add_inputs(types, [{GSPMD: each} if each else {} for each in shardings])
     for index, call in calls.items():
         call.result.replace_uses_with(arguments[index])
+    values = [tensor for _, tensor in kept] + [torch.randint(2**62, ()) for _ in seeds[:1] if keeps_data]
+    for port, _ in kept:
+        port.value.replace_uses_with(main.add_input(port.type))
     if seeds:
         derive_seeds(main, seeds, first_seed, main.add_input(seeds[0][0].type))
     erase_dead_ops(main.module)
     main.keep_inputs(range(len(data), len(main.inputs)))
+    return values
 
 
-def _take_sharding(call: Op | None, tensor: Any) -> str | None:
+def _take_sharding(call: Op | None, tensor: Described) -> str | None:
     """How the function marked the input before anything read it, or else how the caller had."""
     users = call.result.users if call else []
     if call and len(users) == 1 and is_constraint(users[0]) and not users[0].attributes.get("backend_config"):
@@ -52,5 +81,4 @@ def _take_sharding(call: Op | None, tensor: Any) -> str | None:
         return marked
     if call and GSPMD in call.attributes:
         return str(call.attributes[GSPMD])
-    text = xla_tensors.sharding_text(tensor) if tensor.is_xla else ""
-    return text if text not in ("", "{unknown}") else None
+    return tensor.sharding

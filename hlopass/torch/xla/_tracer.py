@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,24 +13,26 @@ import torch_xla
 from torch_xla import runtime
 from torch_xla.core import xla_model
 
-from hlopass.compat import pytorch, xla_tensors, xla_tracing
+from hlopass.compat import pytorch, torch_tracing, xla_tensors, xla_tracing
 from hlopass.dialects import ir
 from hlopass.errors import HlopassError
 from hlopass.formats import parse
 from hlopass.ir import Module, Op
+from hlopass.torch.state import map_tensors
 from hlopass.torch.tracing import (
     Place,
     ResultTypes,
     Tracer,
-    map_tensors,
     needed_value,
     outer_weight,
     remedy_for,
 )
 from hlopass.torch.xla._decompositions import decomposing
 from hlopass.torch.xla._live import protecting_live_tensors
+from hlopass.torch.xla._mends import DRAWS, draw_on_the_cpu, keep_float32_precision, mended
+from hlopass.torch.xla._places import Places
 from hlopass.torch.xla._seeds import restart_sequence
-from hlopass.torch.xla._signature import STAND_IN, take_stand_ins
+from hlopass.torch.xla._signature import STAND_IN, described, take_stand_ins
 from hlopass.torch.xla._tensors import spare_operand, xla_tensor
 
 # torch_xla keeps nothing of an op's origin but the name of its profiler scope, so that numbers the place.
@@ -50,11 +52,17 @@ def holds_the_tpu() -> bool:
 class XlaTracer(Tracer):
     device = "xla"
 
-    def __init__(self, call_jax: Callable[..., Any]) -> None:
-        """`call_jax` takes the place of torch_xla's own."""
+    def __init__(self, call_jax: Callable[..., Any], *, keeps_numbers: bool = False) -> None:
+        """`call_jax` takes the place of torch_xla's own.
+
+        With `keeps_numbers`, the module takes what torch_xla would bake in, and its values are in `numbers`.
+        """
         xla_tensors.require_exact_dtypes()
         _keep_off_the_tpu()
         self._call_jax, self._first_seed = call_jax, 0
+        self._keeps_numbers, self._failed_call = keeps_numbers, ""
+        self.numbers: list[Any] = []
+        self._losses: list[Any] = []
         self._inputs: list[Any] = []
         self._places: dict[Place, int] = {}
         self._moved: dict[int, tuple[Any, int, Any]] = {}
@@ -63,11 +71,17 @@ class XlaTracer(Tracer):
     @contextmanager
     def session(self, inputs: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[None]:
         with protecting_live_tensors(inputs, optimizers), xla_tensors.keeping_scopes():
-            yield
+            try:
+                yield
+            finally:
+                self.forget_temporaries()
+
+    def forget_temporaries(self) -> None:
+        self._losses, self._moved = [], {}
 
     def stand_in(self, tensor: Any) -> Any:
         [made] = self.custom_call(STAND_IN, [], [(tensor.shape, tensor.dtype)], str(len(self._inputs)))
-        self._inputs.append(tensor)
+        self._inputs.append(described(tensor))
         return made
 
     def is_traced(self, tensor: Any) -> bool:
@@ -76,27 +90,64 @@ class XlaTracer(Tracer):
     def has_read(self, tensor: Any) -> bool:
         return id(tensor) in self._moved
 
+    def is_loss(self, tensor: Any) -> bool:
+        return any(tensor is loss for loss in self._losses)
+
     @contextmanager
-    def running(self, resolve: Callable[[Any], Any]) -> Iterator[None]:
-        self._first_seed = restart_sequence()
+    def running(self, module_paths: Mapping[int, str]) -> Iterator[None]:
+        def is_activation(tensor: Any) -> bool:
+            """A mask stays outside the barrier, so that a pass can still prove what it is."""
+            return bool(torch.is_tensor(tensor) and tensor.is_xla and tensor.is_floating_point())
+
+        def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """Repeat a checkpoint behind a barrier, which also takes the gradients that have just arrived."""
+            # The barrier works in place, and the forward pass must keep its tensors as they were.
+            args, kwargs = pytorch.pytree.tree_map_only(is_activation, torch.clone, (args, kwargs))
+            leaves = pytorch.pytree.tree_leaves((args, kwargs, places.gradients))
+            if held := {id(each): each for each in leaves if is_activation(each)}:
+                xla_model.optimization_barrier_(list(held.values()))
+            with places:  # The backward pass runs outside every function mode.
+                return function(*args, **kwargs)
+
+        self._first_seed, places = restart_sequence(), Places(self, module_paths)
         with (
+            places.recording(),
+            torch_tracing.autocasting_on(self.device),
+            torch_tracing.recomputing_through(recompute),
             xla_tracing.exposing_the_generator(),
             xla_tracing.kernels_for_a_tpu(self._call_jax),
             decomposing(),
+            places,
         ):
-            yield
+            try:
+                yield
+            finally:
+                self._losses, places.losses = places.losses, []
 
     def scope(self, place: Place) -> AbstractContextManager[Any]:
         return xla_tensors.scope(f"{_SCOPE}{self._places.setdefault(place, len(self._places))}")
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, are_traced = getattr(function, "__name__", ""), set[bool]()
+        name = getattr(function, "__name__", "")
+        try:
+            returned = self._call(name, function, args, kwargs)
+        except Exception:
+            self._failed_call = name
+            raise
+        if name in DRAWS and not self._keeps_numbers and torch.is_tensor(returned) and returned.is_cpu:
+            raise draw_on_the_cpu()
+        return returned
+
+    def _call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        are_traced = set[bool]()
         map_tensors(lambda each: are_traced.add(each.is_xla), (args, kwargs))
         if len(are_traced) > 1:
             kept = args[0] if _changes_its_operand(name) else kwargs.get("out")
             args, kwargs = map_tensors(
                 lambda each: each if each is kept else self._on_device(each), (args, kwargs)
             )
+        if True in are_traced and args and (mend := mended(name, function, self._call_jax)):
+            return mend(*args, **kwargs)
         if name == "addmm" and args[0].is_xla and len(args) == 3 and kwargs.keys() & {"alpha", "beta"}:
             return _scaled_matmul(*args, **kwargs)
         if name in ("__getitem__", "__setitem__") and args[0].is_xla:
@@ -119,10 +170,8 @@ class XlaTracer(Tracer):
     def custom_call(self, target: str, operands: Sequence[Any], types: ResultTypes, config: str) -> list[Any]:
         return xla_tensors.custom_call(target, operands or [self._spare], types, config)
 
-    def barrier(self, tensors: Sequence[Any]) -> None:
-        xla_model.optimization_barrier_(list(tensors))
-
-    def refusal(self, error: Exception, call: str) -> HlopassError | None:
+    def refusal(self, error: Exception) -> HlopassError | None:
+        call = self._failed_call
         if not isinstance(error, RuntimeError) or STAND_IN not in str(error):
             return None
         counts = xla_tracing.fallback_counts()
@@ -138,7 +187,7 @@ class XlaTracer(Tracer):
         return needed_value(call or "sync", _DEVICE if _changes_its_operand(call) else None)
 
     def module(self, outputs: Sequence[Any], source: str) -> Module:
-        outputs = list(map(xla_tensors.as_graph_output, outputs))
+        outputs = [xla_tensors.as_graph_output(pytorch.plain_tensor(each)) for each in outputs]
         module, places = parse(xla_tensors.graph_bytecode(outputs), source), list(self._places)
 
         def location(op: Op) -> ir.Location:
@@ -149,7 +198,11 @@ class XlaTracer(Tracer):
         module._relocate(location)
         for call in module.find("stablehlo.custom_call"):
             call.attributes["call_target_name"] = xla_tensors.untagged(str(call.target))
-        take_stand_ins(module.main, self._inputs, xla_tensors.graph_inputs(outputs), self._first_seed)
+        data = xla_tensors.graph_inputs(outputs)
+        self.numbers = take_stand_ins(
+            module.main, self._inputs, data, self._first_seed, keeps_data=self._keeps_numbers
+        )
+        keep_float32_precision(module)
         return module
 
 

@@ -93,9 +93,7 @@ def test_loads_the_folder_that_torch_xla_saves(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "use", [lambda x: x.to("xla"), lambda x: x * x.is_xla, lambda x: x + torch.zeros(2, device="xla")]
-)
+@pytest.mark.parametrize("use", [lambda x: x.to("xla"), lambda x: x + torch.zeros(2, device="xla")])
 def test_a_use_of_torch_xla_chooses_it_as_the_tracer(use):
     devices = []
     module = export(lambda x: devices.append(x.device.type) or use(x), (torch.ones(2),))
@@ -103,24 +101,33 @@ def test_a_use_of_torch_xla_chooses_it_as_the_tracer(use):
     assert results(module, torch.full((2,), 3.0))[0].tolist() == [3, 3]
 
 
-def test_it_shares_the_state_and_the_signature_with_the_recorder():
+def test_asking_whether_a_tensor_is_torch_xlas_does_not_choose_it():
+    devices = []
+    export(lambda x: devices.append(x.is_xla) or x + 1, (torch.ones(2),))
+    assert devices == [False]
+
+
+def test_its_python_runs_at_each_call_and_its_numbers_become_inputs(counted):
     def trained(device):
         torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
-        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False), torch.nn.BatchNorm1d(4))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        losses = []
 
         def step(x):
-            model(x.to(device)).sin().sum().backward()
+            losses.append(model(x.to(device)).sin().sum() * (len(losses) + 2.5))
+            losses[-1].backward()
             optimizer.step()
             optimizer.zero_grad()
 
         step, x = hlopass.torch.jit(step, state=(model, optimizer), cache=False), torch.randn(8, 4)
-        step(x), step(x)
-        return [each.name for each in step.compile(x).report.arguments], model.state_dict()
+        for _ in range(6):
+            step(x)
+        return losses, model.state_dict()
 
-    (names, values), (expected_names, expected) = trained("xla"), trained("cpu")
-    assert names == expected_names
-    torch.testing.assert_close(values, expected, atol=1e-4, rtol=1e-4)
+    found = trained("xla")
+    assert counted().programs <= 4
+    torch.testing.assert_close(found, trained("cpu"), atol=1e-3, rtol=1e-3)
 
 
 def test_tracing_leaves_the_tpu_alone(tmp_path):

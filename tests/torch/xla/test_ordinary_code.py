@@ -31,10 +31,9 @@ X = torch.linspace(-2, 2, 32).reshape(4, 8)
 )
 def test_a_checkpoint_recomputes_the_same_draws(checkpointed):
     def function(x):
-        assert x.is_xla
-        y = checkpointed(lambda a: functional.dropout(a, 0.5).square(), functional.dropout(x, 0.25))
+        y = checkpointed(lambda a: functional.dropout(a, 0.5).square(), functional.dropout(x.to("xla"), 0.25))
         y.sum().backward()
-        return y.detach(), x.grad, torch.rand_like(x)
+        return y.detach(), x.grad, torch.rand_like(y)
 
     x = torch.ones(64, requires_grad=True)
     module = export(function, (x,))
@@ -74,8 +73,27 @@ def quantized(x):
         lambda x: torch._grouped_mm(
             x.bfloat16(), x.repeat(4, 1).view(2, 8, 8).bfloat16(), torch.tensor([1, 4], dtype=torch.int32)
         ),
+        lambda x: (
+            (i := (x * 0).long() + 61) // 61,
+            -i // 7,
+            torch.div(-i, 7, rounding_mode="trunc"),
+            122 // i,
+        ),
+        lambda x: (x > 0).cumsum(1),
+        lambda x: (functional.layer_norm((x * 200).half(), [8]), functional.group_norm((x * 200).half(), 1)),
+        lambda x: functional.cross_entropy(x[0], x[0].argmax()),
     ],
-    ids=["quantized", "indices", "histc", "decomposed", "grouped"],
+    ids=[
+        "quantized",
+        "indices",
+        "histc",
+        "decomposed",
+        "grouped",
+        "quotients",
+        "cumsum",
+        "halves",
+        "unbatched",
+    ],
 )
 def test_an_op_that_torch_xla_lacks_or_gets_wrong_gives_pytorchs_result(function):
     assert_close(jit(lambda x: function(x.to("xla")), cache=False)(X), function(X))
@@ -95,6 +113,30 @@ def test_a_refusal_has_the_op_the_line_and_the_remedy(function, op, remedy, xla)
     with pytest.raises(hlopass.HlopassError, match=f"in {op}\n.*{remedy}") as raised:
         export(function, (X.to(xla),))
     assert raised.value.location[:2] == (__file__, function.__code__.co_firstlineno)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: functional.interpolate(x[None], scale_factor=1.7), "fractional scale_factor"),
+        (lambda x: x + torch.rand(8), "random draw on the CPU"),
+    ],
+)
+def test_what_torch_xla_would_get_wrong_is_refused(function, message, xla):
+    with pytest.raises(hlopass.HlopassError, match=message):
+        export(function, (X.to(xla),))
+
+
+def test_a_float32_matmul_keeps_its_precision(xla):
+    [product] = export(lambda x: x @ x.T, (X.to(xla),)).find("stablehlo.dot_general")
+    assert set(product.attributes["precision_config"]) == {"HIGHEST"}
+
+
+def test_a_gradient_across_the_call_is_refused():
+    weight = torch.ones(8, requires_grad=True)
+    result = jit(lambda x: x.to("xla") * 2, cache=False)(weight)
+    with pytest.raises(hlopass.HlopassError, match="has no gradient"):
+        (result * weight).sum().backward()
 
 
 def test_an_attribute_that_carries_a_value_between_calls_is_refused(xla):

@@ -17,7 +17,9 @@ from hlopass.torch.recorder.lowerings import (  # noqa: F401  Each adds its rows
     _windows,
 )
 from hlopass.torch.recorder.lowerings._random import key_from as key_from
+from hlopass.torch.recorder.lowerings._table import PRECISIONS as PRECISIONS
 from hlopass.torch.recorder.lowerings._table import Lowering as Lowering
+from hlopass.torch.recorder.lowerings._table import Precisions as Precisions
 from hlopass.torch.recorder.lowerings._table import Result as Result
 from hlopass.torch.recorder.lowerings._table import cast as cast
 from hlopass.torch.recorder.lowerings._table import entry_for as entry_for

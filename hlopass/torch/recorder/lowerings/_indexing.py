@@ -1,4 +1,4 @@
-"""Ops that take positions from a tensor. A module cannot raise, so one out of range goes unreported."""
+"""Ops that take positions from a tensor. One that is out of range is clamped, and `_checks` reports it."""
 
 from __future__ import annotations
 

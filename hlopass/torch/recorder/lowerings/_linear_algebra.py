@@ -11,7 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from hlopass.compat.tracing import CPU_WIDENS_MATMULS
-from hlopass.torch.recorder.lowerings._table import Result, cast, lower_each, lowers, precision_for, wide
+from hlopass.torch.recorder.lowerings._table import (
+    Result,
+    cast,
+    is_number,
+    lower_each,
+    lowers,
+    precision_for,
+    wide,
+)
 
 # ATen numbers its ways to normalize a transform. Each divides by this power of the size.
 _NORMALIZING_POWERS = (0, 0.5, 1)
@@ -37,11 +45,13 @@ def _matmul(out: Result, left: Any, right: Any, _dtype: Any = None) -> Any:
 
 @lowers("addmm.default baddbmm.default")
 def _add_matmul(out: Result, bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    dtype = out.dtype if alpha == beta == 1 else wide(out.dtype)
-    product = matmul(left, right, dtype) if alpha == 1 else matmul(left, right, dtype) * cast(alpha, dtype)
-    if beta == 0:  # The bias is then not read, and may hold NaNs.
-        return product
-    return product + (cast(bias, dtype) if beta == 1 else cast(bias, dtype) * cast(beta, dtype))
+    dtype = out.dtype if is_number(alpha, 1) and is_number(beta, 1) else wide(out.dtype)
+    product = matmul(left, right, dtype)
+    product = product if is_number(alpha, 1) else product * cast(alpha, dtype)
+    if is_number(beta, 1):
+        return product + cast(bias, dtype)
+    # With a factor of zero the bias is not read, and may hold NaNs.
+    return product + jnp.where(beta == 0, 0, cast(bias, dtype) * cast(beta, dtype))
 
 
 @lowers("_grouped_mm transformers::grouped_mm_fallback")

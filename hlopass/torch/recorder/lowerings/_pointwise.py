@@ -19,6 +19,7 @@ from hlopass.torch.recorder.lowerings._table import (
     cast,
     is_complex,
     is_float,
+    is_number,
     lower_each,
     lowers,
     promoted,
@@ -136,7 +137,7 @@ lower_each(
 
 def _with_factor(combine: Callable[..., Any]) -> Callable[..., Any]:
     def lowering(out: Result, left: Any, right: Any, alpha: Any = 1) -> Any:
-        if alpha == 1:
+        if is_number(alpha, 1):
             return _exact(combine)(out, left, right)
         return _computed(lambda a, b, factor: combine(a, b * factor))(out, left, right, alpha)
 
@@ -149,7 +150,7 @@ lower_each({"add": operator.add, "sub": operator.sub}, _with_factor)
 def _adding(term: Callable[..., Any]) -> Callable[..., Any]:
     def lowering(out: Result, *operands: Any, value: Any = 1) -> Any:
         x, first, second, factor = (cast(each, wide(out.dtype)) for each in (*operands, value))
-        return x + term(first if value == 1 else factor * first, second)
+        return x + term(first if is_number(value, 1) else factor * first, second)
 
     return lowering
 
@@ -161,7 +162,10 @@ lower_each({"addcdiv": operator.truediv, "addcmul": operator.mul}, _adding)
 @lowers("lerp.Scalar")
 def _interpolate(out: Result, start: Any, end: Any, weight: Any) -> Any:
     start, end = cast(start, wide(out.dtype)), cast(end, wide(out.dtype))
-    return start + weight * (end - start) if abs(weight) < 0.5 else end - (1 - weight) * (end - start)
+    from_start, from_end = start + weight * (end - start), end - (1 - weight) * (end - start)
+    if isinstance(weight, jax.Array):
+        return jnp.where(abs(weight) < 0.5, from_start, from_end)
+    return from_start if abs(weight) < 0.5 else from_end
 
 
 @lowers("where")
@@ -213,3 +217,27 @@ def _clamp(out: Result, x: Any, low: Any = None, high: Any = None) -> Any:
 def _round_to(out: Result, x: Any, *, decimals: int) -> Any:
     x, scale = widened(x), 10.0 ** abs(decimals)
     return jnp.rint(x * scale) / scale if decimals >= 0 else jnp.rint(x / scale) * scale
+
+
+def _softplus(x: Any, beta: Any = 1, threshold: Any = 20) -> Any:
+    return jnp.where(x * beta > threshold, x, jnp.log1p(jnp.exp(x * beta)) / beta)
+
+
+def _elu(x: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(x * input_scale))
+
+
+# PyTorch's decompositions of these read their options, which then could not vary from call to call.
+lower_each(
+    {
+        "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+        "elu": _elu,
+        "hardshrink": lambda x, limit=0.5: jnp.where(jnp.abs(x) <= limit, 0, x),
+        "hardtanh": lambda x, low=-1, high=1: jnp.minimum(jnp.maximum(x, low), high),
+        "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, x * slope),
+        "softplus": _softplus,
+        "softshrink": lambda x, limit=0.5: jnp.where(jnp.abs(x) <= limit, 0, x - jnp.sign(x) * limit),
+        "threshold": lambda x, limit, value: jnp.where(x <= limit, value, x),
+    },
+    _computed,
+)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -68,8 +69,19 @@ def _spread(part: Any, shape: Sequence[int], dim: int, start: int, step: int) ->
 
 
 @lowers("slice_backward")
-def _slice_backward(out: Result, part: Any, _: Any, dim: int, start: int, end: int, step: int) -> Any:
-    return _spread(part, out.shape, dim, _bounds(out.shape[dim], start, end, step)[0], step)
+def _slice_backward(out: Result, part: Any, _: Any, dim: int, start: Any, end: Any, step: int) -> Any:
+    size = out.shape[dim]
+    if not isinstance(start, jax.Array):
+        return _spread(part, out.shape, dim, _bounds(size, start, None, step)[0], step)
+    if step != 1:
+        raise NotImplementedError("a step, with a start that varies")
+    first = jnp.where(start < 0, jnp.maximum(start + size, 0), start).astype(np.int32)
+    return lax.dynamic_update_slice_in_dim(jnp.zeros(*out), part, first, dim % part.ndim)
+
+
+@lowers("select_backward")
+def _select_backward(out: Result, part: Any, sizes: Any, dim: int, index: Any) -> Any:
+    return _slice_backward(out, jnp.expand_dims(part, dim), sizes, dim, index, None, 1)
 
 
 @lowers("slice_scatter")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,12 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from hlopass.compat import torch_tracing
 from hlopass.torch.tracing import numpy_dtype
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-_PRECISIONS = {"highest": "highest", "high": "high", "medium": None}
+
+
+class Precisions(NamedTuple):
+    """How exactly float32 operands are multiplied, in JAX's words. None lets a chip round them."""
+
+    matmul: str | None = "highest"
+    convolution: str | None = "highest"
+
+
+PRECISIONS: ContextVar[Precisions] = ContextVar("precisions", default=Precisions())  # noqa: B039
+"""PyTorch's settings when the op that is being lowered was called."""
 
 
 class Result(NamedTuple):
@@ -61,6 +71,11 @@ def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
+def is_number(value: Any, number: float) -> bool:
+    """Whether an argument is this constant. A number that varies between calls is an array."""
+    return not isinstance(value, jax.Array) and bool(value == number)
+
+
 def is_complex(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.complexfloating))
 
@@ -95,10 +110,11 @@ def promoted(left: Any, right: Any) -> tuple[Any, Any]:
     return cast(left, dtype), cast(right, dtype)
 
 
-def precision_for(array: Any) -> str | None:
+def precision_for(array: Any, *, is_convolution: bool = False) -> str | None:
     """XLA's default would round float32 operands on a GPU or a TPU, which PyTorch does only on request."""
-    is_single = array.dtype in (np.float32, np.complex64)
-    return _PRECISIONS[torch_tracing.float32_precision()] if is_single else None
+    if array.dtype not in (np.float32, np.complex64):
+        return None
+    return PRECISIONS.get().convolution if is_convolution else PRECISIONS.get().matmul
 
 
 def along(array: Any, dim: int) -> tuple[Any, int]:

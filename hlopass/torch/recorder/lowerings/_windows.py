@@ -29,7 +29,7 @@ def _convolution(out: Result, x: Any, weight: Any, bias: Any, *settings: Any) ->
         lax.conv_general_dilated,
         rhs_dilation=dilation,
         feature_group_count=groups,
-        precision=precision_for(x),
+        precision=precision_for(x, is_convolution=True),
     )
     if is_transposed:
         window = weight.shape[2:]

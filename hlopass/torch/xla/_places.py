@@ -1,25 +1,32 @@
-"""Finds the Python line and the `nn.Module` that make each op, in the forward and the backward pass."""
+"""Finds the Python line and the `nn.Module` that make each op of torch_xla's, in both passes."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from hlopass.analysis import Phase
-from hlopass.torch.tracing._refusals import is_library, outer_weight
-from hlopass.torch.tracing._tracer import Place, Tracer
+from hlopass.torch.tracing import Place, is_library, outer_weight
 
 _STARTING_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
+class _Tracer(Protocol):
+    def scope(self, place: Place) -> AbstractContextManager[Any]:
+        """Return a context in which each new op gets this place."""
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make one of the function's calls into PyTorch."""
+
+
 class Places(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, tracer: Tracer, paths: Mapping[int, str]) -> None:
+    def __init__(self, tracer: _Tracer, paths: Mapping[int, str]) -> None:
         super().__init__()
         self._tracer = tracer
         self._paths = dict(paths)
@@ -42,14 +49,14 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
             try:
                 yield
             finally:
-                self._hooked, self.gradients, self.losses = set(), (), []  # They keep traced tensors alive.
+                self._hooked, self.gradients = set(), ()  # They keep traced tensors alive.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _STARTING_BACKWARD:
             return self._backward(function, args, kwargs or {})
         place = self._here()
         with self._tracer.scope(place):
-            returned = function(*args, **(kwargs or {}))
+            returned = self._tracer.call(function, args, kwargs or {})
         if function is torch.Tensor.detach and any(args[0] is each for each in self.losses):
             self.losses.append(returned)
         for each in returned if isinstance(returned, tuple | list) else [returned]:
@@ -104,7 +111,7 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
 
         while pending:
             if (node := pending.pop()) is not None and node not in self._hooked:
-                if hasattr(node, "variable") and not self._tracer.is_traced(node.variable):
+                if hasattr(node, "variable") and not node.variable.is_xla:
                     raise outer_weight()  # An `autograd.Function` was given it, which no mode sees.
                 self._hooked.add(node)
                 node.register_prehook(enter)

@@ -1,0 +1,113 @@
+"""Takes a part of a tape through the passes and XLA, under the names and shardings of the user's tensors."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hlopass.analysis import Role
+from hlopass.compiling import compiler_versions
+from hlopass.errors import HlopassError
+from hlopass.executables import compile
+from hlopass.ir import DONOR, NAME, ROLE, Module
+from hlopass.pipeline import PipelineSpec, Showing
+from hlopass.running import run
+from hlopass.targets import Target
+from hlopass.torch._agreement import Agreement
+from hlopass.torch._export import finish_module, torch_xla_holds_the_tpu
+from hlopass.torch._globs import Globs
+from hlopass.torch._program import Program
+from hlopass.torch.calls import Recording
+from hlopass.torch.recorder import build_module
+from hlopass.torch.tape import COUNTER, Number, Request
+from hlopass.torch.tracing import Input, Traced
+
+
+class Settings(NamedTuple):
+    """The options of `jit` that decide what a program becomes."""
+
+    mesh: Any
+    shardings: Globs
+    pipeline: PipelineSpec
+    target: Target
+    cache: bool
+    showing: Showing
+    memory: int | str | None
+
+
+class Names(NamedTuple):
+    """What is known of the tensors of a call."""
+
+    label: str
+    tensors: Sequence[Input]
+    slot_of: Callable[[Any], int | None]
+    is_complete: bool
+    """Whether these are all that a glob may name."""
+
+
+def compile_program(request: Request, names: Names, kernels: Recording, settings: Settings) -> Program:
+    target = settings.target
+    _prepare_for(target)
+    inputs, others = _inputs_of(request, names)
+    module = build_module(list(request.inputs), request.outputs, target.platform, names.label)
+    module.attributes["sym_name"] = names.label
+    _write_signature(module, inputs, request)
+    finish_module(
+        Traced(module, [*inputs, *others], request.updates),
+        kernels,
+        settings.shardings,
+        target,
+        is_complete=names.is_complete,
+    )
+    rewrite = functools.partial(run, pipeline=settings.pipeline, target=target.name, memory=settings.memory)
+    COUNTER.programs += 1
+    executable = compile(settings.showing.around(rewrite, module), target.name, cache=settings.cache)
+    agreements = [
+        Agreement(
+            f"'{input.name}'" if input.names else "a number" if type(source) is Number else "a tensor",
+            input.is_state,
+            type(source) is Number and source.is_seed,
+        )
+        for input, source in zip(inputs, request.inputs.values())
+    ]
+    return Program(executable, agreements, set(request.updates), len(request.outputs))
+
+
+def _prepare_for(target: Target) -> None:
+    compiler_versions(target)
+    if target.name == "tpu" and torch_xla_holds_the_tpu():
+        raise HlopassError(
+            "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
+        )
+    if target.name == "gpu" and torch.cuda.is_initialized():
+        # JAX would take three quarters of the card at once, and the model is on it already.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def _inputs_of(request: Request, names: Names) -> tuple[list[Input], list[Input]]:
+    """Return what each input of the program is, and the named tensors that it does not take."""
+    by_slot = {names.slot_of(each.tensor): each for each in reversed(names.tensors)}
+    inputs = [
+        (type(source) is int and by_slot.get(source))
+        or Input([], None, None if value.type.shape else Role.OTHER)
+        for value, source in request.inputs.items()
+    ]
+    taken = set(map(id, inputs))
+    return inputs, [each for each in names.tensors if id(each) not in taken]
+
+
+def _write_signature(module: Module, inputs: Sequence[Input], request: Request) -> None:
+    main = module.main
+    with module.scope(), main.batch():
+        results = main.outputs
+        for port, input in zip(main.inputs, inputs):
+            port.attributes.update({NAME: input.name or None, ROLE: input.role and input.role.value})
+            if port.index in request.updates:
+                port.attributes[DONOR] = True
+                results[request.updates[port.index]].attributes[NAME] = input.name or None
+        for number in request.losses:
+            results[number].attributes[ROLE] = "loss"

@@ -1,0 +1,223 @@
+"""What a jitted function keeps from call to call, and the session of one call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from hlopass.compat import forks, tensors
+from hlopass.compat.dispatch_keys import plainly
+from hlopass.errors import HlopassError
+from hlopass.runtime import Executable
+from hlopass.torch._compiling import Names, Settings, compile_program
+from hlopass.torch._export import naming_arguments, state_of
+from hlopass.torch._program import Program
+from hlopass.torch.calls import Recording, mesh_or_global
+from hlopass.torch.state import (
+    Contents,
+    Geometry,
+    Layout,
+    Residence,
+    State,
+    all_processes_asking,
+    bring_home,
+    dense,
+    memory_of,
+    new_tensor,
+)
+from hlopass.torch.tape import Request, Session, Sites, Tape, expect_backward
+from hlopass.torch.tracing import Input, Rehearsal, role_of_argument
+
+
+class Function:
+    def __init__(self, function: Callable[..., Any], members: Any, settings: Settings) -> None:
+        self.function, self.settings, self.state = function, settings, state_of(function, members)
+        self.body = function
+        """What a call runs."""
+        self.tape = Tape()
+        self.tape.module_paths.update(self.state.module_paths())
+        self.kernels = Recording(Sites(), settings.target.platform, mesh_or_global(settings.mesh))
+        self.label = getattr(function, "__name__", type(function).__name__)
+        self._modules: list[weakref.ref[Any]] = []
+        """Those that calls have run, and that are not in the state."""
+
+    def whole_state(self, modules: Sequence[Any], optimizers: Sequence[Any]) -> State:
+        """Return the state, with the modules that calls have met, these among them, and these optimizers."""
+        known = [module for reference in self._modules if (module := reference()) is not None]
+        known += [module for module in modules if not any(module is each for each in known)]
+        self._modules = list(map(weakref.ref, known))
+        return self.state.joined_by(known, optimizers)
+
+    def resume(self) -> Call:
+        """Return a session for a backward pass."""
+        return Call(self, (), {}, is_resumed=True)
+
+    def use_torch_xla(self) -> None:
+        from hlopass.torch._torch_xla import TorchXlaBody
+
+        if self.body is not self.function:
+            raise HlopassError("a jitted function uses torch_xla outside its own trace")
+        self.body = TorchXlaBody(self.function, self.state, self.kernels)
+
+
+class Call(Session):
+    def __init__(
+        self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_resumed: bool = False
+    ) -> None:
+        super().__init__(function.tape, function.settings.target.platform)
+        self._function, self._args, self._kwargs, self._is_resumed = function, args, kwargs, is_resumed
+        self._given = list(_tensors_by_path({**dict(enumerate(args)), **kwargs}, ()))
+        self.arguments = [tensor for _, tensor in self._given if tensors.is_ordinary(tensor)]
+        self.draws_on_the_host = not forks.is_in_a_job()
+        self._has_returned = False
+
+    def run(self) -> Any:
+        """Call the function, and start the program of its ops.
+
+        If it raises, the ops so far are run when one of their tensors is next used, as if they had been at
+        once. But an optimizer's step that was cut short is taken back, so that no weight is half trained.
+        """
+        try:
+            returned = self._run_python()
+        except BaseException as error:
+            if self.updating or not isinstance(error, Exception):
+                self.discard()
+            elif self.has_exposed_memories:
+                self.flush()
+            raise
+        results = [tensor for _, tensor in _tensors_by_path(returned, ())]
+        expect_backward(self, self._function.resume, results)
+        self.finish(returned)
+        if forks.is_in_a_job():
+            _gather(results)
+        return returned
+
+    def finish(self, returned: Any) -> None:
+        self.flush()
+
+    def _run_python(self) -> Any:
+        self.places.outermost = sys._getframe()
+        try:
+            with self._function.kernels.active(), self.running():
+                returned = self._function.body(*self._args, **self._kwargs)
+        finally:
+            self.places.outermost = None
+        self._has_returned = True
+        return returned
+
+    def rehearse(self) -> Executable:
+        """Call the function and compile its ops, and then leave all as it was."""
+        self.is_rehearsal = True
+        state = self._function.whole_state([], [])
+        with torch.random.fork_rng(devices=[]), Rehearsal(state) as rehearsal:
+            entries = state.entries(has_gradients=True)
+            given = [*(tensor for _, tensor in self._given), *(entry.tensor for entry in entries)]
+            gradients = [(entry.weight, entry.tensor) for entry in entries if entry.name.endswith(".grad")]
+            for tensor in {id(tensor): tensor for tensor in given if tensor.is_meta}.values():
+                with plainly():
+                    geometry = dense(Geometry.of(tensor).type, tensor.stride())
+                    stand_in = new_tensor(Layout.of(geometry, torch.device("cpu")), Contents(Residence.LOST))[
+                        0
+                    ]
+                rehearsal.lend(tensor, stand_in)
+            for weight, gradient in gradients:
+                weight.grad = gradient
+            try:
+                _returned = self._run_python()
+                with plainly():
+                    program = self.plan_flush(self.pending_slots()).run
+            finally:
+                self.discard()
+        assert isinstance(program, Program)
+        return program.executable
+
+    def compile(self, request: Request) -> Program:
+        function, state = self._function, self.whole_state()
+        named = [
+            Input(entry.names, entry.tensor, entry.role, is_state=True, weight=entry.weight)
+            for entry in state.entries(has_gradients=True)
+        ]
+        known = {id(each.tensor) for each in named}
+        named[:0] = [
+            Input(names, tensor, role_of_argument(tensor, has_model=bool(state.roots)))
+            for names, tensor in self._named_arguments(state)
+            if id(tensor) not in known
+        ]
+        is_complete = not self._is_resumed and (self._has_returned or bool(function.state.roots))
+        names = Names(function.label, named, self.slot_of, is_complete)
+        return compile_program(request, names, function.kernels, function.settings)
+
+    def _named_arguments(self, state: State) -> Iterator[tuple[list[str], Any]]:
+        """Yield the tensors that the function was passed, each with its path and its argument's name."""
+        values: Mapping[str, Any] = {f"args[{index}]": each for index, each in enumerate(self._args)} | dict(
+            self._kwargs
+        )
+        with suppress(HlopassError, ValueError):  # A built-in function has no signature.
+            values = naming_arguments(self._function.function)(self._args, self._kwargs).values
+        positional = list(values)
+        for (first, *rest), tensor in self._given:
+            name = first if isinstance(first, str) else positional[first]
+            yield [name + "".join(rest), name], tensor
+        known = {id(tensor) for _, tensor in self._given}
+        for name, value in values.items():
+            leaves = state.tree_of(value, name).tensors if name != "self" else ()
+            yield from (([leaf.name, name], leaf.value) for leaf in leaves if id(leaf.value) not in known)
+
+    def whole_state(self) -> State:
+        owner = getattr(self._function.function, "__self__", self._args[0] if self._args else None)
+        roots = [owner] * isinstance(owner, torch.nn.Module) + self.places.roots
+        return self._function.whole_state(roots, self.optimizers)
+
+    @functools.cached_property
+    def _state_storages(self) -> set[int]:
+        found = (entry.tensor for entry in self.whole_state().entries())
+        return {id(tensors.storage_of(tensor)) for tensor in found if tensors.is_ordinary(tensor)}
+
+    def is_state(self, tensor: Any) -> bool:
+        return id(tensors.storage_of(tensor)) in self._state_storages
+
+    def forget_lost_tensors(self) -> None:
+        state = self.whole_state()
+        for entry in state.entries():
+            if entry.tensor.is_leaf and _is_lost(entry.tensor.grad):
+                entry.tensor.grad = None
+        for optimizer in state.optimizers:
+            for weight in [
+                weight for weight, own in optimizer.state.items() if any(map(_is_lost, own.values()))
+            ]:
+                del optimizer.state[weight]
+
+
+def _is_lost(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and bool((memory := memory_of(value)) and memory.is_lost)
+
+
+def _tensors_by_path(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield the tensors in containers and dataclasses. Other objects may hold a whole data set."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, each in value.items():
+            yield from _tensors_by_path(each, (*path, f"[{key!r}]" if path else key))
+    elif isinstance(value, tuple | list):
+        fields = getattr(value, "_fields", None)
+        for index, each in enumerate(value):
+            yield from _tensors_by_path(each, (*path, f".{fields[index]}" if fields else f"[{index}]"))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from _tensors_by_path(getattr(value, field.name, None), (*path, f".{field.name}"))
+
+
+def _gather(results: Sequence[Any]) -> None:
+    """Bring home the results that no process could read alone, while all are at the same point."""
+    with all_processes_asking():
+        for tensor in results:
+            if (memory := memory_of(tensor)) and not memory.contents.is_readable_here:
+                bring_home(tensor)

@@ -1,0 +1,128 @@
+"""One executable of a jitted function, and how its signature relates to the values that it is called on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hlopass.compiling import Buffer
+from hlopass.runtime import Executable, original_numbers
+from hlopass.runtime.devices import is_on_a_card, spans_processes
+from hlopass.torch._agreement import Agreement, agree
+from hlopass.torch.state import Contents, Residence, Stack
+
+# All processes of a job count alike, since they make these calls together.
+_CALLS_ACROSS_PROCESSES = itertools.count(1)
+# A stack of up to so many elements is built on the host. A larger one is sent a layer at a time.
+_LARGEST_HOST_STACK = 1 << 16
+# PyTorch is told to give memory back to a card whenever so many bytes of weights have left it.
+_MOST_IDLE_BYTES = 1 << 30
+
+
+class _Port(NamedTuple):
+    """An argument or a result of the executable, with the numbers that its contents had before the passes."""
+
+    numbers: tuple[int, ...]
+    is_stacked: bool
+
+    @staticmethod
+    def of(buffers: Sequence[Buffer]) -> list[_Port]:
+        pairs = zip(original_numbers(buffers), buffers)
+        return [_Port(numbers, bool(buffer.stacked_from)) for numbers, buffer in pairs]
+
+
+class Program:
+    def __init__(
+        self,
+        executable: Executable,
+        agreements: Sequence[Agreement],
+        donated: set[int],
+        count_of_results: int,
+    ) -> None:
+        """There is an agreement for each input."""
+        self.executable, self._agreements, self._donated = executable, agreements, donated
+        self._arguments, self._results = map(
+            _Port.of, (executable.report.arguments, executable.report.results)
+        )
+        for ports, count in ((self._arguments, len(agreements)), (self._results, count_of_results)):
+            if len({number for port in ports for number in port.numbers}) != count:
+                raise executable.module.error("the passes changed the signature by more than stacking")
+        if not any(port.is_stacked for port in self._arguments):  # Results then come back apart.
+            self._results = [_Port((number,), False) for number in range(count_of_results)]
+        self._count_of_results, self._idle_bytes = count_of_results, 0
+
+    def __call__(self, inputs: Sequence[Contents]) -> list[Contents]:
+        slots, label = self.executable._runtime.slots, ""
+        is_sending = spans_processes(slots) and any(contents.is_new_to_devices for contents in inputs)
+        arrays = [self._placed(port, slot, inputs) for port, slot in zip(self._arguments, slots)]
+        if spans_processes(slots):
+            agreements = [self._agreements[port.numbers[0]] for port in self._arguments]
+            for position, value in agree(self.executable, agreements, arrays, is_sending=is_sending).items():
+                arrays[position] = self._replaced(self._arguments[position], slots[position], inputs, value)
+            label = f"call {next(_CALLS_ACROSS_PROCESSES)}"
+        outputs: list[Any] = [None] * self._count_of_results
+        for (numbers, is_stacked), array in zip(self._results, self.executable(*arrays)):
+            stack = Stack(array) if is_stacked else None
+            for row, number in enumerate(numbers):
+                outputs[number] = Contents(
+                    Residence.DEVICES,
+                    array=None if stack else array,
+                    stack=stack,
+                    row=row,
+                    label=label and f"{label} {number}",
+                )
+        return outputs
+
+    def _placed(self, port: _Port, slot: Any, inputs: Sequence[Contents]) -> Any:
+        numbers, is_stacked = port
+        if not is_stacked:
+            contents = inputs[numbers[0]]
+            array = contents.place(slot, is_donated=numbers[0] in self._donated)
+            return array if contents.host is None else self._freeing_cards([contents], array)
+        layers = [inputs[number] for number in numbers]
+        stack = layers[0].stack
+        is_whole = stack is not None and stack.array is not None and len(stack.array) == len(layers)
+        if (
+            stack
+            and is_whole
+            and all(each.stack is stack and each.row == row for row, each in enumerate(layers))
+        ):
+            placed = slot.place(stack.array)
+            stack.array = stack.array if slot.is_padded else placed
+            return placed
+        return self._freeing_cards(layers, self._stacked(layers, slot))
+
+    def _stacked(self, layers: Sequence[Contents], slot: Any) -> Any:
+        values = [layer.unstacked() for layer in layers]
+        are_small = len(values) * np.prod(values[0].shape) <= _LARGEST_HOST_STACK
+        if are_small and all(isinstance(value, np.ndarray) for value in values):
+            return slot.load(np.stack(values))
+        stack = Stack(slot.load_layers(values))
+        if len(set(map(id, layers))) == len(layers) and not slot.is_padded:
+            for row, layer in enumerate(layers):
+                layer.keep(stack=stack, row=row)
+        return stack.array
+
+    def _freeing_cards(self, sent: Sequence[Contents], array: Any) -> Any:
+        """Give up PyTorch's own copies of values that are on a card, which would hold them twice."""
+        for contents in (contents for contents in sent if is_on_a_card(contents.host)):
+            self._idle_bytes += contents.host.nbytes
+            contents.free_host()
+        if self._idle_bytes > _MOST_IDLE_BYTES:
+            self._idle_bytes = 0
+            torch.cuda.empty_cache()
+        return array
+
+    def _replaced(self, port: _Port, slot: Any, inputs: Sequence[Contents], value: Any) -> Any:
+        """Give an argument the value that another process has for it."""
+        array = slot.load(value)
+        if self._agreements[port.numbers[0]].is_state:
+            stack = Stack(array) if port.is_stacked else None
+            for row, number in enumerate(port.numbers):
+                inputs[number].keep(array=None if stack else array, stack=stack, row=row)
+                inputs[number].free_host()
+        return array

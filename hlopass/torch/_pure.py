@@ -1,0 +1,206 @@
+"""Runs a function's last program again without its Python, which `pure=True` allows.
+
+That is right only if the program was all that the call did. So a call that read a value, drew numbers, or
+left a new tensor anywhere but in its result gives no shortcut, and the next one runs the Python again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hlopass.compat import autograd, torch_tracing
+from hlopass.compat.dispatch_keys import plainly
+from hlopass.compat.tensors import storage_of
+from hlopass.kernels import static_key
+from hlopass.torch._function import Call, Function
+from hlopass.torch.state import (
+    Contents,
+    Geometry,
+    Layout,
+    Memory,
+    Structure,
+    Tree,
+    memory_of,
+    new_tensor,
+    peek,
+    require_verdicts,
+    send_away,
+)
+from hlopass.torch.tape import Flush, snapshot
+from hlopass.torch.tracing import TensorFactors
+
+
+class _Lasting:
+    """A memory that outlasts the call. Eager code may take it home, as `generate` does a cache's length."""
+
+    def __init__(self, memory: Memory, tensor: Any) -> None:
+        self._memory, self._geometry = weakref.ref(memory), memory.geometry
+        self._tensor = None if tensor is None else weakref.ref(tensor)
+
+    def find(self) -> Memory | None:
+        if (memory := self._memory()) and memory.is_away:
+            return memory
+        tensor = self._tensor and self._tensor()
+        memory = None if tensor is None else send_away(tensor)
+        if not (memory and memory.geometry == self._geometry):
+            return None
+        self._memory = weakref.ref(memory)
+        return memory
+
+
+class _Made(NamedTuple):
+    """A new tensor in the result: the number of its storage's output, and its geometry there."""
+
+    output: int
+    geometry: Geometry
+
+
+class Shortcut(NamedTuple):
+    function: Function
+    optimizers: list[Any]
+    key: Hashable
+    flush: Flush
+    lasting: dict[int, _Lasting]
+    """By slot, the memories that the program reads or changes."""
+    arguments: dict[Any, int]
+    """By slot, the number of the argument's tensor. The other inputs stay as they were."""
+    layouts: list[Layout]
+    """Those of the outputs."""
+    result: Structure
+    leaves: list[Any]
+    """Each tensor of the result is `_Made`, or else is of the state."""
+
+    def repeat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Return a list of what the function would return, which is empty if its Python must run."""
+        tree = _tree_of(self.function, args, kwargs)
+        if _key(tree, self.optimizers) != self.key:
+            return []
+        with plainly():
+            require_verdicts()
+            given = [leaf.value for leaf in tree.tensors]
+            memories: dict[Any, Any] = {slot: each.find() for slot, each in self.lasting.items()}
+            if not {None, *map(memory_of, given)}.isdisjoint(memories.values()):
+                return []
+            found = {slot: memory.contents for slot, memory in memories.items()}
+            found |= {slot: _contents_of(given[number]) for slot, number in self.arguments.items()}
+            outputs = self.flush.repeat(list(map(found.get, self.flush.sources, self.flush.inputs)))
+            for slot, contents in zip(self.flush.slots, outputs):
+                if slot in memories:
+                    memories[slot].contents = contents
+            made = {leaf.output for leaf in self.leaves if type(leaf) is _Made}
+            wholes = {number: new_tensor(self.layouts[number], outputs[number])[0] for number in made}
+            leaves = [
+                _view(wholes[leaf.output], leaf.geometry) if type(leaf) is _Made else leaf
+                for leaf in self.leaves
+            ]
+        return [self.result.build(iter(leaves))]
+
+
+class PureCall(Call):
+    defers_scalars = True
+    checks_on_the_host = False
+    shortcut: Shortcut | None = None
+
+    def __init__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__(function, args, kwargs)
+        self._tree = _tree_of(function, args, kwargs)
+        self._result: Tree | None = None
+
+    def _run_python(self) -> Any:
+        """Libraries take their paths that read no values, as they do in an export."""
+        with torch_tracing.as_if_compiling(), TensorFactors():
+            return super()._run_python()
+
+    def finish(self, returned: Any) -> None:
+        after = _tree_of(self._function, self._args, self._kwargs)
+        is_as_given = [id(leaf.value) for leaf in after.leaves] == [
+            id(leaf.value) for leaf in self._tree.leaves
+        ]
+        if (
+            is_as_given
+            and not self.has_used_python
+            and self.backward_ended_at == autograd.next_sequence_number()
+        ):
+            self._result = self._function.state.tree_of(returned, "result")
+        self.flush()
+
+    def note_flush(self, flush: Flush) -> None:
+        if not self._result:
+            return
+        given = [leaf.value for leaf in self._tree.tensors]
+        arguments = {self.slot_of(tensor): number for number, tensor in enumerate(given)}
+        storages = {id(storage_of(tensor)) for tensor in given}
+        tensors = {self.slot_of(entry.tensor): entry.tensor for entry in self.whole_state().entries()}
+        lasting = {
+            slot: _Lasting(memory, tensors.get(slot))
+            for slot in self.known
+            if type(slot) is int and (memory := self.memories[slot]())
+            if storages.isdisjoint(map(id, memory.storages()))
+        }
+        leaves = [self._leaf(leaf.value, flush) for leaf in self._result.tensors]
+        returned = {flush.slots[leaf.output] for leaf in leaves if type(leaf) is _Made}
+        is_all_of_the_call = (
+            {source for source in flush.sources if type(source) is int}
+            <= {*arguments, *lasting, *self.literals}
+            and {slot for slot in flush.slots if self.memories[slot]()} <= {*returned, *lasting}
+            and storages.isdisjoint(id(storage_of(leaf)) for leaf in leaves if type(leaf) is not _Made)
+            and len(storages) == len(given)
+        )
+        if is_all_of_the_call:
+            arguments.pop(None, None)
+            fixed = [
+                None if source in lasting or source in arguments else contents
+                for source, contents in zip(flush.sources, flush.inputs)
+            ]
+            self.shortcut = Shortcut(
+                self._function,
+                self.optimizers,
+                _key(self._tree, self.optimizers),
+                flush._replace(inputs=fixed),  # type: ignore[arg-type]
+                lasting,
+                arguments,
+                [self.layouts[slot] for slot in flush.slots],
+                self._result.structure,
+                leaves,
+            )
+
+    def _leaf(self, tensor: Any, flush: Flush) -> Any:
+        memory = memory_of(tensor)
+        is_new = memory and memory.segment is self and memory.slot not in self.known
+        return _Made(flush.slots.index(memory.slot), Geometry.of(tensor)) if memory and is_new else tensor
+
+
+def _tree_of(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tree:
+    return function.state.tree_of((tuple(args), dict(kwargs)), "")
+
+
+def _key(tree: Tree, optimizers: Sequence[Any]) -> Hashable:
+    """Return all that is looked at before the Python is skipped."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    options = [value for group in groups for name, value in group.items() if name != "params"]
+    return (
+        tree.structure.key(),
+        *((leaf.value.shape, leaf.value.dtype, leaf.value.requires_grad) for leaf in tree.tensors),
+        *(id(value) if torch.is_tensor(value) else static_key(value) for value in options),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch_tracing.autocast_dtype(),
+    )
+
+
+def _contents_of(tensor: Any) -> Contents:
+    memory = memory_of(tensor)
+    if memory and memory.is_away and memory.geometry == Geometry.of(tensor):
+        return memory.contents
+    return snapshot(peek(tensor))
+
+
+def _view(whole: Any, geometry: Geometry) -> Any:
+    if Geometry.of(whole) == geometry:
+        return whole
+    flat = whole.as_strided((whole.numel(),), (1,)).view(geometry.dtype)
+    return flat.as_strided(geometry.shape, geometry.strides, geometry.offset)

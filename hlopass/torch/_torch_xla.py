@@ -1,0 +1,134 @@
+"""Runs a jitted function that uses torch_xla's tensors or its API.
+
+torch_xla traces it at each call, so its Python always runs. The module that this gives is then one call site
+on the tape, and every tensor that the function has left anywhere becomes a result of that site.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from hlopass.compat import pytorch, tensors
+from hlopass.hashing import canonical_hash
+from hlopass.ir import Module
+from hlopass.running import run
+from hlopass.torch._export import finish_module
+from hlopass.torch.calls import Recording, call_jax
+from hlopass.torch.state import State, bring_home, live_tensors
+from hlopass.torch.tape import pausing
+from hlopass.torch.tracing import (
+    Input,
+    Rehearsal,
+    Traced,
+    arrange_signature,
+    locating_refusals,
+    without_gradient,
+)
+from hlopass.torch.xla import XlaTracer
+
+
+class TorchXlaBody:
+    def __init__(self, function: Callable[..., Any], state: State, kernels: Recording) -> None:
+        self._function, self._state, self._kernels = function, state, kernels
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._inputs(args, kwargs)
+        with pausing():
+            tracer = XlaTracer(call_jax, keeps_numbers=True)
+            recording = Recording(tracer, self._kernels.platform, self._kernels.mesh)
+            operands = [each.detach().cpu() if each.is_xla else each for each in inputs]
+            with recording.active(), tracer.session(inputs, self._state.optimizers):
+                returned, made, gradients, module = self._trace(tracer, inputs, args, kwargs)
+                listed = [Input([], each, None) for each in inputs]
+                traced = Traced(
+                    module,
+                    *arrange_signature(module.main, listed, {f"made {n}": False for n in range(len(made))}),
+                )
+                with torch.no_grad():  # What torch_xla would sync must not depend on a stand-in.
+                    holders, are_tracked = (
+                        [torch.empty(0) for _ in made],
+                        [each.requires_grad for each in made],
+                    )
+                    for tensor, holder in zip(made, holders):
+                        tensors.exchange_contents(tensor, holder)
+                    del holders
+        key = (canonical_hash(module), *map(canonical_hash, recording.kernels.values()))
+        site = self._kernels.get(key, "torch_xla", lambda: (_spliced(traced, recording), None))
+        results = site.run([*(each.detach() for each in operands), *tracer.numbers])
+        for tensor, result, is_tracked in zip(made, results, are_tracked):
+            tensors.exchange_contents(tensor, _refusing_gradients(result) if is_tracked else result.detach())
+        for number, position in traced.updates.items():
+            _overwrite(inputs[number], results[position])
+        for weight, gradient in gradients:
+            weight.grad = gradient if gradient is None or not weight.is_xla else _on_xla(gradient)
+        return returned
+
+    def _inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """An optimizer's counts stay on the host, where it reads them."""
+        given = [leaf.value for leaf in self._state.tree_of((args, kwargs), "").tensors]
+        entries = self._state.entries(has_gradients=True)
+        given += [
+            each.tensor
+            for each in entries
+            if each.tensor.ndim
+            or each.weight is None
+            or (not each.weight.ndim and each.name.endswith(".grad"))
+        ]
+        given += [each.grad for each in given if each.is_leaf and each.grad is not None]
+        return list({id(each): each for each in map(pytorch.plain_tensor, given)}.values())
+
+    def _trace(
+        self, tracer: XlaTracer, inputs: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[Any], list[tuple[Any, Any]], Module]:
+        """Return what the function returns, the new tensors that outlive it, the gradients, and its graph."""
+        weights = [each for each in inputs if each.is_leaf and each.requires_grad]
+        with locating_refusals(tracer.refusal), ExitStack() as stack:
+            lender, given = stack.enter_context(Rehearsal(State(None))), [each.grad for each in weights]
+            for tensor in inputs:
+                lender.lend(tensor, tracer.stand_in(tensor))
+            for weight, gradient in zip(weights, given):
+                weight.grad = gradient
+            before = [each for each in live_tensors() if each.is_xla]
+            with tracer.running(self._state.module_paths()):
+                returned = self._function(*args, **kwargs)
+            gradients, known = [(weight, weight.grad) for weight in weights], set(map(id, before))
+            tracer.forget_temporaries()
+            gc.collect()
+            made = [
+                each
+                for each in live_tensors()
+                if type(each) is torch.Tensor and each.is_xla and id(each) not in known
+            ]
+            return returned, made, gradients, tracer.module([*made, *inputs], "torch_xla")
+
+
+def _spliced(traced: Traced, recording: Recording) -> Module:
+    finish_module(traced, recording, {}, None, is_complete=False)
+    return run(traced.module, "bridge")
+
+
+def _refusing_gradients(result: Any) -> Any:
+    anchor = torch.zeros((), requires_grad=True)
+    with torch.enable_grad():
+        return without_gradient("a function that uses torch_xla", lambda _: [result.detach()], [anchor])[0]
+
+
+def _overwrite(tensor: Any, value: Any) -> None:
+    with torch.no_grad():
+        if not tensor.is_xla:
+            tensor.copy_(value)
+            return
+        value = _on_xla(value)
+        with pausing():
+            tensor.copy_(value)
+
+
+def _on_xla(value: Any) -> Any:
+    bring_home(value)
+    with pausing():
+        return value.to("xla")

@@ -1,0 +1,186 @@
+"""One value, and the places that have a copy of it: PyTorch's memory, XLA's devices, or both."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import numpy as np
+
+from hlopass.compat.forks import inherited_jax
+from hlopass.errors import HlopassError
+from hlopass.runtime.devices import as_tensor_on, is_readable_here, layers_of, others_arrive
+
+_PATIENCE_SECONDS = 30
+_ALL_PROCESSES_ASK: ContextVar[bool] = ContextVar("all_processes_ask", default=False)
+
+
+class ProgramFailedError(HlopassError):
+    """An array has no value, since its program failed, or consumed it and then failed."""
+
+
+class Residence(enum.Enum):
+    """Where a value is. "Host" means PyTorch's own memory, which for a CUDA tensor is on the card."""
+
+    PENDING = enum.auto()
+    """Recorded ops will compute it."""
+    HOST = enum.auto()
+    BOTH = enum.auto()
+    DEVICES = enum.auto()
+    LOST = enum.auto()
+    """The step that should have computed it failed."""
+
+
+class _Event(enum.Enum):
+    SEND = enum.auto()
+    FETCH = enum.auto()
+    FREE_HOST = enum.auto()
+    LOSE = enum.auto()
+
+
+# No event leaves PENDING: a tensor gets new contents when it is written, and again when that is computed.
+_TRANSITIONS = {
+    (Residence.HOST, _Event.SEND): Residence.BOTH,
+    (Residence.DEVICES, _Event.FETCH): Residence.BOTH,
+    (Residence.BOTH, _Event.FREE_HOST): Residence.DEVICES,
+    (Residence.DEVICES, _Event.LOSE): Residence.LOST,
+}
+
+
+class Stack:
+    """An array whose rows are the values of several tensors, as a loop over layers takes them."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        """It is None once the stack has been taken apart."""
+        self._rows: list[Any] = []
+
+    def take(self, row: int) -> Any:
+        """Return one row as an array of its own. The first call takes the stack apart, on the devices."""
+        if self.array is not None:
+            self._rows, self.array = layers_of(self.array), None
+        taken, self._rows[row] = self._rows[row], None
+        return taken
+
+
+class Contents:
+    """A value that never changes. Only its copies come and go."""
+
+    __slots__ = ("array", "host", "label", "residence", "row", "stack")
+
+    def __init__(
+        self,
+        residence: Residence,
+        *,
+        host: Any = None,
+        array: Any = None,
+        stack: Stack | None = None,
+        row: int = 0,
+        label: str = "",
+    ) -> None:
+        self.residence = residence
+        self.host = host
+        """The value as an ordinary tensor."""
+        self.array = array
+        """The value on the devices, or a NumPy array that is cheap to put there."""
+        self.stack, self.row = stack, row
+        """Where the value is on the devices, in place of `array`."""
+        self.label = label
+        """The name by which all processes of a job know the value."""
+
+    def _undergo(self, event: _Event) -> None:
+        self.residence = _TRANSITIONS[self.residence, event]
+
+    @property
+    def is_readable_here(self) -> bool:
+        """Whether this process can read all of the value without the others."""
+        array = self.array if self.stack is None else self.stack.array
+        if array is None and self.stack is not None:
+            array = self.unstacked()
+        return self.host is not None or array is None or is_readable_here(array)
+
+    @property
+    def is_new_to_devices(self) -> bool:
+        return self.residence is Residence.HOST
+
+    def unstacked(self) -> Any:
+        """Return the value's own array, or its tensor if it is only on the host."""
+        if self.stack is not None:
+            self.array, self.stack = self.stack.take(self.row), None
+        return self.host if self.array is None else self.array
+
+    def place(self, slot: Any, *, is_donated: bool) -> Any:
+        """Return the value as an executable's slot takes it, and keep that copy for the next call."""
+        value = self.unstacked()
+        # A CPU device would share the host's memory, which eager code may change while the program runs.
+        must_copy = self.array is None or (is_donated and type(value) is np.ndarray)
+        placed = slot.load(value) if must_copy else slot.place(value)
+        if placed is not value and not slot.is_padded:
+            self.keep(array=placed)
+        return placed
+
+    def keep(self, *, array: Any = None, stack: Stack | None = None, row: int = 0) -> None:
+        """Note where the value now is on the devices."""
+        if self.residence is Residence.HOST:
+            self._undergo(_Event.SEND)
+        self.array, self.stack, self.row = array, stack, row
+
+    def free_host(self) -> None:
+        if self.residence is Residence.BOTH:
+            self._undergo(_Event.FREE_HOST)
+            self.host = None
+
+    def lose(self) -> None:
+        self.free_host()
+        self._undergo(_Event.LOSE)
+        self.array = self.stack = None
+
+    def fetch(self, device: Any) -> Any:
+        """Return the value as an ordinary tensor, which must not be changed. A failure loses nothing."""
+        if self.residence is Residence.LOST:
+            raise HlopassError(
+                "this tensor comes from an export or a failed call, and has no value outside that trace",
+                notes=["return it from the function, or keep it in a buffer of the state"],
+            )
+        if self.residence is Residence.DEVICES:
+            self._require_computed()
+            self._require_readable()
+            self.host = as_tensor_on(device, self.unstacked())
+            self._undergo(_Event.FETCH)
+        return self.host
+
+    def _require_computed(self) -> None:
+        if inherited_jax():
+            raise HlopassError(
+                "a forked process cannot read a tensor whose value is on the devices",
+                notes=["call sync() before the fork"],
+            )
+        try:
+            jax.block_until_ready(self.array if self.stack is None else self.stack.array)
+        except RuntimeError as error:
+            raise ProgramFailedError(str(error)) from None
+
+    def _require_readable(self) -> None:
+        is_agreed = _ALL_PROCESSES_ASK.get() or self.is_readable_here
+        if not (is_agreed or others_arrive(f"{self.label} {self.row}", _PATIENCE_SECONDS)):
+            raise HlopassError(
+                "a tensor that is sharded over several processes is read by only some of them",
+                notes=["call sync() in every process first"],
+            )
+
+
+PENDING, LOST = Contents(Residence.PENDING), Contents(Residence.LOST)
+
+
+@contextmanager
+def all_processes_asking() -> Iterator[None]:
+    """Within it, every process of a job is known to fetch the same values, so none waits for the others."""
+    token = _ALL_PROCESSES_ASK.set(True)
+    try:
+        yield
+    finally:
+        _ALL_PROCESSES_ASK.reset(token)

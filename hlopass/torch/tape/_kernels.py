@@ -1,0 +1,148 @@
+"""Connects PyTorch to the sessions: its dispatcher, its backward passes and its optimizers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from hlopass.compat import autograd, dispatch_keys, dispatching, torch_tracing
+from hlopass.compat.dispatch_keys import (
+    COMPOSITES,
+    CUDA_AUTOCAST,
+    MODES_COME_LATER,
+    RECORDING,
+    count_modes,
+    without,
+)
+from hlopass.torch.state import TURNS, bring_home, notice_eager_use, notice_op, run_eagerly, tensors_in
+from hlopass.torch.tape import _cuda
+from hlopass.torch.tape._backward import run_backward
+from hlopass.torch.tape._ops import Op
+from hlopass.torch.tape._rewrites import rewrite_of
+from hlopass.torch.tape._session import THREAD, Session, current_session
+
+_LITERAL = "aten::lift_fresh"
+# Native code fills what it gets from this op through a pointer, and a subclass's constructor wraps it. Memory
+# that is only ever overwritten costs nothing, and is no input.
+_EMPTY = "aten::empty.memory_format"
+
+
+_NEWCOMERS = dispatch_keys.Newcomers()
+
+
+def install() -> None:
+    """Set PyTorch up for recording all the ops that it has now. Eager code runs as it did."""
+    with TURNS.lock:
+        for op in _NEWCOMERS.find():
+            passes = (op.is_view or op.is_composite or op.name == _EMPTY) and op.name != _LITERAL
+            dispatch_keys.register(RECORDING, op.name, None if passes else _bound(_take, op.name))
+            if _op_named(op.name).name in _OVERRIDES and op.name.startswith("aten::"):
+                dispatch_keys.register(COMPOSITES, op.name, _bound(_override, op.name))
+            notice_op(op)
+        _install_once()
+
+
+@functools.cache
+def _install_once() -> None:
+    notice_eager_use()
+    for key, fallback in ((RECORDING, _take_later_op), (COMPOSITES, None), (CUDA_AUTOCAST, None)):
+        dispatch_keys.register_fallback(key, fallback)
+    for name in dispatch_keys.names_under_cuda_autocast():
+        dispatch_keys.register(CUDA_AUTOCAST, name, _bound(_autocast, name))
+    autograd.around_backward_passes(run_backward)
+    register_optimizer_step_pre_hook(_begin_update)
+    register_optimizer_step_post_hook(_end_update)
+
+
+class _Known(Op):
+    rewrite = functools.cached_property(rewrite_of)
+
+
+_op_named = functools.cache(_Known)
+
+
+def _bound(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:
+    return functools.partial(kernel, _op_named(name))
+
+
+def _take(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    if (listener := THREAD.listener) is None:  # A thread or a process has inherited the key.
+        with dispatch_keys.at_the_kernels():
+            return run_eagerly(op.overload, *args, **kwargs)
+    if MODES_COME_LATER and count_modes():
+        return dispatch_keys.call_python_handler(op.overload, args, kwargs, ())
+    with TURNS.lock:
+        return listener.take(op, args, kwargs)
+
+
+def _take_later_op(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Take an op that was defined during a call."""
+    return _take(_op_named(overload.name()), *args, **kwargs)
+
+
+def _begin_update(optimizer: Any, *_: Any) -> None:
+    if session := current_session():
+        session.begin_update(optimizer)
+
+
+def _end_update(*_: Any) -> None:
+    if session := current_session():
+        session.end_update()
+
+
+def _autocast(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    with without(CUDA_AUTOCAST):
+        if torch_tracing.is_cuda_autocast_on() and not any(each.is_cuda for each in tensors_in(args)):
+            args, kwargs = _cuda.autocast_arguments(op.name, args, kwargs)
+        return op.overload(*args, **kwargs)
+
+
+def _override(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    session = current_session()
+    with without(COMPOSITES):
+        return _OVERRIDES[op.name](session, op, *args, **kwargs) if session else op.overload(*args, **kwargs)
+
+
+def _attention(session: Session, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    device = args[0].device.type
+    if device == "cpu" and not session.stands_in_for_cuda:
+        return op.overload(*args, **kwargs)
+    if dtype := torch_tracing.autocast_dtype():
+        args = [each.to(dtype) if _is_narrowed(each) else each for each in args]  # type: ignore[assignment]
+    with torch.autocast(device, enabled=False):
+        return _cuda.attention(*args, **kwargs)
+
+
+def _is_narrowed(value: Any) -> bool:
+    return bool(torch.is_tensor(value) and value.is_floating_point() and value.dtype != torch.float64)
+
+
+def _without_onednn(session: Session, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    with dispatching.without_onednn():
+        return _with_integers_home(session, op, *args, **kwargs)
+
+
+def _with_integers_home(session: Session, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """These ops read sizes straight from the memory of their integer operands."""
+    for tensor in tensors_in(args[1:]):
+        if not tensor.is_floating_point():
+            bring_home(tensor)
+    return op.overload(*args, **kwargs)
+
+
+def _without_reading(session: Session, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """These ops read values in order to check them, unless a dispatch mode may be tracing them."""
+    with dispatching.PassingOn():
+        return op.overload(*args, **kwargs)
+
+
+_OVERRIDES: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": _attention,
+    **dict.fromkeys(["gru", "lstm", "rnn_relu", "rnn_tanh"], _without_onednn),
+    **dict.fromkeys(["tensor_split", "_pad_packed_sequence"], _with_integers_home),
+    **dict.fromkeys(["cov", "corrcoef", "ctc_loss", "nanquantile", "one_hot", "quantile"], _without_reading),
+}

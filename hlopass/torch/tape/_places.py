@@ -1,0 +1,78 @@
+"""Finds the Python line, the `nn.Module` and the phase of an op. Only a new step of the tape asks."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+from hlopass.analysis import Phase
+from hlopass.compat import autograd
+from hlopass.torch.tape._steps import Step
+from hlopass.torch.tracing import Place, is_library
+
+# A view has a node and no step, and takes the place of the next op.
+_LONGEST_RUN_OF_VIEWS = 32
+
+
+class Places:
+    def __init__(self, module_paths: dict[int, str]) -> None:
+        """`module_paths` has each module's path by its id, and is given those of the modules that are met."""
+        self._paths = module_paths
+        self.outermost: FrameType | None = None
+        """The frame that called the function. Modules above it are not the function's."""
+        self.roots: list[Any] = []
+        """The modules that were met outside any known one."""
+        self.origins: dict[int, Step] = {}
+        """By the number that autograd would give its next node, the first step that was recorded then."""
+        self.has_run_backward = False
+        self._latest: Place | None = None
+        self.forward: Places | None = None
+        """Those of an earlier call, if this is its backward pass."""
+
+    def here(self, *, is_updating: bool) -> Place:
+        node = autograd.current_node()
+        line, modules = self._walk(stops_at_engine=node is not None)
+        if node is not None and not (modules or torch.is_grad_enabled()) and (origin := self._origin(node)):
+            self._latest = origin
+            return origin._replace(phase=Phase.BACKWARD)
+        is_update = (is_updating or self.has_run_backward) and not (modules or torch.is_grad_enabled())
+        # A checkpoint runs the forward pass again, as part of the backward one.
+        phase = Phase.BACKWARD if node is not None else Phase.UPDATE if is_update else Phase.FORWARD
+        return Place(line.f_code.co_filename, line.f_lineno, self._path_of(modules), phase)
+
+    def _walk(self, *, stops_at_engine: bool) -> tuple[FrameType, list[Any]]:
+        """Return the user's innermost frame, and the running modules up to the first known one."""
+        frame: FrameType | None = sys._getframe(1)
+        line, modules, engine = frame, [], autograd.ENGINE_CODE if stops_at_engine else None
+        while line and line.f_back and is_library(line):
+            line = line.f_back
+        while frame and frame is not self.outermost and frame.f_code is not engine:
+            if frame.f_code is autograd.MODULE_CALL_CODE:
+                modules.append(frame.f_locals["self"])
+                if id(modules[-1]) in self._paths:
+                    break
+            frame = frame.f_back
+        assert line
+        return line, modules
+
+    def _path_of(self, modules: list[Any]) -> str:
+        path = ""
+        for module in reversed(modules):
+            if id(module) not in self._paths:
+                self.roots += [module] * (module is modules[-1])
+                prefix = ".".join([*filter(None, [path]), type(module).__name__])
+                for name, child in module.named_modules(prefix=prefix):
+                    self._paths.setdefault(id(child), name)
+            path = self._paths[id(module)]
+        return path
+
+    def _origin(self, node: Any) -> Place | None:
+        """Return the place of the forward op that made a node. One that adds up gradients has the latest."""
+        later = range(number := autograd.sequence_number_of(node) + 1, number + _LONGEST_RUN_OF_VIEWS)
+        for origins in (self.origins, self.forward.origins if self.forward else {}):
+            if step := next(filter(None, map(origins.get, later)), None):
+                return step.place
+        return self._latest

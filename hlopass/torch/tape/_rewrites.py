@@ -1,0 +1,193 @@
+"""The ops that are done in terms of others at each call, or by PyTorch at once.
+
+A *rewrite* takes the session, the op and its arguments, and returns the op's result or `NotImplemented`. It
+is for what the recorder cannot do, since that sees an op only once, and with no values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hlopass.compat import dispatching, pytorch, tensors
+from hlopass.compat.dispatch_keys import at_the_kernels, plainly
+from hlopass.runtime import from_torch
+from hlopass.torch.recorder import as_assignment, entry_for, lowering_of
+from hlopass.torch.state import READER, Contents, Geometry, Layout, Residence, Type, dense, new_tensor, peek
+from hlopass.torch.tape import _fused_updates
+from hlopass.torch.tape._ops import Op
+from hlopass.torch.tape._segment import CPU, UnrecordableError
+from hlopass.torch.tape._session import Session
+
+aten = torch.ops.aten
+Rewrite = Callable[..., Any]
+# PyTorch draws up to so many numbers at once. Sending them costs less than a program's own generator does.
+_LARGEST_HOST_DRAW = 1 << 14
+
+
+def _number(session: Session, op: Op, tensor: Any) -> Any:
+    return pytorch.number_in(tensor if pytorch.is_at_home(tensor) else peek(tensor))
+
+
+def _filled(session: Session, op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Make a scalar on the host, and an optimizer's first state as an input that the devices fill.
+
+    The optimizer's first step is then the same program as its second.
+    """
+    if session.defers_scalars and not session.starts_optimizer:
+        return NotImplemented
+    like = args[0] if isinstance(args[0], torch.Tensor) else None
+    is_like = op.name.endswith("_like")
+    shape = (
+        like.shape
+        if like is not None and is_like
+        else ()
+        if op.name == "scalar_tensor"
+        else args[like is not None]
+    )
+    is_trivial = not (shape or is_like)
+    if not (is_trivial or session.starts_optimizer):
+        return NotImplemented
+    device = kwargs.get("device") or (CPU if like is None else like.device)
+    if is_trivial and not session.defers_scalars and device == CPU:
+        with at_the_kernels():
+            return op.overload(
+                *([] if like is None else [_blank_like(like, ())]), *args[like is not None :], **kwargs
+            )
+    if not (session.starts_optimizer and op.name in _STATE_MAKERS and session.is_in_update()):
+        return NotImplemented
+    with plainly():
+        small = [_blank_like(like, ())] * (like is not None) + [[]] * (not is_like)
+        element = op.overload(*small, *args[len(small) :], **kwargs | {"device": CPU})
+        is_laid_out_alike = is_like and kwargs.get("memory_format") in (None, torch.preserve_format)
+        geometry = dense(
+            Type(tuple(shape), element.dtype), like.stride() if like is not None and is_laid_out_alike else ()
+        )
+        contents = Contents(Residence.DEVICES, array=np.broadcast_to(from_torch(element), geometry.shape))
+        return new_tensor(Layout.of(geometry, session.device_of_results(op, args, kwargs)), contents)[0]
+
+
+_STATE_MAKERS = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "ones", "ones_like")
+
+
+def _blank_like(tensor: Any, shape: Sequence[int]) -> Any:
+    return torch.empty(shape, dtype=tensor.dtype, device=CPU)
+
+
+def _draw(session: Session, op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Have PyTorch make a small draw that reads no tensor. It then has eager's values, and can be read."""
+    like = args[0] if isinstance(args[0], torch.Tensor) else None
+    sizes = next((each for each in args if isinstance(each, list)), args[:1]) if like is None else like.shape
+    reads_a_tensor = any(isinstance(each, torch.Tensor) for each in args[1:])
+    if not session.draws_on_the_host or reads_a_tensor or math.prod(sizes) > _LARGEST_HOST_DRAW:
+        return NotImplemented
+    session.has_used_python = True
+    with at_the_kernels():
+        if like is not None:
+            geometry = dense(Geometry.of(like).type, like.stride())
+            args = (torch.empty_strided(*geometry[::2], dtype=like.dtype, device=like.device), *args[1:])
+        drawn = op.overload(*args, **kwargs)
+    return like.copy_(drawn) if like is not None and op.written else drawn
+
+
+def _arange(session: Session, op: Op, start: Any, end: Any, *step: Any, **options: Any) -> Any:
+    """A start that varies, as the position in a sequence does, must not be part of a shape."""
+    is_whole = all(type(each) is int for each in (start, end, *step)) and options.get("dtype") in (
+        None,
+        torch.int64,
+    )
+    if not is_whole or step not in ((), (1,)) or end < start or session.is_exporting:
+        return NotImplemented
+    return aten.arange.default(end - start, **options) + start
+
+
+def _by_positions(session: Session, op: Op, tensor: Any, indices: Sequence[Any], *rest: Any) -> Any:
+    """Read only the masks of an op that needs their values, so that the indexed tensor stays deferred."""
+    if not any(map(_is_mask, indices)):
+        return NotImplemented
+    try:
+        return session.record(op, (tensor, indices, *rest), {})
+    except UnrecordableError:
+        positions: list[Any] = []
+    token = READER.set("indexing by a mask")
+    try:
+        for index in indices:
+            if _is_mask(index) and index.shape != tensor.shape[len(positions) :][: index.ndim]:
+                return NotImplemented
+            positions += index.nonzero().unbind(1) if _is_mask(index) else [index]
+    finally:
+        READER.reset(token)
+    return op.overload(tensor, positions, *rest)
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _resize(session: Session, op: Op, tensor: Any, size: Any, *, memory_format: Any = None) -> Any:
+    if not tensors.is_ordinary(tensor):
+        return NotImplemented
+    with plainly():
+        shape = size.shape if isinstance(size, torch.Tensor) else size
+        is_plain = memory_format in (None, torch.preserve_format)
+        resized = torch.empty(shape, device="meta", memory_format=None if is_plain else memory_format)
+    room = tensors.storage_of(tensor).nbytes()
+    if tensor.shape == resized.shape and is_plain:
+        return tensor
+    if (tensor.storage_offset() + resized.numel()) * tensor.itemsize <= room:
+        return tensor.as_strided_(resized.shape, resized.stride())
+    return (
+        NotImplemented
+        if room
+        else _set(session, op, tensor, tensor.new_empty_strided(shape, resized.stride()))
+    )
+
+
+def _set(session: Session, op: Op, tensor: Any, source: Any) -> Any:
+    if source.dtype != tensor.dtype:
+        return NotImplemented
+    tensor.data = source
+    return tensor
+
+
+def _inlined(function: Callable[..., Any]) -> Rewrite:
+    return lambda session, op, *args, **kwargs: function(*args, **kwargs)
+
+
+_ROWS: dict[str, Rewrite] = {
+    "_local_scalar_dense": _number,
+    "lift_fresh": lambda session, op, tensor: session.take_literal(tensor),
+    "record_stream": lambda *_: None,
+    " ".join([*_STATE_MAKERS, "new_ones", "scalar_tensor"]): _filled,
+    """
+    rand rand_like randn randn_like randint randint_like randperm normal.float_float bernoulli.p bernoulli_
+    cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_
+    """: _draw,
+    "arange.start arange.start_step": _arange,
+    "index.Tensor index_put.default index_put_.default _index_put_impl_.default": _by_positions,
+    "resize_ resize_as_": _resize,
+    "set_.source_Tensor": _set,
+    **{name: _inlined(function) for name, function in _fused_updates.UPDATES.items()},
+}
+_REWRITES = {name: rewrite for names, rewrite in _ROWS.items() for name in names.split()}
+
+
+def rewrite_of(op: Op) -> Rewrite | None:
+    overload = op.overload
+    if op.has_out:
+        assignment = as_assignment(overload, lambda functional, *args, **kwargs: functional(*args, **kwargs))
+        return assignment and _inlined(assignment)
+    if rewrite := entry_for(_REWRITES, overload):
+        return rewrite
+    # Python that the user wrote runs at each call. The ops of a list are those of its tensors.
+    is_inlined = op.name.startswith("_foreach_") or (
+        pytorch.is_custom_op(overload) and not lowering_of(overload)
+    )
+    definition = dispatching.definition_of(overload) or (
+        is_inlined and dispatching.general_kernel_of(overload)
+    )
+    return _inlined(definition) if definition else None
