@@ -101,36 +101,40 @@ def _training(layers, width):
     )
 
 
-def call_milliseconds(layers):
-    """Return the CPU time of a call whose executable does nothing, and that of JAX's real dispatch."""
-    import hlopass
+def call_milliseconds(way):
+    """Return the median CPU time of a repeated training step of a stock decoder with 32 tiny layers."""
+    import torch
+    import transformers
 
-    jit, x = _training(layers, 8)
-    step, dispatch, native, python, results = jit(), hlopass.Executable.__call__, [], [], []
+    import hlopass.torch
 
-    def timed(*arrays):
-        started = time.thread_time()
-        results[:] = dispatch(*arrays)
-        native.append(time.thread_time() - started)
-        return results
+    torch.set_num_threads(1)
+    sizes = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, vocab_size=64)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=32, **sizes))
+    optimizer, ids, seconds = torch.optim.AdamW(model.parameters()), torch.randint(64, (2, 8)), []
 
-    hlopass.Executable.__call__ = timed
-    for _ in range(50):
-        float(step(x))
-    hlopass.Executable.__call__ = lambda *_: results
-    for _ in range(500):
+    def train(ids):
+        (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    step = train if way == "eager" else hlopass.torch.jit(train, pure=way == "pure")
+    for _ in range(40):
         started = time.process_time()
-        step(x)
-        python.append(time.process_time() - started)
-    return [1e3 * statistics.median(each) for each in (python, native)]
+        float(step(ids))
+        seconds.append(time.process_time() - started)
+    return 1e3 * statistics.median(seconds)
 
 
 def calls(corpus, scratch):
-    yield "Tensors of state", "`jit`'s own Python, ms", "JAX's native dispatch, ms", "Ratio"
-    for layers in (2, 250):
-        python, native = _measured("call_milliseconds", layers)
-        yield 4 * layers, f"{python:.2f}", f"{native:.2f}", f"{python / native:.2f}"
-    yield f"A long step's call returns after {_measured('share_waited'):.1%} of its time", "", "", ""
+    """It needs `transformers`."""
+    yield "A step", "CPU ms", "Ratio"
+    labels = {"eager": "Eager PyTorch", "jit": "`jit`", "pure": "`jit` with `pure=True`"}
+    times = {way: _measured("call_milliseconds", way) for way in labels}
+    for way, label in labels.items():
+        yield label, f"{times[way]:.1f}", f"{times[way] / times['eager']:.2f}"
+    yield f"A long step's call returns after {_measured('share_waited'):.1%} of its time", "", ""
 
 
 def share_waited():
