@@ -56,7 +56,7 @@ ONE_TENSOR = 2
 
 
 def counter_of_tensors_on(storage: Any) -> Callable[[], int]:
-    """Return a quick way to count a storage's references. Something else must keep the storage alive."""
+    """Return a quick way to count a storage's references. The caller must keep this very object."""
     return functools.partial(torch._C._storage_Use_Count, storage._cdata)
 
 

@@ -239,5 +239,6 @@ def bring_all_home() -> None:
 
 
 def live_tensors() -> list[Any]:
-    """Return every tensor that Python can reach. It takes a tenth of a second, and is a last resort."""
-    return [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    """Return every tensor that the user may have. It takes a tenth of a second, and is a last resort."""
+    found = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    return [tensor for tensor in found if "is_spare" not in vars(tensor)]

@@ -16,13 +16,15 @@ _is_inference_mode = torch.is_inference_mode_enabled
 class Spare:
     """A pending memory, with one blank that keeps its storage alive and that the user never gets."""
 
-    __slots__ = ("_count", "home", "memory", "template")
+    __slots__ = ("_count", "_storage", "home", "memory", "template")
 
     def __init__(self, layout: Layout, home: list[Spare]) -> None:
         self.template, self.memory = new_tensor(layout, PENDING)
         self.home = home
         """The list in which it waits."""
-        self._count = tensors.counter_of_tensors_on(tensors.storage_of(self.template))
+        self.template.is_spare = True
+        self._storage = tensors.storage_of(self.template)
+        self._count = tensors.counter_of_tensors_on(self._storage)
 
     def __call__(self) -> Memory | None:
         """Return the memory if the user has a tensor on it, as a weak reference would."""
