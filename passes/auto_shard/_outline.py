@@ -96,6 +96,7 @@ class Outline:
         # The first layer may seem to end early, since what comes straight from the data is no activation yet.
         through = {each for each, count in passed_on.items() if count >= min(2, len(step.layers))}
         read = [each for op in readers for each in op.operands[:2] if not step.depends_on(each, Role.DATA)]
+        read = read if data or readers else weights  # An update by itself may split a weight anywhere.
         kinds = dict.fromkeys(self._leaves(read) & self._leaves(weights), Kind.OTHER)
         for dim in (dim for value in weights for dim in self._dimensions[value]) if through else ():
             # Of heads and their features, only the heads can be computed apart.

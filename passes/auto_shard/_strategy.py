@@ -66,7 +66,16 @@ class Strategy:
             yield cls.named_by(Mesh({name: size for name, size in sizes.items() if size > 1}))
 
     def suits(self, outline: Outline) -> bool:
-        """Whether each axis that has a use also splits some argument for it. An idle one always suits."""
+        """Whether each axis that has a use also splits some argument for it. An idle one always suits.
+
+        An update that is a program of its own has no data, and FSDP then splits only its state.
+        """
+        if not any(argument.role is Role.DATA and argument.dims for argument in outline.arguments.values()):
+            taken = {
+                axis for argument in outline.arguments.values() for dim in self.spec(argument) for axis in dim
+            }
+            if self.axes([Use.FSDP]) == self.axes(set(Use) - {Use.IDLE}):
+                return taken.issuperset(self.axes([Use.FSDP]))
         for kind, uses in SPLITTING.items():
             is_of_data = kind is not Kind.INNER
             holders = {each for each in outline.arguments.values() if (each.role is Role.DATA) == is_of_data}
