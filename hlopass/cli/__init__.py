@@ -12,6 +12,10 @@ from hlopass.cli._supervisor import fork_supervisor
 
 
 def main() -> NoReturn:
+    if sys.argv[1:2] == ["launch"]:  # The script's signals, streams and exit status are its own.
+        from hlopass.cli._launch import command
+
+        command.main(sys.argv[2:], "hlopass launch")
     reopen_closed_streams()
     fork_supervisor(verbose="--verbose" in sys.argv or "-v" in sys.argv)
     # Most of what is allocated is imports and graphs, which never become garbage.

@@ -31,6 +31,16 @@ def around_backward_passes(around: Callable[[Any, Callable[[], Any]], Any]) -> N
     torch.autograd._engine_run_backward = run_backward
 
 
+def around_module_calls(around: Callable[..., Any]) -> None:
+    """Have each call of a module run as `around(call, module, *args, **kwargs)`. Hooks get no keywords."""
+    call = torch.nn.Module._call_impl
+
+    def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(call, module, *args, **kwargs)
+
+    torch.nn.Module._call_impl = call_module
+
+
 def replaying_views() -> Any:
     """Have autograd differentiate a change to a view through the view's own ops, and not by its strides."""
     return torch.autograd._force_original_view_tracking(True)

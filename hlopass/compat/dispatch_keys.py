@@ -43,7 +43,7 @@ _LIKE_VIEWS = {
     _unsafe_view unsafe_split.Tensor unsafe_split_with_sizes as_strided_ detach_ squeeze_ squeeze_.dim
     squeeze_.dims t_ transpose_ unsqueeze_ set_.source_Storage set_.source_Storage_storage_offset is_pinned
     is_same_size is_set_to _has_same_storage_numel _new_zeros_with_same_feature_meta _fused_sdp_choice
-    _make_dual sparse_dim dense_dim
+    _make_dual _efficientzerotensor sparse_dim dense_dim
     """.split()  # noqa: SIM905
 }
 _LIBRARIES: dict[str, Any] = {}  # A library's kernels are removed when it is freed.
@@ -131,6 +131,13 @@ def recording_with(keys: Any) -> AbstractContextManager[Any]:
     """Return the context in which this thread's ops reach these keys, and no longer that of blanks."""
     included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
     guard: AbstractContextManager[Any] = _C._ForceDispatchKeyGuard(included | keys, (excluded - keys) | BLANK)
+    return guard
+
+
+def recording_again() -> AbstractContextManager[Any]:
+    """Return the context in which the ops of a dispatch mode reach `RECORDING`, though that lies above it."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    guard: AbstractContextManager[Any] = _C._ForceDispatchKeyGuard(included, excluded - RECORDING)
     return guard
 
 

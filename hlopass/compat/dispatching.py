@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from hlopass.compat import tensors, torch_tracing
+from hlopass.compat.dispatch_keys import recording_again
 from hlopass.errors import HlopassError
 from hlopass.support import replacing_attribute
 
@@ -44,7 +45,10 @@ class PassingOn(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(op, torch._ops.HigherOrderOperator):
             raise HlopassError(f"{op.name()} has no lowering", notes=["write it in JAX, with call_jax"])
-        return op(*args, **(kwargs or {}))
+        # In inference mode a composite op arrives whole, and its parts must reach the keys above this mode's.
+        is_whole = torch.is_inference_mode_enabled() and op._can_decompose()
+        with recording_again() if is_whole else nullcontext():
+            return op(*args, **(kwargs or {}))
 
 
 without_innermost_mode = _pop_mode_temporarily

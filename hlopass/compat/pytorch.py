@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -93,3 +94,10 @@ def parameters_of(module: Any) -> dict[str, Any]:
 
 def buffers_of(module: Any) -> dict[str, Any]:
     return cast("dict[str, Any]", module._buffers)
+
+
+GROUPED_MATMUL = torch.ops.aten._grouped_mm.default
+
+
+def has_imported_dynamo() -> bool:
+    return "torch._dynamo" in sys.modules

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -35,8 +36,16 @@ def has_own_dispatch(tensor: Any) -> bool:
 def is_ordinary(tensor: Any) -> bool:
     """Whether a tensor is dense memory on the host or a GPU, whose ops are PyTorch's own."""
     is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    is_reachable = tensor.device.type in ("cpu", "cuda") and has_storage(tensor)
+    is_reachable = has_storage(tensor) and tensor.device.type in ("cpu", "cuda")
     return bool(is_dense and is_reachable and not has_own_dispatch(tensor))
+
+
+def all_tensors() -> list[Any]:
+    """Return every tensor of the process. PyTorch 2.9 must be told that Python holds each of them again."""
+    found = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
+    for tensor in found:
+        torch._C.TensorBase._fix_weakref(tensor)
+    return found
 
 
 def unwrapped(tensor: Any) -> Any:

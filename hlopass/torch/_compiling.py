@@ -14,13 +14,15 @@ from hlopass.compiling import compiler_versions
 from hlopass.errors import HlopassError
 from hlopass.executables import compile
 from hlopass.ir import DONOR, NAME, ROLE, Module
-from hlopass.pipeline import PipelineSpec, Showing
+from hlopass.pipeline import MemoryLimit, PipelineSpec, Showing
 from hlopass.running import run
-from hlopass.targets import Target
+from hlopass.runtime.checking import with_nan_check
+from hlopass.targets import Target, memory_of
 from hlopass.torch._agreement import Agreement
 from hlopass.torch._export import finish_module, torch_xla_holds_the_tpu
 from hlopass.torch._globs import Globs
 from hlopass.torch._program import Program
+from hlopass.torch._residents import Residents
 from hlopass.torch.calls import Recording
 from hlopass.torch.recorder import build_module
 from hlopass.torch.tape import COUNTER, Number, Request
@@ -56,14 +58,11 @@ def compile_program(request: Request, names: Names, kernels: Recording, settings
     module = build_module(list(request.inputs), request.outputs, target.platform, names.label)
     module.attributes["sym_name"] = names.label
     _write_signature(module, inputs, request)
-    finish_module(
-        Traced(module, [*inputs, *others], request.updates),
-        kernels,
-        settings.shardings,
-        target,
-        is_complete=names.is_complete,
-    )
-    rewrite = functools.partial(run, pipeline=settings.pipeline, target=target.name, memory=settings.memory)
+    unused = [input for input in others if names.slot_of(input.tensor) is None]
+    residents = Residents(inputs, unused, request.updates, is_training=request.is_training)
+    memory = _shard(Traced(module, [*inputs, *others], request.updates), residents, names, kernels, settings)
+    module, nan_in = with_nan_check(module, by_location=True) if request.finds_nans else (module, None)
+    rewrite = functools.partial(run, pipeline=settings.pipeline, target=target.name, memory=memory)
     COUNTER.programs += 1
     executable = compile(settings.showing.around(rewrite, module), target.name, cache=settings.cache)
     agreements = [
@@ -74,7 +73,23 @@ def compile_program(request: Request, names: Names, kernels: Recording, settings
         )
         for input, source in zip(inputs, request.inputs.values())
     ]
-    return Program(executable, agreements, set(request.updates), len(request.outputs))
+    return Program(executable, agreements, set(request.updates), len(request.outputs), nan_in)
+
+
+def _shard(
+    traced: Traced, residents: Residents, names: Names, kernels: Recording, settings: Settings
+) -> int | str | None:
+    """Finish a module, and return the memory that the passes may use on each device."""
+    module, target = traced.module, settings.target
+    limit = memory_of(target) if settings.memory is None else MemoryLimit.parse(str(settings.memory))
+    mesh = kernels.mesh if settings.shardings == "auto" else None
+    if mesh:
+        residents.write_earlier_choices(module, mesh)
+    share = residents.share_of(limit) if limit else None
+    finish_module(traced, kernels, settings.shardings, target, is_complete=names.is_complete, memory=share)
+    if mesh:
+        residents.remember_choices(module, mesh)
+    return (residents.left_of(limit, module) or "least") if limit else settings.memory
 
 
 def _prepare_for(target: Target) -> None:

@@ -84,7 +84,13 @@ def naming_arguments(function: Any) -> Callable[[Sequence[Any], Mapping[str, Any
 
 
 def finish_module(
-    traced: Traced, recording: Recording, globs: Globs, target: Target | None, *, is_complete: bool = True
+    traced: Traced,
+    recording: Recording,
+    globs: Globs,
+    target: Target | None,
+    *,
+    is_complete: bool = True,
+    memory: int | None = None,
 ) -> None:
     """Give a recorded module its shardings, its donations and its kernels.
 
@@ -93,7 +99,7 @@ def finish_module(
     module = traced.module
     normalize(module, Style.SHARDY, recording.mesh)
     if globs == "auto":
-        _choose_shardings(module, recording.mesh, target)
+        _choose_shardings(module, recording.mesh, target, memory)
     else:
         shard_inputs(module, traced.inputs, globs, recording.mesh, is_complete=is_complete)
         if recording.mesh and is_complete and not (recording.kernels or globs):
@@ -103,11 +109,11 @@ def finish_module(
     module.verify()
 
 
-def _choose_shardings(module: Module, mesh: Mesh | None, target: Target | None) -> None:
+def _choose_shardings(module: Module, mesh: Mesh | None, target: Target | None, memory: int | None) -> None:
     if mesh is None:
         raise HlopassError('shardings="auto" chooses among the axes of a mesh, so it needs a mesh too')
     with module.scope():
-        AutoShard().apply(module, Context(module, target, requested_mesh=mesh))
+        AutoShard().apply(module, Context(module, target, requested_mesh=mesh, requested_memory=memory))
 
 
 def _warn_if_only_replicated(module: Module, mesh: Mesh) -> None:

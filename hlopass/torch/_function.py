@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -73,7 +74,7 @@ class Call(Session):
     ) -> None:
         super().__init__(function.tape, function.settings.target.platform)
         self._function, self._args, self._kwargs, self._is_resumed = function, args, kwargs, is_resumed
-        self._given = list(_tensors_by_path({**dict(enumerate(args)), **kwargs}, ()))
+        self._given = _given_tensors(args, kwargs)
         self.arguments = [tensor for _, tensor in self._given if tensors.is_ordinary(tensor)]
         self.draws_on_the_host = not forks.is_in_a_job()
         self._has_returned = False
@@ -85,7 +86,7 @@ class Call(Session):
         once. But an optimizer's step that was cut short is taken back, so that no weight is half trained.
         """
         try:
-            returned = self._run_python()
+            returned = self.run_python()
         except BaseException as error:
             if self.updating or not isinstance(error, Exception):
                 self.discard()
@@ -102,7 +103,7 @@ class Call(Session):
     def finish(self, returned: Any) -> None:
         self.flush()
 
-    def _run_python(self) -> Any:
+    def run_python(self) -> Any:
         self.places.outermost = sys._getframe()
         try:
             with self._function.kernels.active(), self.running():
@@ -112,12 +113,19 @@ class Call(Session):
         self._has_returned = True
         return returned
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[Rehearsal]:
+        """Put back what the function's Python changes of the state. It may step any optimizer there is."""
+        self.is_rehearsal = True
+        optimizers = [found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer)]
+        state = self._function.whole_state([], [found for found in optimizers if "state" in vars(found)])
+        with torch.random.fork_rng(devices=[]), Rehearsal(state) as rehearsal:
+            yield rehearsal
+
     def rehearse(self) -> Executable:
         """Call the function and compile its ops, and then leave all as it was."""
-        self.is_rehearsal = True
-        state = self._function.whole_state([], [])
-        with torch.random.fork_rng(devices=[]), Rehearsal(state) as rehearsal:
-            entries = state.entries(has_gradients=True)
+        with self.rehearsing() as rehearsal:
+            entries = self.whole_state().entries(has_gradients=True)
             given = [*(tensor for _, tensor in self._given), *(entry.tensor for entry in entries)]
             gradients = [(entry.weight, entry.tensor) for entry in entries if entry.name.endswith(".grad")]
             for tensor in {id(tensor): tensor for tensor in given if tensor.is_meta}.values():
@@ -130,7 +138,7 @@ class Call(Session):
             for weight, gradient in gradients:
                 weight.grad = gradient
             try:
-                _returned = self._run_python()
+                _returned = self.run_python()
                 with plainly():
                     program = self.plan_flush(self.pending_slots()).run
             finally:
@@ -155,36 +163,27 @@ class Call(Session):
         return compile_program(request, names, function.kernels, function.settings)
 
     def _named_arguments(self, state: State) -> Iterator[tuple[list[str], Any]]:
-        """Yield the tensors that the function was passed, each with its path and its argument's name."""
-        values: Mapping[str, Any] = {f"args[{index}]": each for index, each in enumerate(self._args)} | dict(
-            self._kwargs
-        )
-        with suppress(HlopassError, ValueError):  # A built-in function has no signature.
-            values = naming_arguments(self._function.function)(self._args, self._kwargs).values
-        positional = list(values)
-        for (first, *rest), tensor in self._given:
-            name = first if isinstance(first, str) else positional[first]
-            yield [name + "".join(rest), name], tensor
-        known = {id(tensor) for _, tensor in self._given}
-        for name, value in values.items():
-            leaves = state.tree_of(value, name).tensors if name != "self" else ()
-            yield from (([leaf.name, name], leaf.value) for leaf in leaves if id(leaf.value) not in known)
+        return named_arguments(self._function.function, self._args, self._kwargs, state)
 
     def whole_state(self) -> State:
         owner = getattr(self._function.function, "__self__", self._args[0] if self._args else None)
         roots = [owner] * isinstance(owner, torch.nn.Module) + self.places.roots
         return self._function.whole_state(roots, self.optimizers)
 
+    def _all_state(self) -> State:
+        """Return the state with any that the call may yet use."""
+        return self.whole_state()
+
     @functools.cached_property
     def _state_storages(self) -> set[int]:
-        found = (entry.tensor for entry in self.whole_state().entries())
+        found = (entry.tensor for entry in self._all_state().entries(has_gradients=True))
         return {id(tensors.storage_of(tensor)) for tensor in found if tensors.is_ordinary(tensor)}
 
     def is_state(self, tensor: Any) -> bool:
         return id(tensors.storage_of(tensor)) in self._state_storages
 
     def forget_lost_tensors(self) -> None:
-        state = self.whole_state()
+        state = self._all_state()
         for entry in state.entries():
             if entry.tensor.is_leaf and _is_lost(entry.tensor.grad):
                 entry.tensor.grad = None
@@ -193,6 +192,27 @@ class Call(Session):
                 weight for weight, own in optimizer.state.items() if any(map(_is_lost, own.values()))
             ]:
                 del optimizer.state[weight]
+
+
+def named_arguments(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], state: State
+) -> Iterator[tuple[list[str], Any]]:
+    """Yield the tensors that a function is passed, each with its path and its argument's name."""
+    values: Mapping[str, Any] = {**{f"args[{index}]": value for index, value in enumerate(args)}, **kwargs}
+    with suppress(HlopassError, ValueError):  # A built-in function has no signature.
+        values = naming_arguments(function)(args, kwargs).values
+    positional, given = list(values), _given_tensors(args, kwargs)
+    for (first, *rest), tensor in given:
+        name = first if isinstance(first, str) else positional[first]
+        yield [name + "".join(rest), name], tensor
+    known = {id(tensor) for _, tensor in given}
+    for name, value in values.items():
+        leaves = state.tree_of(value, name).tensors if name != "self" else ()
+        yield from (([leaf.name, name], leaf.value) for leaf in leaves if id(leaf.value) not in known)
+
+
+def _given_tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[tuple[Any, ...], Any]]:
+    return list(_tensors_by_path({**dict(enumerate(args)), **kwargs}, ()))
 
 
 def _is_lost(value: Any) -> bool:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 
@@ -14,6 +15,7 @@ from hlopass.pipeline import PipelineSpec, Showing
 from hlopass.runtime import Executable
 from hlopass.support import StrPath
 from hlopass.targets import Target
+from hlopass.torch._comparing import Difference, compare
 from hlopass.torch._compiling import Settings
 from hlopass.torch._function import Call, Function
 from hlopass.torch._globs import Globs
@@ -56,7 +58,11 @@ def jit(
         mesh, shardings or {}, pipeline, Target.parse(target), cache, Showing(verbose, dump_to), memory
     )
     State(state)  # It refuses what cannot be state.
-    wrap = functools.partial(Jitted, state=state, settings=settings, is_pure=pure)
+
+    def wrap(function: Callable[..., Any]) -> Jitted:
+        kind = _JittedModule if isinstance(function, torch.nn.Module) else Jitted
+        return kind(function, state, settings, pure)
+
     return wrap if function is None else wrap(function)
 
 
@@ -94,7 +100,7 @@ class Jitted:
             return Call(self._compiled, args, kwargs).run()
         if self._shortcut and (repeated := self._shortcut.repeat(args, kwargs)):
             return repeated[0]
-        self._shortcut, call = None, PureCall(self._compiled, args, kwargs)
+        self._shortcut, call = None, PureCall(self._compiled, args, kwargs, self._shortcut)
         returned, self._shortcut = call.run(), call.shortcut
         return returned
 
@@ -108,6 +114,15 @@ class Jitted:
                 self._compiled.use_torch_xla()
             return Call(self._compiled, args, kwargs).rehearse()
 
+    def compare(self, /, *args: Any, **kwargs: Any) -> list[Difference]:
+        """Return how far each module's results and their gradients are from eager PyTorch's, in their order.
+
+        The function runs twice, and the weights, the optimizers and the arguments stay as they were.
+        """
+        install()
+        with TURNS.take():
+            return compare(self._compiled, args, kwargs)
+
     def sync(self) -> None:
         """Bring every tensor back from the devices. In a job of several processes, all must call it."""
         with TURNS.take(), all_processes_asking():
@@ -119,15 +134,61 @@ class Jitted:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)
         return _Method(self, instance) if is_method else self
 
-    def __getattr__(self, name: str) -> Any:
-        """A jitted module has that module's attributes."""
-        if name.startswith("_") or not isinstance(self._function, torch.nn.Module):
-            raise AttributeError(f"'Jitted' object has no attribute '{name}'")
-        return getattr(self._function, name)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A decorated function is saved by its name, as a plain one is."""
+        name = vars(self).get("__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles for itself."""
         return {name: value for name, value in vars(self).items() if name not in ("_compiled", "_shortcut")}
+
+
+class _JittedModule(Jitted, torch.nn.Module):  # type: ignore[misc]
+    """Stands wherever its module could. All but its calls are that module's, the names of weights too."""
+
+    _OWN = frozenset(
+        "compare compile sync _call _compiled _function _is_pure _settings _shortcut _state".split()  # noqa: SIM905
+    )
+    _CHAINED = frozenset("apply bfloat16 cpu cuda double eval float half requires_grad_ to train".split())  # noqa: SIM905
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("__") or name in _JittedModule._OWN:
+            return object.__getattribute__(self, name)
+        if name == "forward":
+            return self.__call__
+        found = getattr(self._function, name)
+        return (
+            (lambda *args, **kwargs: (found(*args, **kwargs), self)[1])
+            if name in _JittedModule._CHAINED
+            else found
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the jitted module has no attribute '{name}'")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("__") or name in _JittedModule._OWN:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._function, name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"jit({self._function!r})"
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self._function)  # type: ignore[arg-type]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._function[key]  # type: ignore[index]
 
 
 class _Method(functools.partial[Any]):
@@ -136,6 +197,9 @@ class _Method(functools.partial[Any]):
     def compile(self, /, *args: Any, **kwargs: Any) -> Executable:
         executable: Executable = self.func.compile(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
         return executable
+
+    def compare(self, /, *args: Any, **kwargs: Any) -> list[Difference]:
+        return list(self.func.compare(*self.args, *args, **kwargs))  # type: ignore[attr-defined]
 
     def sync(self) -> None:
         self.func.sync()  # type: ignore[attr-defined]

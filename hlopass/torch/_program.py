@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from hlopass.compiling import Buffer
+from hlopass.errors import HlopassError
 from hlopass.runtime import Executable, original_numbers
-from hlopass.runtime.devices import is_on_a_card, spans_processes
+from hlopass.runtime.devices import is_on_a_card, spans_processes, to_host
 from hlopass.torch._agreement import Agreement, agree
 from hlopass.torch.state import Contents, Residence, Stack
 
@@ -21,6 +22,10 @@ _CALLS_ACROSS_PROCESSES = itertools.count(1)
 _LARGEST_HOST_STACK = 1 << 16
 # PyTorch is told to give memory back to a card whenever so many bytes of weights have left it.
 _MOST_IDLE_BYTES = 1 << 30
+
+
+class AnomalyError(HlopassError, RuntimeError):
+    """An op has made a NaN under `detect_anomaly`, for which eager PyTorch raises a `RuntimeError`."""
 
 
 class _Port(NamedTuple):
@@ -42,8 +47,10 @@ class Program:
         agreements: Sequence[Agreement],
         donated: set[int],
         count_of_results: int,
+        nan_in: Callable[[Any], HlopassError | None] | None = None,
     ) -> None:
-        """There is an agreement for each input."""
+        """There is an agreement for each input. With `nan_in`, one more result says where a NaN was made."""
+        self._nan_in, count_of_results = nan_in, count_of_results + bool(nan_in)
         self.executable, self._agreements, self._donated = executable, agreements, donated
         self._arguments, self._results = map(
             _Port.of, (executable.report.arguments, executable.report.results)
@@ -75,6 +82,8 @@ class Program:
                     row=row,
                     label=label and f"{label} {number}",
                 )
+        if self._nan_in and (error := self._nan_in(to_host([outputs.pop().unstacked()])[0])):
+            raise AnomalyError(error.message, error.location, error.notes)
         return outputs
 
     def _placed(self, port: _Port, slot: Any, inputs: Sequence[Contents]) -> Any:

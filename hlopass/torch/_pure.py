@@ -18,6 +18,7 @@ from hlopass.compat.tensors import storage_of
 from hlopass.kernels import static_key
 from hlopass.torch._function import Call, Function
 from hlopass.torch.state import (
+    TURNS,
     Contents,
     Geometry,
     Layout,
@@ -73,6 +74,9 @@ class Shortcut(NamedTuple):
     result: Structure
     leaves: list[Any]
     """Each tensor of the result is `_Made`, or else is of the state."""
+    suspects: dict[int, weakref.ref[Any]]
+    """By number, the storages of the arguments that the function may also close over. Both are one input of
+    the program, until a call with another argument has shown that they are not."""
 
     def repeat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Return a list of what the function would return, which is empty if its Python must run."""
@@ -82,6 +86,8 @@ class Shortcut(NamedTuple):
         with plainly():
             require_verdicts()
             given = [leaf.value for leaf in tree.tensors]
+            if any(storage_of(given[number]) is not storage() for number, storage in self.suspects.items()):
+                return []
             memories: dict[Any, Any] = {slot: each.find() for slot, each in self.lasting.items()}
             if not {None, *map(memory_of, given)}.isdisjoint(memories.values()):
                 return []
@@ -105,15 +111,18 @@ class PureCall(Call):
     checks_on_the_host = False
     shortcut: Shortcut | None = None
 
-    def __init__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], last: Shortcut | None
+    ) -> None:
         super().__init__(function, args, kwargs)
+        self._last, self._reads_before = last, TURNS.reads
         self._tree = _tree_of(function, args, kwargs)
         self._result: Tree | None = None
 
-    def _run_python(self) -> Any:
+    def run_python(self) -> Any:
         """Libraries take their paths that read no values, as they do in an export."""
         with torch_tracing.as_if_compiling(), TensorFactors():
-            return super()._run_python()
+            return super().run_python()
 
     def finish(self, returned: Any) -> None:
         after = _tree_of(self._function, self._args, self._kwargs)
@@ -123,6 +132,7 @@ class PureCall(Call):
         if (
             is_as_given
             and not self.has_used_python
+            and TURNS.reads == self._reads_before
             and self.backward_ended_at == autograd.next_sequence_number()
         ):
             self._result = self._function.state.tree_of(returned, "result")
@@ -147,6 +157,7 @@ class PureCall(Call):
             {source for source in flush.sources if type(source) is int}
             <= {*arguments, *lasting, *self.literals}
             and {slot for slot in flush.slots if self.memories[slot]()} <= {*returned, *lasting}
+            and all(type(leaf) is _Made or any(leaf is own for own in tensors.values()) for leaf in leaves)
             and storages.isdisjoint(id(storage_of(leaf)) for leaf in leaves if type(leaf) is not _Made)
             and len(storages) == len(given)
         )
@@ -166,11 +177,25 @@ class PureCall(Call):
                 [self.layouts[slot] for slot in flush.slots],
                 self._result.structure,
                 leaves,
+                self._suspects(given, flush),
             )
+
+    def _suspects(self, given: Sequence[Any], flush: Flush) -> dict[int, weakref.ref[Any]]:
+        suspects = {number: weakref.ref(storage_of(tensor)) for number, tensor in enumerate(given)}
+        if not (self._last and self._last.flush.run is flush.run):
+            return suspects
+        earlier = self._last.suspects
+        return {
+            number: now
+            for number, now in suspects.items()
+            if number in earlier and earlier[number]() is now()
+        }
 
     def _leaf(self, tensor: Any, flush: Flush) -> Any:
         memory = memory_of(tensor)
-        is_new = memory and memory.segment is self and memory.slot not in self.known
+        is_new = (
+            memory and memory.segment is self and memory.slot not in self.known and not tensor.requires_grad
+        )
         return _Made(flush.slots.index(memory.slot), Geometry.of(tensor)) if memory and is_new else tensor
 
 

@@ -37,8 +37,8 @@ def test_autocast_gives_the_dtypes_that_a_card_would(dtype, monkeypatch):
             return [call(x, h) for call in CALLS.values()]
 
     module = export(function, (torch.empty(4, 8, device="meta"),), platform="cuda")
-    if not torch.backends.cuda.is_built():
-        pytest.skip("PyTorch's fake CUDA tensors need a build for CUDA")
+    if not torch.backends.cuda.is_built() or torch.__version__ < "2.11":
+        pytest.skip("with no card, fake CUDA tensors need a recent build of PyTorch for CUDA")
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
     with FakeTensorMode():

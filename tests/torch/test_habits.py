@@ -189,9 +189,76 @@ def grouped_matmul(wrap):
     return wrap(torch._grouped_mm)(torch.randn(32, 16), torch.randn(3, 16, 16), ends)
 
 
+def pure_with_a_position(wrap):
+    cache = torch.zeros(4, 8)
+    write = wrap(lambda row, at, scale: cache.__setitem__(at, row * scale.item()), pure=True)
+    return [write(X[at], torch.tensor(at), torch.tensor(at + 1.0)) for at in range(4)], cache
+
+
+def pure_whose_first_argument_is_closed_over(wrap):
+    step = wrap(lambda x: x - 2 * X, pure=True)
+    return [step(x) for x in (X, X, X + 1, X + 2, X + 3, X)]
+
+
+def weight_lent_by_dlpack(wrap):
+    weight = torch.ones(64)
+    borrowed, double = np.from_dlpack(weight), wrap(lambda: weight.mul_(2) + 1)
+    return [torch.from_dlpack(double()) for _ in range(4)], borrowed.copy()
+
+
+def module_as_a_child(wrap):
+    outer = nn.Sequential(wrap(mlp()), nn.Linear(8, 1))
+    outer[0].eval().scale = 2
+    outer(X).sum().backward()
+    gradients = {name: weight.grad for name, weight in outer.named_parameters()}
+    return outer.state_dict(), gradients, outer[0].scale, outer[0][0].training, copy.deepcopy(outer)(X)
+
+
+def draws_from_tensors(wrap):
+    return wrap(lambda x: (x.sigmoid().bernoulli(), x.softmax(1).multinomial(2), torch.normal(x, 0.5)))(X)
+
+
+def caught_factorization(wrap):
+    def factor(x):
+        try:
+            return torch.linalg.cholesky(-x @ x.T)
+        except torch.linalg.LinAlgError:
+            return x
+
+    return wrap(factor)(X)
+
+
+def changed_without_an_op(wrap):
+    return wrap(lambda x: (x + 1, x.apply_(abs) + 1, (x * 2).apply_(round)))(X.clone())
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: x @ x.T.double(),
+        lambda x: F.cross_entropy(x, LABELS.float()),
+        lambda x: x.half().masked_fill(x > 0, -1e9),
+        lambda x: x.masked_scatter(x > -9, x[0]),
+        lambda x: F.pad(x, (9, 9), "reflect"),
+    ],
+)
+def test_what_a_kernel_refuses_raises(misuse):
+    with pytest.raises(RuntimeError) as eager:
+        misuse(X)
+    with pytest.raises(eager.type):
+        jit(misuse)(X).tolist()
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
+        pure_with_a_position,
+        pure_whose_first_argument_is_closed_over,
+        weight_lent_by_dlpack,
+        module_as_a_child,
+        draws_from_tensors,
+        caught_factorization,
+        changed_without_an_op,
         *(replaced_attribute, table_of_weights, changed_activation, reused_numpy_buffer, caught_errors),
         *(changes_before_an_error, copies_and_saves, printing, subclasses, dispatch_modes, sparse_gradients),
         *(packed_sequences, control_flow_ops, nested_functions, under_transforms, own_generator, autocast),
@@ -378,7 +445,7 @@ def test_a_pure_function_skips_its_python_until_that_would_be_wrong():
 
     (found, count), (expected, _) = training(jit), training(eagerly)
     assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert count == 3
+    assert count == 4
 
 
 @pytest.mark.parametrize(

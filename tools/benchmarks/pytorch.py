@@ -109,7 +109,7 @@ def call_milliseconds(way):
     import hlopass.torch
 
     torch.set_num_threads(1)
-    sizes = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, vocab_size=64)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=32, **sizes))
     optimizer, ids, seconds = torch.optim.AdamW(model.parameters()), torch.randint(64, (2, 8)), []
 

@@ -19,6 +19,7 @@ from hlopass.torch.recorder._aliases import owning as owning
 from hlopass.torch.recorder._aliases import traced as traced
 from hlopass.torch.recorder._checks import Check as Check
 from hlopass.torch.recorder._checks import check_of as check_of
+from hlopass.torch.recorder._checks import is_mask as is_mask
 from hlopass.torch.recorder._dispatch import Dispatch as Dispatch
 from hlopass.torch.recorder._draws import SEED as SEED
 from hlopass.torch.recorder._draws import Seeds as Seeds

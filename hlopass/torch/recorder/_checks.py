@@ -27,8 +27,12 @@ def _along(x: Any, dim: int, index: Any, *_: Any, may_be_negative: bool = False,
     return _within(index, x.shape[dim] if x.ndim else 1, may_be_negative=may_be_negative)
 
 
+def is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
 def _subscripts(x: Any, indices: Sequence[Any], *_: Any) -> Any:
-    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+    if any(map(is_mask, indices)):
         return None
     pairs = [(index, size) for index, size in zip(indices, x.shape) if index is not None]
     return reduce(torch.logical_and, [_within(*pair, may_be_negative=True).all() for pair in pairs])
@@ -78,6 +82,13 @@ _ROWS = {
     ),
     "binary_cross_entropy": Check(_is_share, RuntimeError, "all elements of input should be between 0 and 1"),
     "bernoulli.default": Check(_is_share, RuntimeError, "a probability is not between 0 and 1"),
+    "masked_scatter masked_scatter_": Check(
+        lambda x, mask, source: (
+            mask.expand(torch.broadcast_shapes(x.shape, mask.shape)).sum() <= source.numel()
+        ),
+        RuntimeError,
+        "the source has fewer elements than the mask selects",
+    ),
     "_assert_async": Check(lambda x, *_: x != 0, RuntimeError, "an assertion about a tensor failed"),
     "_linalg_check_errors": Check(
         lambda status, *_, **__: status == 0,

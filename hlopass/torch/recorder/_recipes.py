@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from hlopass.compat import dispatching
+from hlopass.compat import dispatching, pytorch
 from hlopass.compat.pytorch import pytree
 from hlopass.torch.recorder._aliases import TracedTensor, owning
 from hlopass.torch.recorder._draws import SEED, Seeds
@@ -69,7 +69,7 @@ def _grouped_matmul_like(
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=dtype or left.dtype)
 
 
-_SHAPE_RULES = {torch.ops.aten._grouped_mm.default: _grouped_matmul_like}
+_SHAPE_RULES = {pytorch.GROUPED_MATMUL: _grouped_matmul_like}
 
 
 _HOLE = object()

@@ -14,6 +14,7 @@ import torch
 from hlopass.compat import dispatching
 from hlopass.torch.recorder import _wholes
 from hlopass.torch.recorder._aliases import arguments_of, become, owning
+from hlopass.torch.recorder._checks import is_mask
 from hlopass.torch.recorder._mutations import assign
 from hlopass.torch.recorder._refusals import NeedsValuesError
 from hlopass.torch.recorder._views import whole_memory
@@ -51,19 +52,15 @@ def _resize(tensor: Any, size: Sequence[int], **_: Any) -> Any:
     return tensor
 
 
-def _is_mask(index: Any) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
 def _index(tensor: Any, indices: Sequence[Any]) -> Any:
-    if any(map(_is_mask, indices)):
+    if any(map(is_mask, indices)):
         raise NeedsValuesError
     return NotImplemented
 
 
 def _index_put(tensor: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     """`x[mask] = 0` keeps its shape, as does any value that is the same for all that the mask selects."""
-    if not any(map(_is_mask, indices)):
+    if not any(map(is_mask, indices)):
         return NotImplemented
     [(start, mask), *others] = [pair for pair in enumerate(indices) if pair[1] is not None]
     after = tensor.ndim - start - mask.ndim

@@ -20,13 +20,15 @@ from hlopass.compat import blanks, dispatch_keys, pytorch, tensors
 from hlopass.compat.dispatch_keys import overload_named, unnoticed
 from hlopass.torch.state._memory import Memory, bring_home, memory_of, peek
 from hlopass.torch.state._trees import tensors_in
+from hlopass.torch.state._turns import TURNS
 
 READER: ContextVar[str] = ContextVar("reader", default="")
 """The method that is reading a value now, which a user knows better than the op."""
 
 # `torch.tensor([loss])` calls these with the dispatcher switched off.
 _COPYING = ("item", "tolist", "__bool__", "__complex__", "__float__", "__index__", "__int__")
-_ALIASING = ("numpy", "const_data_ptr", "untyped_storage", "__dlpack__")
+_ALIASING = ("numpy", "const_data_ptr", "untyped_storage", "__dlpack__", "__dlpack_device__")
+_OVERWRITING = ("apply_", "map_", "map2_")
 
 
 def run_eagerly(op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,6 +55,7 @@ def _reading(method: Callable[..., Any], read: Callable[[Any], Any]) -> Callable
     """Return the method, applied to the ordinary tensor that `read` gives for one whose value is away."""
 
     def wrapped(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        TURNS.reads += not dispatch_keys.is_unnoticed()
         if pytorch.is_at_home(tensor) or not _is_away(inner := tensors.unwrapped(tensor)):
             with dispatch_keys.without(dispatch_keys.RECORDING):
                 return method(tensor, *args, **kwargs)
@@ -115,6 +118,35 @@ def _taking_storage(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def _overwriting(method: Callable[..., Any]) -> Callable[..., Any]:
+    """These change a tensor without any op, so the copies that a recording has of it are out of date."""
+
+    def wrapped(tensor: Any, *args: Any) -> Any:
+        TURNS.reads += 1
+        for operand in tensors_in((tensor, args)):
+            bring_home(operand)
+        tensors.storage_of(tensor).regions = []
+        return method(tensor, *args)
+
+    return wrapped
+
+
+def _lending(method: Callable[..., Any]) -> Callable[..., Any]:
+    """DLPack's borrower keeps only the tensor alive. One that holds its storage is never made a blank."""
+
+    def wrapped(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if tensors.is_ordinary(tensor) and not (tensor.requires_grad or blanks.is_blank(tensor)):
+            tensor = tensor.detach()
+            tensor.held_storage = tensors.storage_of(tensor)
+        return method(tensor, *args, **kwargs)
+
+    return wrapped
+
+
+# Memory may be lent before the first call.
+tensors.wrap_method("__dlpack__", _lending)
+
+
 def _printing(method: Callable[..., str]) -> Callable[..., str]:
     """Printing runs many ops on the tensor itself, so it is lent an ordinary storage meanwhile."""
 
@@ -147,6 +179,8 @@ def notice_eager_use() -> None:
         tensors.wrap_method(name, functools.partial(_reading, read=_copy_to_read))
     for name in _ALIASING:
         tensors.wrap_method(name, functools.partial(_reading, read=_brought_home))
+    for name in _OVERWRITING:
+        tensors.wrap_method(name, _overwriting)
     tensors.wrap_method("data_ptr", _addressing)
     tensors.wrap_method("set_", _taking_storage)
     tensors.wrap_method("__repr__", _printing)

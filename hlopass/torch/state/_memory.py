@@ -9,7 +9,6 @@ function finds it, and views need no bookkeeping. A storage has one of two attri
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -240,5 +239,4 @@ def bring_all_home() -> None:
 
 def live_tensors() -> list[Any]:
     """Return every tensor that the user may have. It takes a tenth of a second, and is a last resort."""
-    found = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
-    return [tensor for tensor in found if "is_spare" not in vars(tensor)]
+    return [tensor for tensor in tensors.all_tensors() if "is_spare" not in vars(tensor)]

@@ -20,6 +20,8 @@ class _Turns:
         """It is held for each op, read and compile."""
         self.progress = 0
         """It counts the recorded ops."""
+        self.reads = 0
+        """It counts the times that the user's Python has taken a tensor's value without any op."""
         self._turn = threading.RLock()
         self._stalled_at = -1
 

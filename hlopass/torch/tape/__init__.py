@@ -14,6 +14,7 @@
 | Those ops as a graph, which only a new program needs | `_replay`, `_places` |
 | Running them, for a read or for good | `_running` |
 | A backward pass that starts after its call has returned | `_backward` |
+| The steps of a script, which has no function to call | `_interception` |
 """
 
 from hlopass.torch.tape._backward import expect_backward as expect_backward
@@ -21,6 +22,8 @@ from hlopass.torch.tape._counts import COUNTER as COUNTER
 from hlopass.torch.tape._counts import Counts as Counts
 from hlopass.torch.tape._exporting import Recorder as Recorder
 from hlopass.torch.tape._inputs import snapshot as snapshot
+from hlopass.torch.tape._interception import Interception as Interception
+from hlopass.torch.tape._interception import ScriptStep as ScriptStep
 from hlopass.torch.tape._kernels import install as install
 from hlopass.torch.tape._replay import Number as Number
 from hlopass.torch.tape._running import Flush as Flush

@@ -102,3 +102,12 @@ class _Backward:
             return run()
         finally:
             self._nested_in.pop()
+
+    def begin_update(self, optimizer: Any) -> None:
+        """A hook may step an optimizer as soon as its gradient is ready."""
+        if session := self.session:
+            session.begin_update(optimizer)
+
+    def end_update(self) -> None:
+        if session := self.session:
+            session.end_update()

@@ -146,7 +146,7 @@ class _Export(Session):
             raise changed_outer_tensor()
         return returned
 
-    def run_in_pytorch(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], reason: Exception) -> Any:
+    def run_in_pytorch(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], reason: Any = None) -> Any:
         """PyTorch may compute an op whose operands depend on no input, and its results are constants."""
         if pytorch.names_xla(kwargs):
             raise NeedsTorchXla

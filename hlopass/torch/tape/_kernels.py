@@ -85,13 +85,13 @@ def _take_later_op(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _begin_update(optimizer: Any, *_: Any) -> None:
-    if session := current_session():
-        session.begin_update(optimizer)
+    if listener := THREAD.listener:
+        listener.begin_update(optimizer)
 
 
 def _end_update(*_: Any) -> None:
-    if session := current_session():
-        session.end_update()
+    if listener := THREAD.listener:
+        listener.end_update()
 
 
 def _autocast(op: Op, /, *args: Any, **kwargs: Any) -> Any:

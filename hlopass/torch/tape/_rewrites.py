@@ -16,8 +16,19 @@ import torch
 from hlopass.compat import dispatching, pytorch, tensors
 from hlopass.compat.dispatch_keys import at_the_kernels, plainly
 from hlopass.runtime import from_torch
-from hlopass.torch.recorder import as_assignment, entry_for, lowering_of
-from hlopass.torch.state import READER, Contents, Geometry, Layout, Residence, Type, dense, new_tensor, peek
+from hlopass.torch.recorder import as_assignment, entry_for, is_mask, lowering_of
+from hlopass.torch.state import (
+    READER,
+    Contents,
+    Geometry,
+    Layout,
+    Residence,
+    Type,
+    dense,
+    new_tensor,
+    peek,
+    tensors_in,
+)
 from hlopass.torch.tape import _fused_updates
 from hlopass.torch.tape._ops import Op
 from hlopass.torch.tape._segment import CPU, UnrecordableError
@@ -30,6 +41,7 @@ _LARGEST_HOST_DRAW = 1 << 14
 
 
 def _number(session: Session, op: Op, tensor: Any) -> Any:
+    session.has_used_python = True
     return pytorch.number_in(tensor if pytorch.is_at_home(tensor) else peek(tensor))
 
 
@@ -82,8 +94,9 @@ def _draw(session: Session, op: Op, *args: Any, **kwargs: Any) -> Any:
     """Have PyTorch make a small draw that reads no tensor. It then has eager's values, and can be read."""
     like = args[0] if isinstance(args[0], torch.Tensor) else None
     sizes = next((each for each in args if isinstance(each, list)), args[:1]) if like is None else like.shape
-    reads_a_tensor = any(isinstance(each, torch.Tensor) for each in args[1:])
-    if not session.draws_on_the_host or reads_a_tensor or math.prod(sizes) > _LARGEST_HOST_DRAW:
+    if any(isinstance(each, torch.Tensor) for each in args[1:]):
+        return _draw_from(session, op, *args, **kwargs)
+    if not session.draws_on_the_host or math.prod(sizes) > _LARGEST_HOST_DRAW:
         return NotImplemented
     session.has_used_python = True
     with at_the_kernels():
@@ -92,6 +105,23 @@ def _draw(session: Session, op: Op, *args: Any, **kwargs: Any) -> Any:
             args = (torch.empty_strided(*geometry[::2], dtype=like.dtype, device=like.device), *args[1:])
         drawn = op.overload(*args, **kwargs)
     return like.copy_(drawn) if like is not None and op.written else drawn
+
+
+def _draw_from(session: Session, op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Have PyTorch make a small draw whose distribution is a tensor, which is read for that."""
+    is_small = all(operand.numel() <= _LARGEST_HOST_DRAW for operand in tensors_in(args))
+    return (
+        _at_once(session, op, *args, **kwargs) if is_small and session.draws_on_the_host else NotImplemented
+    )
+
+
+def _at_once(session: Session, op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Read an op's operands and have PyTorch compute it, in a session that has values."""
+    return (
+        NotImplemented
+        if session.defers_scalars or session.is_rehearsal
+        else session.run_in_pytorch(op, args, kwargs)
+    )
 
 
 def _arange(session: Session, op: Op, start: Any, end: Any, *step: Any, **options: Any) -> Any:
@@ -107,7 +137,7 @@ def _arange(session: Session, op: Op, start: Any, end: Any, *step: Any, **option
 
 def _by_positions(session: Session, op: Op, tensor: Any, indices: Sequence[Any], *rest: Any) -> Any:
     """Read only the masks of an op that needs their values, so that the indexed tensor stays deferred."""
-    if not any(map(_is_mask, indices)):
+    if not any(map(is_mask, indices)):
         return NotImplemented
     try:
         return session.record(op, (tensor, indices, *rest), {})
@@ -116,16 +146,12 @@ def _by_positions(session: Session, op: Op, tensor: Any, indices: Sequence[Any],
     token = READER.set("indexing by a mask")
     try:
         for index in indices:
-            if _is_mask(index) and index.shape != tensor.shape[len(positions) :][: index.ndim]:
+            if is_mask(index) and index.shape != tensor.shape[len(positions) :][: index.ndim]:
                 return NotImplemented
-            positions += index.nonzero().unbind(1) if _is_mask(index) else [index]
+            positions += index.nonzero().unbind(1) if is_mask(index) else [index]
     finally:
         READER.reset(token)
     return op.overload(tensor, positions, *rest)
-
-
-def _is_mask(index: Any) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 def _resize(session: Session, op: Op, tensor: Any, size: Any, *, memory_format: Any = None) -> Any:
@@ -161,12 +187,17 @@ def _inlined(function: Callable[..., Any]) -> Rewrite:
 _ROWS: dict[str, Rewrite] = {
     "_local_scalar_dense": _number,
     "lift_fresh": lambda session, op, tensor: session.take_literal(tensor),
+    "_linalg_check_errors": _at_once,  # Callers catch its error, and try again with a larger diagonal.
     "record_stream": lambda *_: None,
     " ".join([*_STATE_MAKERS, "new_ones", "scalar_tensor"]): _filled,
     """
     rand rand_like randn randn_like randint randint_like randperm normal.float_float bernoulli.p bernoulli_
     cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_
     """: _draw,
+    """
+    bernoulli.default bernoulli.Tensor binomial multinomial normal.Tensor_float normal.float_Tensor
+    normal.Tensor_Tensor poisson _sample_dirichlet _standard_gamma
+    """: _draw_from,
     "arange.start arange.start_step": _arange,
     "index.Tensor index_put.default index_put_.default _index_put_impl_.default": _by_positions,
     "resize_ resize_as_": _resize,

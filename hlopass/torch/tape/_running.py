@@ -56,6 +56,9 @@ class Request(NamedTuple):
     updates: dict[int, int]
     """For each input that is changed in place, the number of the output that is its new value."""
     losses: list[int]
+    is_training: bool
+    """Whether it holds a backward pass."""
+    finds_nans: bool
     """The outputs that a backward pass started from."""
 
 
@@ -112,6 +115,8 @@ class Running(Inputs):
     checks_on_the_host = True
     is_rehearsal = False
     """Whether the ops will be taken back, so that no read may flush them."""
+    is_complete = False
+    """Whether no more ops will join these, so that any read may as well flush them."""
 
     def _start(self) -> None:
         super()._start()
@@ -134,6 +139,9 @@ class Running(Inputs):
 
     def read(self, memory: Memory) -> Contents:
         slot = memory.slot
+        if self.is_complete:
+            self.flush()
+            return memory.contents
         if slot not in self.current:
             may_wait = self.is_rehearsal or self._awaits_backward()
             wanted = ("read", slot, may_wait, self.cursor.keeps, *self._kept)
@@ -144,9 +152,19 @@ class Running(Inputs):
             self._run_read(plan)
         return self.current[slot]
 
+    @property
+    def has_open_graph(self) -> bool:
+        """Whether autograd has made a node that still awaits its backward pass."""
+        return bool(autograd.next_sequence_number() != self.settled_at)
+
+    @property
+    def finds_nans(self) -> bool:
+        return torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled() and not self.is_exporting
+
     def _awaits_backward(self) -> bool:
-        has_new_nodes = autograd.next_sequence_number() != self.settled_at
-        return has_new_nodes and autograd.current_node() is None and len(self._reads) < _MOST_PARTIAL_READS
+        return (
+            self.has_open_graph and autograd.current_node() is None and len(self._reads) < _MOST_PARTIAL_READS
+        )
 
     def _plan_read(self, slot: int, *, may_wait: bool) -> _Plan:
         replay = self.replay()
@@ -166,6 +184,13 @@ class Running(Inputs):
         values = [replay.value_of(each.slot, each.position) for each in kept]
         cone = replay.cone([*values, *map(replay.checks.__getitem__, self._device_checks)], self._kept)
         return self._new_plan(self._compiled(cone, {}, []), cone, kept, self._device_checks)
+
+    def read_all(self, slots: Sequence[int]) -> None:
+        """Compute these slots with one program that is not kept, and leave the ops pending."""
+        replay = self.replay()
+        cone = replay.cone(list(map(replay.value_of, slots)))
+        kept = [Kept(len(self.steps), slot) for slot in slots]
+        self._run_read(self._new_plan(self._compiled(cone, {}, []), cone, kept))
 
     def _run_read(self, plan: _Plan) -> None:
         now = len(self.steps)
@@ -301,13 +326,17 @@ class Running(Inputs):
         return list(values.values())
 
     def _compiled(self, cone: Cone, updates: dict[int, int], losses: list[int]) -> Compiled:
+        """A program that looks for NaNs changes nothing in place, so that the weights outlive one."""
+        updates, is_training = {} if self.finds_nans else updates, bool(self.losses)
         with interruptible(), pausing_the_collector():
-            return self.compile(Request(cone.inputs, cone.outputs, updates, losses))
+            return self.compile(
+                Request(cone.inputs, cone.outputs, updates, losses, is_training, self.finds_nans)
+            )
 
     def _plan_for(
         self, wanted: Hashable, make: Callable[[], _Plan], will_do: Callable[[_Plan], bool] = lambda _: True
     ) -> _Plan:
-        plans = self.cursor.plans.setdefault(wanted, [])
+        plans = self.cursor.plans.setdefault((wanted, self.finds_nans), [])
         plan: _Plan | None = next(
             (each for each in plans if each.suits(self.numbers) and will_do(each)), None
         )

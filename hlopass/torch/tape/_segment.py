@@ -16,9 +16,10 @@ import torch
 
 from hlopass.compat import autograd, torch_tracing
 from hlopass.compat.dispatch_keys import plainly
-from hlopass.compat.tensors import storage_of, storage_of_plain
+from hlopass.compat.tensors import storage_of_plain
 from hlopass.torch.recorder import Precisions, check_of, way_between
 from hlopass.torch.state import PENDING, TURNS, Contents, Geometry, Layout, Memory, Reader, tensors_in
+from hlopass.torch.tape._misuses import require_accepted
 from hlopass.torch.tape._ops import Kind, Op
 from hlopass.torch.tape._places import Places
 from hlopass.torch.tape._pools import Pool, no_memory
@@ -242,7 +243,7 @@ class Segment(Reader, ABC):
         op = step.key[0]
         try:
             device = self.device_of_results(op, args, kwargs)
-            _require_plain_writes(op, args)
+            require_accepted(op, args)
             outcome = self._tries_hyperparameters(step, generator) or self._add(step, step.numbers, generator)
         except Exception as error:
             step.refusal = error.with_traceback(None)
@@ -317,23 +318,3 @@ class Segment(Reader, ABC):
                 ):
                     replay.add(step, values, values.__next__)
         return replay
-
-
-def _require_plain_writes(op: Op, args: Sequence[Any]) -> None:
-    """PyTorch refuses most writes to elements that overlap, and it is left to say so."""
-    for target in tensors_in([args[position] for position in op.written]):
-        aliases = [
-            each for each in tensors_in(args) if each is not target and storage_of(each) is storage_of(target)
-        ]
-        if (aliases or not target.is_contiguous()) and _overlaps(
-            Geometry.of(target), list(map(Geometry.of, aliases))
-        ):
-            raise NotImplementedError("a write to elements that overlap")
-
-
-def _overlaps(target: Geometry, operands: Sequence[Geometry]) -> bool:
-    others = (each for each in operands if each != target and each.is_dense and target.is_dense)
-    return not target.is_nested or any(
-        other.offset < target.offset + target.count and target.offset < other.offset + other.count
-        for other in others
-    )

@@ -41,6 +41,10 @@ class Listener(Protocol):
 
     def run_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any: ...
 
+    def begin_update(self, optimizer: Any) -> None: ...
+
+    def end_update(self) -> None: ...
+
 
 class _Thread(threading.local):
     listener: Listener | None = None
@@ -62,7 +66,7 @@ def listening(listener: Listener, *, stands_in_for_cuda: bool) -> Iterator[None]
         if stands_in_for_cuda:
             keys |= dispatch_keys.CUDA_AUTOCAST
             stack.enter_context(torch_tracing.autocasting_on("cpu"))
-        if "torch._dynamo" in sys.modules:  # Whatever is compiled is recorded as it is written.
+        if pytorch.has_imported_dynamo():  # Whatever is compiled is recorded as it is written.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # A GPU's would be another.
         stack.enter_context(autograd.replaying_views())
@@ -158,8 +162,10 @@ class Session(Running):
                 self.forget_regions(args[0])
             return op.overload(*args, **kwargs)
 
-    def run_in_pytorch(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], reason: Exception) -> Any:
-        """Read an op's operands, and have PyTorch compute it, or raise what it raises."""
+    def run_in_pytorch(
+        self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], reason: Exception | None = None
+    ) -> Any:
+        """Read an op's operands, and have PyTorch compute it. The user is told of a `reason` for that."""
         operands, self.has_used_python = tensors_in((args, kwargs)), True
         if any(pytorch.plain_tensor(each).is_xla for each in operands) or pytorch.names_xla(kwargs):
             raise NeedsTorchXla
@@ -175,7 +181,7 @@ class Session(Running):
         with at_the_kernels():
             returned = op.overload(*args, **kwargs)
         COUNTER.eager_flops += flops_of(op.name, args, returned)
-        if all(map(tensors.is_ordinary, operands)) and not _is_a_read(op, kwargs):
+        if reason and all(map(tensors.is_ordinary, operands)) and not _is_a_read(op, kwargs):
             self._report_cut(op, reason)
         return returned
 
@@ -213,9 +219,14 @@ class Session(Running):
         self.losses += [memory.slot for memory in memories if memory and memory.segment is self]
         self.places.has_run_backward = True
         try:
-            return run()
+            # The program looks for NaNs. The engine would read each gradient to do so.
+            with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), check_nan=False):
+                gradients = run()
         finally:
             self.backward_ended_at = self.settled_at = autograd.next_sequence_number()
+        if self.finds_nans and not self.is_rehearsal:
+            self.flush()
+        return gradients
 
     def begin_update(self, optimizer: Any) -> None:
         self.updating.append(optimizer)

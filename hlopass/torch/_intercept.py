@@ -1,0 +1,127 @@
+"""Compiles the steps of PyTorch code that knows nothing of hlopass."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from hlopass.compat import tensors
+from hlopass.errors import HlopassError
+from hlopass.pipeline import PipelineSpec, Showing
+from hlopass.support import StrPath
+from hlopass.targets import Target
+from hlopass.torch._compiling import Settings
+from hlopass.torch._function import Call, Function, named_arguments
+from hlopass.torch._globs import Globs
+from hlopass.torch.state import State, memory_of, require_verdicts
+from hlopass.torch.tape import Interception, NeedsTorchXla, ScriptStep
+
+
+def intercept(
+    pipeline: PipelineSpec = "bridge",
+    *,
+    target: str | None = None,
+    mesh: Any = None,
+    shardings: Globs | None = None,
+    memory: int | str | None = None,
+    pad: bool = False,
+    cache: bool = True,
+    verbose: bool = False,
+    dump_to: StrPath | None = None,
+) -> AbstractContextManager[None]:
+    """Compile the models, backward passes and updates that this thread runs in the block.
+
+    Loading data and building models stay eager. The options are those of `jit`, and `target` is by default
+    the GPU if PyTorch has one. `pad` pads a tokenizer's batches from a DataLoader to a few lengths.
+    """
+    chosen = Target.parse(target or ("gpu" if torch.cuda.is_available() else "cpu"))
+    settings = Settings(mesh, shardings or {}, pipeline, chosen, cache, Showing(verbose, dump_to), memory)
+    return _intercepting(_Script(settings), pad=pad)
+
+
+@contextmanager
+def _intercepting(script: _Script, *, pad: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(script.kernels.active())
+        try:
+            with Interception(functools.partial(_Step, script)).running():
+                yield
+        except NeedsTorchXla:
+            raise HlopassError("intercept does not take torch_xla's tensors", notes=["use jit"]) from None
+    require_verdicts()
+
+
+class _Script(Function):
+    """What a block keeps from step to step. It keeps none of the user's models or optimizers alive."""
+
+    def __init__(self, settings: Settings) -> None:
+        def step() -> None: ...
+
+        super().__init__(step, None, settings)
+        self._owners: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+
+    def meet(self, model: Any) -> None:
+        if model in self._known:
+            return
+        owner = _owner_of(model)
+        parts = dict(owner.named_modules(prefix=type(owner).__name__ * bool(self._owners)))
+        for part in parts.values():
+            self._owners.pop(part, None)
+        self._owners[owner] = None
+        self._known.update(parts.values())
+        self.tape.module_paths.update({id(part): path for path, part in parts.items()})
+
+    def state_with(self, optimizers: Sequence[Any], uses: Any = None) -> State:
+        """Return the state of the models for whose weights `uses` holds, or else of all."""
+        self._optimizers.update(dict.fromkeys(optimizers))
+        models = [model for model in self._owners if uses is None or any(map(uses, model.parameters()))]
+        return self.state.joined_by(models, self._optimizers)
+
+
+def _owner_of(model: Any) -> Any:
+    """Return the outermost module that has this one and is running a method, as `training_step` is one."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, torch.nn.Module) and any(part is model for part in caller.modules()):
+                model = caller
+    return model
+
+
+class _Step(Call, ScriptStep):
+    def __init__(self, script: _Script) -> None:
+        super().__init__(script, (), {})
+        self._script, self._calls = script, list[Any]()
+
+    def meet(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Only tensors on the host are kept, since a pending one would then be a result of the program."""
+
+        def is_given(value: Any) -> bool:
+            return isinstance(value, torch.Tensor) and tensors.is_ordinary(value) and not memory_of(value)
+
+        self._script.meet(model)
+        given = (
+            [value if is_given(value) else None for value in args],
+            {name: value for name, value in kwargs.items() if is_given(value)},
+        )
+        self._calls.append((model, *given))
+        self.arguments = [*self.arguments, *filter(is_given, (*args, *kwargs.values()))]
+
+    def _named_arguments(self, state: State) -> Iterator[tuple[list[str], Any]]:
+        for model, args, kwargs in self._calls:
+            yield from named_arguments(model, args, kwargs, state)
+
+    def whole_state(self) -> State:
+        return self._script.state_with(self.optimizers, lambda weight: self.slot_of(weight) is not None)
+
+    def _all_state(self) -> State:
+        return self._script.state_with(self.optimizers)

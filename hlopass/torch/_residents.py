@@ -1,0 +1,92 @@
+"""What one program must know of the others that use its state: their shardings, and the memory they keep.
+
+A script's update is often a program of its own. It sees no data to choose shardings by, and the program of
+the backward pass does not see the optimizer's state that lies beside it on the devices.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hlopass.analysis import Role
+from hlopass.ir import Module
+from hlopass.sharding import Mesh, Sharding, Style, declare_mesh, set_shardings, sharding_of
+from hlopass.torch.tracing import Input
+
+# An optimizer that has not stepped yet is taken to be Adam, which keeps so many numbers for each of a weight.
+_MOMENTS = 2
+
+
+class _Choice(NamedTuple):
+    mesh: Mesh
+    sharding: Sharding
+    is_for_training: bool
+    """A choice for inference gives way, since training needs more memory."""
+
+
+_CHOICES = WeakIdKeyDictionary()
+
+
+class Residents:
+    """The state that is on the devices while one program runs."""
+
+    def __init__(
+        self, inputs: Sequence[Input], unused: Sequence[Input], updated: Collection[int], *, is_training: bool
+    ) -> None:
+        """`unused` are the named tensors that the program neither takes nor makes."""
+        self._inputs, self._is_training = inputs, is_training
+        self._absent = [(input.tensor.nbytes, _leader_of(input)) for input in unused if input.is_state]
+        """The bytes of each tensor that the program does not see, with the one whose sharding it has."""
+        optimized = {id(input.weight) for input in (*inputs, *unused) if not input.name.endswith(".grad")}
+        self._absent += [
+            (_MOMENTS * input.tensor.nbytes, input.tensor)
+            for number, input in enumerate(inputs)
+            if is_training and input.role is Role.WEIGHT and input.tensor.requires_grad
+            if number not in updated and id(input.tensor) not in optimized
+        ]
+
+    def write_earlier_choices(self, module: Module, mesh: Mesh) -> None:
+        """Give the state the shardings that `auto-shard` has chosen for it in other programs."""
+        declare_mesh(module, mesh)
+        with module.scope(), module.main.batch():
+            for port, input in zip(module.main.inputs, self._inputs):
+                choice = _CHOICES.get(_leader_of(input)) if input.is_state else None
+                if choice and choice.mesh == mesh and choice.is_for_training >= self._is_training:
+                    set_shardings(port, [choice.sharding], Style.SHARDY)
+
+    def remember_choices(self, module: Module, mesh: Mesh) -> None:
+        for port, input in zip(module.main.inputs, self._inputs):
+            if input.is_state and _leader_of(input) is input.tensor and (sharding := sharding_of(port)):
+                earlier = _CHOICES.get(input.tensor)
+                if self._is_training or not (earlier and earlier.mesh == mesh):
+                    _CHOICES[input.tensor] = _Choice(mesh, sharding, self._is_training)
+
+    def share_of(self, memory: int) -> int:
+        """Return the program's part of a device's bytes, before the state has shardings."""
+        own = sum(
+            input.tensor.nbytes * (1 + (self._is_training and input.role is Role.WEIGHT))
+            for input in self._inputs
+            if input.is_state
+        )
+        return memory * own // (own + sum(size for size, _ in self._absent)) if own else memory
+
+    def left_of(self, memory: int, module: Module) -> int:
+        """Return how many of a device's bytes the other programs leave to this one."""
+        pairs = zip(self._inputs, map(sharding_of, module.main.inputs))
+        tiles = {id(input.tensor): math.prod(sharding.tiles) for input, sharding in pairs if sharding}
+
+        def count_tiles(tensor: Any) -> int:
+            choice = _CHOICES.get(tensor)
+            return tiles.get(id(tensor), math.prod(choice.sharding.tiles) if choice else 1)
+
+        return max(0, memory - sum(size // count_tiles(leader) for size, leader in self._absent))
+
+
+def _leader_of(input: Input) -> Any:
+    """Return the tensor whose sharding an input takes."""
+    follows = input.weight is not None and input.weight.shape == input.tensor.shape
+    return input.weight if follows else input.tensor

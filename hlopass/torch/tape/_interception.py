@@ -1,0 +1,180 @@
+"""Finds the steps of a script that knows nothing of hlopass.
+
+| An op | Is |
+|---|---|
+| In a model's call, a backward pass or an optimizer's step | Deferred |
+| On a tensor that is pending, that autograd follows, or that is state on the devices | Deferred |
+| Any other, as in loading data or building a model | Run by PyTorch at once |
+
+A *model* is a module with parameters. A step ends with the optimizer's, with a model's call that needs no
+gradient, or where a model is called again after a backward pass.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from hlopass.compat import autograd, pytorch
+from hlopass.compat.dispatch_keys import at_the_kernels
+from hlopass.torch.state import PENDING, TURNS, Tree, memory_of, postponing_signals, tensors_in
+from hlopass.torch.tape._counts import COUNTER, flops_of
+from hlopass.torch.tape._kernels import install
+from hlopass.torch.tape._ops import Op
+from hlopass.torch.tape._session import THREAD, Session, listening
+
+# A loop that makes a graph and never runs it backward would otherwise be one program without end.
+_LONGEST_SEGMENT = 100_000
+
+
+class ScriptStep(Session):
+    """The session of one step."""
+
+    @abstractmethod
+    def meet(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Hear of a model's call, which gives the tensors their names."""
+
+
+class Interception:
+    def __init__(self, new_step: Callable[[], ScriptStep]) -> None:
+        self._new_step, self._step = new_step, new_step()
+        self._depth = 0
+        """How many calls of models and backward passes are running."""
+        self._is_decoding = False
+        self._shapes: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+        """For each model, the sizes of what its last call without gradients was passed."""
+
+    @property
+    def session(self) -> Session | None:
+        return self._step if self._depth or self._step.updating else None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        install()
+        _notice_models()
+        try:
+            with (
+                torch.compiler.set_stance("force_eager"),
+                listening(self, stands_in_for_cuda=self._step.stands_in_for_cuda),
+            ):
+                yield
+        except BaseException:
+            if self._step.updating:
+                self._step.discard()
+            elif self._step.is_complete or self._step.has_exposed_memories:
+                self._end_step()
+            raise
+        self._end_step()
+
+    def take(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._step.is_complete:
+            self._end_step()
+        step = self._step
+        if not (self._depth or step.updating):
+            operands = tensors_in((args, kwargs))
+            if self._is_decoding or not any(map(self._belongs_to_step, operands)):
+                return self._run_at_once(op, args, kwargs, operands)
+        try:
+            return step.take(op, args, kwargs)
+        except KeyboardInterrupt:  # The op may be half recorded, and the script may go on to save its model.
+            step.discard()
+            raise
+
+    def _belongs_to_step(self, tensor: Any) -> bool:
+        """A number on the devices is read, since a program for each way of logging it would not pay."""
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return True
+        memory = memory_of(tensor)
+        return bool(memory and (memory.contents is PENDING or (tensor.ndim and self._step.is_state(tensor))))
+
+    def _run_at_once(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Any]) -> Any:
+        if not all(map(pytorch.is_at_home, operands)):
+            return self._step.run_in_pytorch(op, args, kwargs)
+        for operand in operands if op.written or op.has_out else ():
+            self._step.forget_regions(operand)
+        with at_the_kernels():
+            returned = op.overload(*args, **kwargs)
+        COUNTER.eager_flops += flops_of(op.name, args, returned)
+        return returned
+
+    def call_module(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Any) -> Any:
+        if self._depth or self._is_decoding or next(module.parameters(), None) is None:
+            return call(module, *args, **kwargs)
+        install()
+        step = self._step
+        is_free = not step.updating  # A closure belongs to its optimizer's step.
+        if is_free and not (self._goes_on(step) and len(step.steps) < _LONGEST_SEGMENT):
+            self._end_step()
+        if not torch.is_grad_enabled() and is_free and self._is_one_longer(module, args, kwargs):
+            return self._decode(functools.partial(call, module, *args, **kwargs))
+        self._step.meet(module, args, kwargs)
+        with self._inside():
+            returned = call(module, *args, **kwargs)
+        if is_free and not self._goes_on(self._step):
+            self._end_step()
+        return returned
+
+    @staticmethod
+    def _goes_on(step: Session) -> bool:
+        return step.has_open_graph and not (step.places.has_run_backward or step.is_complete)
+
+    def _is_one_longer(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether a call is like the last one with one more token, as in a cache that grows."""
+        sizes = [size for leaf in Tree((args, kwargs), "").tensors for size in leaf.value.shape]
+        before, self._shapes[model] = self._shapes.get(model, []), sizes
+        growth = {new - old for new, old in zip(sizes, before)}
+        return len(sizes) == len(before) and growth - {0} == {1}
+
+    def _decode(self, call: Callable[[], Any]) -> Any:
+        """Leave a call to PyTorch, since each token would be a program of its own."""
+        self._is_decoding = True
+        try:
+            return call()
+        finally:
+            self._is_decoding = False
+
+    def run_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any:
+        if self._step.is_complete:
+            self._end_step()
+        with self._inside():
+            return self._step.run_backward(roots, run)
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def begin_update(self, optimizer: Any) -> None:
+        if self._step.is_complete:
+            self._end_step()
+        self._step.begin_update(optimizer)
+
+    def end_update(self) -> None:
+        """The program starts with the next op, so gradients that are cleared meanwhile are no results."""
+        self._step.end_update()
+        self._step.is_complete = not (self._depth or self._step.updating)
+
+    def _end_step(self) -> None:
+        with TURNS.take(), postponing_signals():
+            ended, self._step = self._step, self._new_step()
+            self._step.places.forward, ended.places.forward = ended.places, None
+            ended.flush()
+
+
+@functools.cache
+def _notice_models() -> None:
+    def call_module(call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(listener := THREAD.listener, Interception):
+            return listener.call_module(module, args, kwargs, call)
+        return call(module, *args, **kwargs)
+
+    autograd.around_module_calls(call_module)
