@@ -4,6 +4,7 @@ from hlopass.torch._comparing import Difference
 from hlopass.torch._export import export
 from hlopass.torch._intercept import intercept
 from hlopass.torch._jit import Jitted, counts, jit
+from hlopass.torch._padding import padded
 from hlopass.torch.calls import CacheInfo, as_function, cache_clear, cache_info, call_jax, call_site
 from hlopass.torch.tape import Counts
 
@@ -21,4 +22,5 @@ __all__ = [
     "export",
     "intercept",
     "jit",
+    "padded",
 ]
