@@ -26,6 +26,7 @@ from benchmarks import (
     planning,
     pytorch,
     scaling,
+    second_run,
     stock,
     time_model,
 )
@@ -53,6 +54,7 @@ SECTIONS = {
     "call_jax": calls.call_jax,
     "tracers": pytorch.tracers,
     "torch-calls": pytorch.calls,
+    "torch-second-run": second_run.first_step,
     "torch-host": pytorch.host_memory,
     "pairs": corpus.pairs,
     "collectives": corpus.collectives,

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from hlopass.cli._failures import Failure, failure_of
 from hlopass.cli._inputs import read_module
-from hlopass.cli._progress import progress
 from hlopass.cli._supervisor import exit_with_parent
 from hlopass.compat.forks import runs_jax
 from hlopass.errors import HlopassError
-from hlopass.support import describe_crash
+from hlopass.support import describe_crash, progress
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

@@ -31,7 +31,7 @@ def info(as_json: bool) -> None:
 
 @command.command()
 def clear() -> None:
-    """Delete every cached executable."""
+    """Delete every cached executable, estimate and result of the passes."""
     from hlopass.compiling import Cache
 
     cache = Cache()

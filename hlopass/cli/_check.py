@@ -3,8 +3,8 @@ from __future__ import annotations
 import click
 
 from hlopass.cli._inputs import PATH, keep_jax_to, read_module
-from hlopass.cli._progress import progress
 from hlopass.errors import HlopassError
+from hlopass.support import progress
 
 
 @click.command("check")

@@ -20,8 +20,8 @@ from hlopass.cli._inputs import (
     read_module,
     require_compilers,
 )
-from hlopass.cli._progress import progress
 from hlopass.errors import DoesNotFitError
+from hlopass.support import progress
 
 if TYPE_CHECKING:
     from hlopass.compiling import Report

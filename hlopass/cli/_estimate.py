@@ -14,7 +14,7 @@ from hlopass.cli._inputs import (
     read_module,
     require_compilers,
 )
-from hlopass.cli._progress import progress
+from hlopass.support import progress
 
 
 @click.command("estimate")

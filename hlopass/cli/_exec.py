@@ -11,8 +11,8 @@ from hlopass.cli._inputs import (
     require_compilers,
     verbose_option,
 )
-from hlopass.cli._progress import progress
 from hlopass.errors import HlopassError
+from hlopass.support import progress
 
 
 @click.command("exec")

@@ -8,7 +8,7 @@ import click
 from hlopass.cli._batch import in_parallel, report_failures
 from hlopass.cli._failures import Failure
 from hlopass.cli._inputs import PATH, jobs_option, json_option, read_module, require_compilers
-from hlopass.cli._progress import progress
+from hlopass.support import progress
 from hlopass.targets import Target
 
 

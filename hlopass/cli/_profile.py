@@ -7,7 +7,7 @@ import click
 
 import hlopass
 from hlopass.cli._inputs import PATH, json_option, keep_jax_to, option_option, read_module, verbose_option
-from hlopass.cli._progress import progress
+from hlopass.support import progress
 
 
 @click.command("profile")

@@ -13,12 +13,11 @@ import click
 import hlopass
 from hlopass.cli._batch import attempt, for_each_class, report_failures
 from hlopass.cli._inputs import make_parent, output_paths, read_bytes, read_module
-from hlopass.cli._progress import progress
 from hlopass.errors import DoesNotFitError, HlopassError, unknown_name
 from hlopass.formats import parse
 from hlopass.ir import Module, names_bytecode
 from hlopass.pipeline import MemoryLimit, PassRecord, build_pipeline
-from hlopass.support import atomic_write
+from hlopass.support import atomic_write, progress
 from hlopass.targets import Target
 
 if TYPE_CHECKING:

@@ -25,7 +25,8 @@ LOG = logging.getLogger("hlopass.cache")
 _FOLDER = "executables-v1"
 _DEFAULT_SIZE = "10G"
 # The folder may be the user's own, so only files that are named like ours are ever deleted.
-_OURS = re.compile(r"\.?[0-9a-f]{64}\.(lock|alive|(hlox|profile)(\.[0-9a-f]+\.partial)?)")
+_OURS = re.compile(r"\.?[0-9a-f]{64}\.(lock|alive|(hlox|profile|rewritten)(\.[0-9a-f]+\.partial)?)")
+_ENTRIES = (".hlox", ".profile", ".rewritten")
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -59,24 +60,34 @@ class Cache:
 
     def get_or_tally(self, key: str, kind: type[T], format: int, tally: Callable[[], T]) -> tuple[T, bool]:
         """Do as `get_or_compile` does for plain data. That takes seconds, so no process waits for another."""
-        path, label = self.folder / f"{key}.profile", {"format": format, "key": key}
-        with suppress(OSError, ValueError, TypeError, EOFError, zlib.error):
-            stored_label, stored = json.loads(gzip.decompress(path.read_bytes()))
-            if stored_label == label:
-                os.utime(path)
-                return from_json(kind, stored), True
+        if (found := self.read_data(key, ".profile", kind, format)) is not None:
+            return found, True
         made = tally()
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as stream:
-                stream.write(gzip.compress(json.dumps([label, to_json(made)]).encode(), 1))
-            self._evict()
-        except (HlopassError, OSError) as error:
-            LOG.warning("warning: the estimate was not cached: %s", getattr(error, "message", error))
+        self.write_data(key, ".profile", made, format, "the estimate")
         return made, False
 
+    def read_data(self, key: str, suffix: str, kind: type[T], format: int) -> T | None:
+        """Return an entry of plain data, if it is whole and states this format and this key."""
+        path = self.folder / f"{key}{suffix}"
+        with suppress(OSError, ValueError, TypeError, EOFError, zlib.error):
+            label, stored = json.loads(gzip.decompress(path.read_bytes()))
+            if label == {"format": format, "key": key}:
+                os.utime(path)
+                return from_json(kind, stored)
+        return None
+
+    def write_data(self, key: str, suffix: str, data: object, format: int, description: str) -> None:
+        labelled = [{"format": format, "key": key}, to_json(data)]
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with atomic_write(self.folder / f"{key}{suffix}") as stream:
+                stream.write(gzip.compress(json.dumps(labelled).encode(), 1))
+            self._evict()
+        except (HlopassError, OSError) as error:
+            LOG.warning("warning: %s was not cached: %s", description, getattr(error, "message", error))
+
     def info(self) -> CacheInfo:
-        sizes = [status.st_size for path, status in self._files() if path.suffix in (".hlox", ".profile")]
+        sizes = [status.st_size for path, status in self._files() if path.suffix in _ENTRIES]
         return CacheInfo(self.folder, len(sizes), sum(sizes), self.limit)
 
     def clear(self) -> None:

@@ -17,5 +17,6 @@ from hlopass.support._limits import MAX_CPU_DEVICES as MAX_CPU_DEVICES
 from hlopass.support._limits import MAX_DEVICES as MAX_DEVICES
 from hlopass.support._limits import MAX_LOCATION_NESTING as MAX_LOCATION_NESTING
 from hlopass.support._limits import MAX_NESTING as MAX_NESTING
+from hlopass.support._progress import progress as progress
 from hlopass.support._protobuf import Message as Message
 from hlopass.support._replacing import replacing_attribute as replacing_attribute

@@ -21,8 +21,10 @@ from hlopass.targets import Target, memory_of
 from hlopass.torch._agreement import Agreement
 from hlopass.torch._export import finish_module, torch_xla_holds_the_tpu
 from hlopass.torch._globs import Globs
+from hlopass.torch._history import History
 from hlopass.torch._program import Program
 from hlopass.torch._residents import Residents
+from hlopass.torch._rewriting import rewrite_through_cache
 from hlopass.torch.calls import Recording
 from hlopass.torch.recorder import build_module
 from hlopass.torch.tape import COUNTER, Number, Request
@@ -51,20 +53,25 @@ class Names(NamedTuple):
     """Whether these are all that a glob may name."""
 
 
-def compile_program(request: Request, names: Names, kernels: Recording, settings: Settings) -> Program:
+def compile_program(
+    request: Request, names: Names, kernels: Recording, settings: Settings, history: History
+) -> Program:
     target = settings.target
     _prepare_for(target)
     inputs, others = _inputs_of(request, names)
-    module = build_module(list(request.inputs), request.outputs, target.platform, names.label)
-    module.attributes["sym_name"] = names.label
-    _write_signature(module, inputs, request)
-    unused = [input for input in others if names.slot_of(input.tensor) is None]
-    residents = Residents(inputs, unused, request.updates, is_training=request.is_training)
-    memory = _shard(Traced(module, [*inputs, *others], request.updates), residents, names, kernels, settings)
-    module, nan_in = with_nan_check(module, by_location=True) if request.finds_nans else (module, None)
-    rewrite = functools.partial(run, pipeline=settings.pipeline, target=target.name, memory=memory)
-    COUNTER.programs += 1
-    executable = compile(settings.showing.around(rewrite, module), target.name, cache=settings.cache)
+    with history.compiling(names.label, request, inputs) as hits:
+        module = build_module(list(request.inputs), request.outputs, target.platform, names.label)
+        module.attributes["sym_name"] = names.label
+        _write_signature(module, inputs, request)
+        unused = [input for input in others if names.slot_of(input.tensor) is None]
+        residents = Residents(inputs, unused, request.updates, is_training=request.is_training)
+        traced = Traced(module, [*inputs, *others], request.updates)
+        memory = _shard(traced, residents, names, kernels, settings)
+        module, nan_in = with_nan_check(module, by_location=True) if request.finds_nans else (module, None)
+        COUNTER.programs += 1
+        module, hits.passes = _rewrite(module, settings._replace(memory=memory))
+        executable = compile(module, target.name, cache=settings.cache)
+        hits.executable = executable.report.cache == "hit"
     agreements = [
         Agreement(
             f"'{input.name}'" if input.names else "a number" if type(source) is Number else "a tensor",
@@ -90,6 +97,15 @@ def _shard(
     if mesh:
         residents.remember_choices(module, mesh)
     return (residents.left_of(limit, module) or "least") if limit else settings.memory
+
+
+def _rewrite(module: Module, settings: Settings) -> tuple[Module, bool]:
+    """Return the module after the passes, and whether it is the cache's. Passes that are watched do run."""
+    pipeline, target, memory = settings.pipeline, settings.target, settings.memory
+    if settings.cache and settings.showing == Showing():
+        return rewrite_through_cache(module, pipeline, target, memory)
+    rewrite = functools.partial(run, pipeline=pipeline, target=target.name, memory=memory)
+    return settings.showing.around(rewrite, module), False
 
 
 def _prepare_for(target: Target) -> None:

@@ -19,6 +19,7 @@ from hlopass.errors import HlopassError
 from hlopass.runtime import Executable
 from hlopass.torch._compiling import Names, Settings, compile_program
 from hlopass.torch._export import naming_arguments, state_of
+from hlopass.torch._history import History
 from hlopass.torch._program import Program
 from hlopass.torch.calls import Recording, mesh_or_global
 from hlopass.torch.state import (
@@ -42,7 +43,7 @@ class Function:
         self.function, self.settings, self.state = function, settings, state_of(function, members)
         self.body = function
         """What a call runs."""
-        self.tape = Tape()
+        self.tape, self.history = Tape(), History()
         self.tape.module_paths.update(self.state.module_paths())
         self.kernels = Recording(Sites(), settings.target.platform, mesh_or_global(settings.mesh))
         self.label = getattr(function, "__name__", type(function).__name__)
@@ -160,7 +161,7 @@ class Call(Session):
         ]
         is_complete = not self._is_resumed and (self._has_returned or bool(function.state.roots))
         names = Names(function.label, named, self.slot_of, is_complete)
-        return compile_program(request, names, function.kernels, function.settings)
+        return compile_program(request, names, function.kernels, function.settings, function.history)
 
     def _named_arguments(self, state: State) -> Iterator[tuple[list[str], Any]]:
         return named_arguments(self._function.function, self._args, self._kwargs, state)

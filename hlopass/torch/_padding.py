@@ -108,12 +108,16 @@ class _Padder:
         return longer
 
 
-def _lengthened(tensor: torch.Tensor, fill: int, limits: frozenset[int]) -> torch.Tensor:
-    """Pad to a power of two, or for long rows to halfway between two, but never past a limit."""
-    length = tensor.shape[1]
+def padded_length(length: int) -> int:
+    """Round up to a power of two, or for long rows to halfway between two."""
     power = max(_SHORTEST, 1 << (length - 1).bit_length())
-    choices = [power, power * 3 // 4 if power > _LONGEST_DOUBLED else power, *limits]
-    wanted = min(choice for choice in choices if choice >= length)
+    halfway = power * 3 // 4
+    return halfway if power > _LONGEST_DOUBLED and halfway >= length else power
+
+
+def _lengthened(tensor: torch.Tensor, fill: int, limits: frozenset[int]) -> torch.Tensor:
+    length = tensor.shape[1]
+    wanted = min([padded_length(length), *(limit for limit in limits if limit >= length)])
     return torch.nn.functional.pad(tensor, (0, wanted - length), value=fill)
 
 
