@@ -27,8 +27,8 @@ def editing_batches(edit_for: Callable[[Any], Edit]) -> Iterator[None]:
             edits[self] = edit_for(self._collate_fn)
         return edits[self](batch)
 
-    _BaseDataLoaderIter.__next__ = next_edited  # type: ignore[method-assign]
+    _BaseDataLoaderIter.__next__ = next_edited
     try:
         yield
     finally:
-        _BaseDataLoaderIter.__next__ = original  # type: ignore[method-assign]
+        _BaseDataLoaderIter.__next__ = original

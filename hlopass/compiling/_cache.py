@@ -73,7 +73,8 @@ class Cache:
             label, stored = json.loads(gzip.decompress(path.read_bytes()))
             if label == {"format": format, "key": key}:
                 os.utime(path)
-                return from_json(kind, stored)
+                found: T = from_json(kind, stored)
+                return found
         return None
 
     def write_data(self, key: str, suffix: str, data: object, format: int, description: str) -> None:

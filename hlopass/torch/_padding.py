@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -162,7 +162,8 @@ def _padding_of(batch: Mapping[str, Any], facts: Facts) -> torch.Tensor:
 
 def _label_fills(batch: Mapping[str, Any], is_padding: torch.Tensor, facts: Facts) -> dict[str, int]:
     """Return the fills of the labels that are tokens, and of a decoder's inputs. A row's classes get none."""
-    fills, is_decoded = {}, facts.is_seq2seq or "decoder_input_ids" in batch
+    fills: dict[str, int] = {}
+    is_decoded = facts.is_seq2seq or "decoder_input_ids" in batch
     for key in filter(batch.__contains__, _LABELS):
         labels = batch[key]
         if _is_one_value_a_row(labels):
@@ -185,7 +186,7 @@ def _label_fills(batch: Mapping[str, Any], is_padding: torch.Tensor, facts: Fact
     return fills
 
 
-def _is_matrix(value: Any) -> bool:
+def _is_matrix(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.ndim == 2 and value.numel() > 0
 
 
@@ -195,6 +196,6 @@ def _has_shape(value: Any, shape: torch.Size) -> bool:
 
 def _is_one_value_a_row(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.ndim <= 1
+        return bool(value.ndim <= 1)
     items = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(item, str | int | float | None) for item in items)

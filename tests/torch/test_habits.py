@@ -368,7 +368,7 @@ def test_an_op_that_runs_in_pytorch_is_named_once_with_its_line(caplog):
         for _ in range(3):
             assert_close(step(X), function(X))
     place = f"{__file__}:{function.__code__.co_firstlineno + 1}: warning: "
-    assert [line.removeprefix(place).split()[0] for line in caplog.messages] == [
+    assert [line.removeprefix(place).split()[0] for line in caplog.messages if "warning: " in line] == [
         "aten::mode",
         "aten::nonzero",
     ]

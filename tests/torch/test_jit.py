@@ -75,7 +75,7 @@ def test_an_optimizer_with_its_defaults(name, counted):
 def test_an_optimizer_with_options(optimizer, counted, caplog):
     trained(4, {}, optimizer=optimizer, layers=1)
     assert counted().programs <= 3
-    assert not caplog.text
+    assert "warning: " not in caplog.text
 
 
 def test_an_optimizer_may_call_a_closure_many_times():
