@@ -136,6 +136,8 @@ def _fills_for(batch: Mapping[str, Any], facts: Facts, *, needs_labels: bool) ->
         raise _CannotPadError(
             "it has no labels, so its loss may count the padding; if not, use hlopass.torch.padded"
         )
+    if not (has_token_loss or is_padding.any() or facts.classifier_pad_ids):
+        raise _CannotPadError("it has no padding and no labels of tokens, so it may be a prompt for generate")
     pad_id = int(ids[is_padding][0]) if is_padding.any() else facts.pad_id
     if not has_token_loss and (pad_id is None or facts.classifier_pad_ids - {pad_id}):
         raise _CannotPadError(

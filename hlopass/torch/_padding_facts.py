@@ -34,6 +34,7 @@ class Facts(NamedTuple):
 
 def facts_about(collator: Any) -> Facts:
     """Gather the facts. Nothing ties a loader to its model, so what any live model needs is respected."""
+    collator = getattr(collator, "data_collator", collator)  # Trainer wraps it, to remove unused columns.
     tokenizer, models = getattr(collator, "tokenizer", collator), _live_models()
     configs = [model.config for model in models]
     limits = [getattr(config, name, None) for config in configs for name in _LIMITS]

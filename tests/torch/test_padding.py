@@ -1,5 +1,6 @@
 import gc
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,6 +90,7 @@ def test_a_decoder_has_a_length_of_its_own():
         (lambda batch: {key: value.flip(1) for key, value in batch.items()}, "on the left"),
         (lambda batch: {**batch, "attention_mask": None}, "no attention_mask"),
         (lambda batch: {**batch, "attention_mask": batch["attention_mask"].cumsum(1)}, "more than 0 and 1"),
+        (lambda _: tokens([9]), "prompt"),
         (lambda batch: {**batch, "weights": torch.ones(2, 9)}, "'weights'"),
         (lambda batch: {**batch, "word_ids": [[0] * 9] * 2}, "'word_ids'"),
         (lambda batch: {**batch, "start_positions": torch.tensor([1, 2])}, "softmax"),
@@ -106,6 +108,14 @@ def test_what_cannot_be_padded_is_left_with_one_warning(change, reason, caplog):
 def test_batches_of_one_length_are_left_until_another_comes():
     collator = padded(collate)
     assert [collator([length])["labels"].shape[1] for length in (9, 9, 10, 9)] == [9, 9, 64, 64]
+
+
+def test_the_tokenizer_of_a_wrapped_collator_sets_a_limit():
+    def collator(lengths):
+        return collate(lengths)
+
+    collator.data_collator = SimpleNamespace(tokenizer=SimpleNamespace(model_max_length=77))
+    assert padded(collator)([5, 70])["labels"].shape == (2, 77)
 
 
 def test_a_pickled_collator_knows_the_limit_of_the_model(build):
