@@ -6,6 +6,7 @@ from hlopass.torch._intercept import intercept
 from hlopass.torch._jit import Jitted, counts, jit
 from hlopass.torch._padding import padded
 from hlopass.torch.calls import CacheInfo, as_function, cache_clear, cache_info, call_jax, call_site
+from hlopass.torch.checkpoints import load, save
 from hlopass.torch.tape import Counts
 
 __all__ = [
@@ -22,5 +23,7 @@ __all__ = [
     "export",
     "intercept",
     "jit",
+    "load",
     "padded",
+    "save",
 ]

@@ -53,6 +53,7 @@ def test_the_tutorials_step_compiles_for_tpus(tutorial_for_tpus):
 @pytest.mark.parametrize(
     "page",
     [
+        "checkpoints.md",
         pytest.param("torch.md", marks=pytest.mark.transformers),
         pytest.param("shardings.md", marks=pytest.mark.torch_xla),
     ],

@@ -14,4 +14,6 @@ from hlopass.runtime.devices._processes import Cluster as Cluster
 from hlopass.runtime.devices._processes import is_readable_here as is_readable_here
 from hlopass.runtime.devices._processes import to_host as to_host
 from hlopass.runtime.devices._runtime import Runtime as Runtime
+from hlopass.runtime.devices._shards import own_shards as own_shards
 from hlopass.runtime.devices._stacks import layers_of as layers_of
+from hlopass.runtime.devices._unread import Unread as Unread

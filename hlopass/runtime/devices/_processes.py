@@ -14,6 +14,7 @@ from hlopass.compat import xla
 from hlopass.compat.tracing import x64_enabled
 from hlopass.errors import HlopassError
 from hlopass.ir import Array
+from hlopass.runtime.devices._unread import Unread
 from hlopass.sharding import from_jax
 
 # JAX's own time-out aborts the process, so ours comes first.
@@ -88,12 +89,16 @@ def to_host(arrays: Sequence[Any]) -> list[Array]:
 
 def is_readable_here(array: Any) -> bool:
     """Whether this process can read all of an array without the others."""
-    return isinstance(array, np.ndarray) or bool(array.is_fully_addressable or array.is_fully_replicated)
+    if isinstance(array, np.ndarray | Unread):
+        return True
+    return bool(array.is_fully_addressable or array.is_fully_replicated)
 
 
 def _whole(array: Any) -> Array:
     if isinstance(array, np.ndarray):
         return array
+    if isinstance(array, Unread):
+        return array.read()
     if getattr(getattr(xla.sharding_of(array), "spec", None), "unreduced", None):
         return _summed(array)
     return np.asarray(array if is_readable_here(array) else xla.replicated(array))

@@ -18,6 +18,7 @@ from hlopass.errors import HlopassError
 from hlopass.ir import MemoryKind, dtype_named
 from hlopass.runtime._arrays import host_array
 from hlopass.runtime.devices._cards import can_reach, from_card
+from hlopass.runtime.devices._unread import Unread
 from hlopass.sharding import Mesh, Sharding, to_gspmd, to_jax
 
 _NOTHING = object()
@@ -90,6 +91,8 @@ class Slot:
         if self.padded_shape == self._shape and can_reach(data, self._sharding):
             self._check(data.shape, dtype_named(str(data.dtype).removeprefix("torch.")))
             return from_card(data, self._sharding)
+        if isinstance(data, Unread):
+            data = data.read(self._sharding.addressable_devices_indices_map(self.padded_shape).values())
         return self._from_host(host_array(data, self.dtype, self._label))
 
     def load(self, value: Any) -> Any:

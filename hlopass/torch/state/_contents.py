@@ -13,7 +13,7 @@ import numpy as np
 
 from hlopass.compat.forks import inherited_jax
 from hlopass.errors import HlopassError
-from hlopass.runtime.devices import as_tensor_on, is_readable_here, layers_of, others_arrive
+from hlopass.runtime.devices import Unread, as_tensor_on, is_readable_here, layers_of, others_arrive
 
 _PATIENCE_SECONDS = 30
 _ALL_PROCESSES_ASK: ContextVar[bool] = ContextVar("all_processes_ask", default=False)
@@ -86,7 +86,7 @@ class Contents:
         self.host = host
         """The value as an ordinary tensor."""
         self.array = array
-        """The value on the devices, or a NumPy array that is cheap to put there."""
+        """The value on the devices, a NumPy array that is cheap to put there, or an `Unread` one."""
         self.stack, self.row = stack, row
         """Where the value is on the devices, in place of `array`."""
         self.label = label
@@ -113,12 +113,21 @@ class Contents:
             self.array, self.stack = self.stack.take(self.row), None
         return self.host if self.array is None else self.array
 
+    def locate(self) -> tuple[Any, int | None]:
+        """Return the computed array that has the value, if any, and the value's row if that is a stack."""
+        is_stacked = self.stack is not None and self.stack.array is not None
+        if not is_stacked:
+            self.unstacked()
+        self._require_computed()
+        return (self.stack.array, self.row) if self.stack else (self.array, None)
+
     def place(self, slot: Any, *, is_donated: bool) -> Any:
         """Return the value as an executable's slot takes it, and keep that copy for the next call."""
         value = self.unstacked()
         # A CPU device would share the host's memory, which eager code may change while the program runs.
         must_copy = self.array is None or (is_donated and type(value) is np.ndarray)
-        placed = slot.load(value) if must_copy else slot.place(value)
+        # Loading waits, so the host holds one unread value at a time.
+        placed = slot.load(value) if must_copy or isinstance(value, Unread) else slot.place(value)
         if placed is not value and not slot.is_padded:
             self.keep(array=placed)
         return placed

@@ -105,6 +105,10 @@ class Memory:
     def is_lost(self) -> bool:
         return self.contents.residence is Residence.LOST
 
+    def is_filled_by(self, tensor: Any) -> bool:
+        """Whether the contents are just this tensor's value, which for a view they may not be."""
+        return Geometry.of(tensor) == self.geometry and not (tensor.is_conj() or tensor.is_neg())
+
     def hide(self, aliases: Iterable[Any], adopted: Contents | None) -> bool:
         """Make blanks of the tensors on an exposed storage, if these are all. Return whether they were.
 
