@@ -28,11 +28,11 @@ settings.load_profile("seeded")
 _REQUIRED = os.environ.get("HLOPASS_TEST_REQUIRE", "").split(",")
 _MISSING = [
     name
-    for name in ("libtpu", "torch", "torch_xla", "transformers")
+    for name in ("libtpu", "torch", "torch_xla", "transformers", "trl")
     if importlib.util.find_spec(name) is None
 ]
 _MISSING += ["cuda"] * (importlib.util.find_spec("jax_plugins") is None)
-_NEEDS = {"torch": "torch", "torch/xla": "torch_xla"}
+_NEEDS = {"torch": "torch", "torch/xla": "torch_xla", "torch/test_trainers.py": "trl"}
 _NEEDS |= dict.fromkeys(["torch/test_stock_models.py", "torch/test_optimized_training.py"], "transformers")
 collect_ignore = [path for path, name in _NEEDS.items() if name in _MISSING]
 

@@ -1,16 +1,16 @@
-"""Fine-tunes the pretrained DistilGPT2 for a few steps on eight simulated devices, beside eager PyTorch.
+"""Fine-tunes the pretrained DistilGPT2 with `transformers`' Trainer. It knows nothing of hlopass.
 
     python examples/finetuning/distilgpt2.py [MODEL]
+    hlopass launch --pad --mesh x=2,y=2 examples/finetuning/distilgpt2.py [MODEL]
 
-MODEL is a name on the Hugging Face hub, or a folder. It needs PyTorch and `transformers`.
+Both print the same losses. MODEL is a name on the Hugging Face hub, or a folder. It needs PyTorch,
+`transformers` and `accelerate`.
 """
 
 import sys
+import tempfile
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-import hlopass
+import transformers
 
 NAME = sys.argv[1] if sys.argv[1:] else "distilbert/distilgpt2"
 TEXTS = [
@@ -18,45 +18,22 @@ TEXTS = [
     "Each chip holds one tile of every weight.",
     "The backward pass computes each layer again from its input.",
     "A mask is structure, and is never built.",
+    "A step is whole or not at all.",
+    "The state stays on the devices until something reads it.",
+    "Batches of many lengths are padded to a few.",
+    "A number that changes becomes an input of the program.",
 ]
 
-
-def training():
-    """Return an ordinary training step, and its state. Dropout is off, so that two runs can agree."""
-    model = AutoModelForCausalLM.from_pretrained(NAME).eval()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.25, total_iters=3)
-
-    def train_step(ids, mask):
-        loss = model(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return train_step, (model, optimizer)
-
-
-tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
-batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
-(train_step, state), (eager_step, _) = training(), training()
-step = hlopass.torch.jit(
-    train_step,
-    state=state,
-    mesh={"fsdp": 2, "tp": 4},
-    shardings={
-        "ids": ("fsdp",),
-        "mask": ("fsdp",),
-        "*.c_attn.weight": ("fsdp", "tp"),
-        "*.c_fc.weight": ("fsdp", "tp"),
-        "*.c_proj.weight": ("tp", "fsdp"),
-        "*.wte.weight": (None, ("fsdp", "tp")),
-    },
-)
-for number in range(4):
-    sharded, eager = (float(each(batch.input_ids, batch.attention_mask)) for each in (step, eager_step))
-    print(f"step {number}: loss {sharded:.4f}, and {eager:.4f} in eager PyTorch")
-    assert abs(sharded - eager) < 1e-2
-step.sync()  # The model and the optimizer now have the trained values, ready to be saved.
+# Dropout is off, so that two runs can agree.
+model = transformers.AutoModelForCausalLM.from_pretrained(NAME, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
+with tempfile.TemporaryDirectory() as folder:
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=4, num_train_epochs=3, logging_steps=1, save_strategy="no"
+    )
+    transformers.Trainer(
+        model,
+        arguments,
+        data_collator=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        train_dataset=[tokenizer(text) for text in TEXTS],
+    ).train()
