@@ -25,7 +25,9 @@ TEXTS = [
 ]
 
 # Dropout is off, so that two runs can agree.
-model = transformers.AutoModelForCausalLM.from_pretrained(NAME, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+model = transformers.AutoModelForCausalLM.from_pretrained(
+    NAME, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0
+)
 tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
 with tempfile.TemporaryDirectory() as folder:
     arguments = transformers.TrainingArguments(

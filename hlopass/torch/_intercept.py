@@ -19,6 +19,7 @@ from hlopass.targets import Target
 from hlopass.torch._compiling import Settings
 from hlopass.torch._function import Call, Function, named_arguments
 from hlopass.torch._globs import Globs
+from hlopass.torch._padding import padding_loaders
 from hlopass.torch.state import State, memory_of, require_verdicts
 from hlopass.torch.tape import Interception, NeedsTorchXla, ScriptStep
 
@@ -49,6 +50,8 @@ def intercept(
 def _intercepting(script: _Script, *, pad: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(script.kernels.active())
+        if pad:
+            stack.enter_context(padding_loaders())
         try:
             with Interception(functools.partial(_Step, script)).running():
                 yield

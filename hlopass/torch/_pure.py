@@ -63,6 +63,8 @@ class _Made(NamedTuple):
 class Shortcut(NamedTuple):
     function: Function
     optimizers: list[Any]
+    states: list[Any]
+    """Those of the optimizers, which loading a checkpoint replaces."""
     key: Hashable
     flush: Flush
     lasting: dict[int, _Lasting]
@@ -81,7 +83,10 @@ class Shortcut(NamedTuple):
     def repeat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Return a list of what the function would return, which is empty if its Python must run."""
         tree = _tree_of(self.function, args, kwargs)
-        if _key(tree, self.optimizers) != self.key:
+        is_reloaded = any(
+            optimizer.state is not state for optimizer, state in zip(self.optimizers, self.states)
+        )
+        if is_reloaded or _key(tree, self.optimizers) != self.key:
             return []
         with plainly():
             require_verdicts()
@@ -170,6 +175,7 @@ class PureCall(Call):
             self.shortcut = Shortcut(
                 self._function,
                 self.optimizers,
+                [optimizer.state for optimizer in self.optimizers],
                 _key(self._tree, self.optimizers),
                 flush._replace(inputs=fixed),  # type: ignore[arg-type]
                 lasting,

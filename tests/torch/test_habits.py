@@ -200,6 +200,19 @@ def pure_whose_first_argument_is_closed_over(wrap):
     return [step(x) for x in (X, X, X + 1, X + 2, X + 3, X)]
 
 
+def pure_with_a_reloaded_optimizer(wrap):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    step = wrap(lambda: (model(X).mean().backward(), optimizer.step(), optimizer.zero_grad()), pure=True)
+    step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    step(), step()
+    held = optimizer.state_dict()
+    optimizer.load_state_dict(saved)
+    step()
+    return model.state_dict(), held["state"]
+
+
 def weight_lent_by_dlpack(wrap):
     weight = torch.ones(64)
     borrowed, double = np.from_dlpack(weight), wrap(lambda: weight.mul_(2) + 1)
@@ -253,6 +266,7 @@ def test_what_a_kernel_refuses_raises(misuse):
     "scenario",
     [
         pure_with_a_position,
+        pure_with_a_reloaded_optimizer,
         pure_whose_first_argument_is_closed_over,
         weight_lent_by_dlpack,
         module_as_a_child,

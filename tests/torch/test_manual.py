@@ -54,6 +54,8 @@ def test_the_tutorials_step_compiles_for_tpus(tutorial_for_tpus):
     "page",
     [
         "checkpoints.md",
+        "debugging.md",
+        "scripts.md",
         pytest.param("torch.md", marks=pytest.mark.transformers),
         pytest.param("shardings.md", marks=pytest.mark.torch_xla),
     ],

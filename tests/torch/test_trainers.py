@@ -14,7 +14,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hlopass
 
-QUIET = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_steps": 1, "learning_rate": 1e-2}
+QUIET = {
+    "use_cpu": True,
+    "report_to": "none",
+    "disable_tqdm": True,
+    "logging_steps": 1,
+    "learning_rate": 1e-2,
+}
 TEXTS = [" ".join(str(row * place % 30) for place in range(5 + row * 7 % 40)) for row in range(12)]
 
 
