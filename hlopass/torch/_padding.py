@@ -132,9 +132,12 @@ def _fills_for(batch: Mapping[str, Any], facts: Facts, *, needs_labels: bool) ->
             raise _CannotPadError("the loss of a span is a softmax over all positions, the padding included")
         if not _is_one_value_a_row(batch[key]):
             raise _CannotPadError(f"nothing says how to pad its '{key}'")
-    if needs_labels and not has_token_loss and batch.keys().isdisjoint(_LABELS):
+    is_classified = facts.only_classifies or (
+        facts.classifier_pad_ids and not batch.keys().isdisjoint(_LABELS)
+    )
+    if needs_labels and not (has_token_loss or is_classified):
         raise _CannotPadError(
-            "it has no labels, so its loss may count the padding; if not, use hlopass.torch.padded"
+            "it has no labels of tokens, so its loss may count the padding; if not, use hlopass.torch.padded"
         )
     if not (has_token_loss or is_padding.any() or facts.classifier_pad_ids):
         raise _CannotPadError("it has no padding and no labels of tokens, so it may be a prompt for generate")
@@ -149,7 +152,9 @@ def _fills_for(batch: Mapping[str, Any], facts: Facts, *, needs_labels: bool) ->
 def _padding_of(batch: Mapping[str, Any], facts: Facts) -> torch.Tensor:
     """Return where the batch has padding, which must be on the right, and hidden from the model."""
     if facts.sees_padding:
-        raise _CannotPadError("the model mixes neighbouring tokens without regard to the mask")
+        raise _CannotPadError(
+            "the model mixes neighbouring tokens, or scales its noise, without regard to the mask"
+        )
     if not _has_shape(batch.get("attention_mask"), batch["input_ids"].shape):
         raise _CannotPadError("it has no attention_mask in the shape of its input_ids")
     mask: torch.Tensor = batch["attention_mask"]

@@ -30,6 +30,8 @@ class Facts(NamedTuple):
     pads_left: bool
     is_seq2seq: bool
     sees_padding: bool
+    only_classifies: bool
+    """Whether there is a sequence classifier and no model that generates, so that a row gives one result."""
 
 
 def facts_about(collator: Any) -> Facts:
@@ -47,8 +49,15 @@ def facts_about(collator: Any) -> Facts:
         classifier_pad_ids=frozenset(_pad_id_of(model.config.get_text_config()) for model in classifiers),
         pads_left=getattr(tokenizer, "padding_side", None) == "left",
         is_seq2seq=bool(configs) and all(getattr(config, "is_encoder_decoder", False) for config in configs),
-        sees_padding=any(config.model_type in _SEEING_PADDING for config in configs),
+        sees_padding=any(config.model_type in _SEEING_PADDING for config in configs)
+        or any(map(_has_neftune, models)),
+        only_classifies=bool(classifiers) and not any(model.can_generate() for model in models),
     )
+
+
+def _has_neftune(model: Any) -> bool:
+    """Its noise on the embeddings is scaled by the batch's length."""
+    return any(hasattr(child, "neftune_noise_alpha") for child in model.children())
 
 
 def _pad_id_of(owner: Any) -> int | None:

@@ -213,6 +213,20 @@ def pure_with_a_reloaded_optimizer(wrap):
     return model.state_dict(), held["state"]
 
 
+def optimizer_that_makes_its_state_by_shape(wrap):
+    class Smoothing(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                mean = self.state[weight].setdefault("mean", torch.full(weight.shape[-1:], 0.5))
+                weight.sub_(weight.grad * mean.mul_(0.9))
+
+    model = mlp()
+    optimizer = Smoothing(model.parameters(), {})
+    step = wrap(lambda: (model(X).mean().backward(), optimizer.step()))
+    return step(), step(), model.state_dict()
+
+
 def weight_lent_by_dlpack(wrap):
     weight = torch.ones(64)
     borrowed, double = np.from_dlpack(weight), wrap(lambda: weight.mul_(2) + 1)
@@ -265,6 +279,7 @@ def test_what_a_kernel_refuses_raises(misuse):
 @pytest.mark.parametrize(
     "scenario",
     [
+        optimizer_that_makes_its_state_by_shape,
         pure_with_a_position,
         pure_with_a_reloaded_optimizer,
         pure_whose_first_argument_is_closed_over,

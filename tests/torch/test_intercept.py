@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import subprocess
 import sys
 
@@ -53,6 +54,33 @@ def test_loading_data_and_building_a_model_stay_eager(counted):
         nn.Linear(8, 8)
         assert nn.Softmax(-1)(torch.ones(4, 8) @ torch.ones(8, 2)).sum() == 4
     assert counted() == (0, 0, 128)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_evaluating_without_no_grad_needs_a_few_programs(reads, counted):
+    def totals():
+        for count in range(4, 12):
+            total = 0
+            for _ in range(count):
+                loss = model(torch.ones(2, 8)).square().mean()
+                total += loss.item() if reads else loss.detach()
+            yield float(total)
+
+    model = nn.Linear(8, 8)
+    with hlopass.torch.intercept():
+        found = list(totals())
+    assert found == pytest.approx(list(totals()), rel=1e-4)
+    assert counted().programs <= 8
+
+
+def test_a_numpy_view_of_a_weight_follows_the_step():
+    model = nn.Linear(8, 8)
+    view, optimizer = model.bias.detach().numpy(), torch.optim.SGD(model.parameters(), 1.0)
+    expected = view - 2
+    with hlopass.torch.intercept():
+        model(torch.ones(2, 8)).sum().backward()
+        optimizer.step()
+        assert view == pytest.approx(expected)
 
 
 def test_an_error_in_the_script_keeps_the_steps_before_it():
@@ -115,3 +143,15 @@ def test_launch_gives_the_script_its_arguments_and_its_exit_status(tmp_path):
     command = [sys.executable, "-m", "hlopass", "launch", "--mesh", "x=2", script, "--pad", "-v"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (3, "__main__ ['--pad', '-v'] 0 2\n"), done.stderr
+
+
+def test_the_executables_of_a_block_are_freed_with_it():
+    def count_executables():
+        gc.collect()
+        return sum(type(found) is hlopass.Executable for found in gc.get_objects())
+
+    before, model = count_executables(), nn.Linear(8, 8)
+    with hlopass.torch.intercept():
+        model(torch.ones(2, 8)).sum().backward()
+    assert count_executables() == before
+    assert model.bias.grad.tolist() == [2] * 8

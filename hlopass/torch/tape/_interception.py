@@ -7,7 +7,7 @@
 | Any other, as in loading data or building a model | Run by PyTorch at once |
 
 A *model* is a module with parameters. A step ends with the optimizer's, with a model's call that needs no
-gradient, or where a model is called again after a backward pass.
+gradient, or where a model is called again after a backward pass or in place of one.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,7 +29,7 @@ from hlopass.torch.tape._kernels import install
 from hlopass.torch.tape._ops import Op
 from hlopass.torch.tape._session import THREAD, Session, listening
 
-# A loop that makes a graph and never runs it backward would otherwise be one program without end.
+# A loop that keeps its graphs and never runs them backward would otherwise be one program without end.
 _LONGEST_SEGMENT = 100_000
 
 
@@ -41,12 +41,33 @@ class ScriptStep(Session):
         """Hear of a model's call, which gives the tensors their names."""
 
 
+class _Token:
+    """It lives as long as any node that holds it."""
+
+
+class _Graph:
+    """The autograd graph that a model's call has made."""
+
+    def __init__(self, model: Any, nodes: Sequence[Any], step: Session) -> None:
+        self._model, self._step, self._reads = weakref.ref(model), step, step.count_of_reads
+        self._token = weakref.ref(token := _Token())
+        for node in nodes:
+            node.metadata["hlopass graph"] = token
+
+    def is_given_up(self, next_model: Any) -> bool:
+        """Whether the script evaluates without `no_grad`: it has dropped the graph, or read it and gone on."""
+        was_read = self._step.count_of_reads > self._reads
+        return self._token() is None or (was_read and self._model() is next_model and torch.is_grad_enabled())
+
+
 class Interception:
     def __init__(self, new_step: Callable[[], ScriptStep]) -> None:
         self._new_step, self._step = new_step, new_step()
         self._depth = 0
         """How many calls of models and backward passes are running."""
         self._is_decoding = False
+        self._graphs: list[_Graph] = []
+        """Those of the step's calls."""
         self._shapes: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         """For each model, the sizes of what its last call without gradients was passed."""
 
@@ -109,13 +130,17 @@ class Interception:
         install()
         step = self._step
         is_free = not step.updating  # A closure belongs to its optimizer's step.
-        if is_free and not (self._goes_on(step) and len(step.steps) < _LONGEST_SEGMENT):
+        is_evaluating = any(graph.is_given_up(module) for graph in self._graphs[-2:])
+        if is_free and (is_evaluating or not self._goes_on(step) or len(step.steps) > _LONGEST_SEGMENT):
             self._end_step()
         if not torch.is_grad_enabled() and is_free and self._is_one_longer(module, args, kwargs):
             return self._decode(functools.partial(call, module, *args, **kwargs))
         self._step.meet(module, args, kwargs)
         with self._inside():
             returned = call(module, *args, **kwargs)
+        results = tensors_in(list(returned.values()) if isinstance(returned, Mapping) else returned)
+        if nodes := [result.grad_fn for result in results if result.grad_fn]:
+            self._graphs.append(_Graph(module, nodes, self._step))
         if is_free and not self._goes_on(self._step):
             self._end_step()
         return returned
@@ -159,13 +184,18 @@ class Interception:
         self._step.begin_update(optimizer)
 
     def end_update(self) -> None:
-        """The program starts with the next op, so gradients that are cleared meanwhile are no results."""
+        """The program starts with the next op, so gradients that are cleared meanwhile are no results.
+
+        It starts at once if a weight can be read without any op, as through a NumPy array.
+        """
         self._step.end_update()
         self._step.is_complete = not (self._depth or self._step.updating)
+        if self._step.is_complete and self._step.has_exposed_memories:
+            self._end_step()
 
     def _end_step(self) -> None:
         with TURNS.take(), postponing_signals():
-            ended, self._step = self._step, self._new_step()
+            ended, self._step, self._graphs = self._step, self._new_step(), []
             self._step.places.forward, ended.places.forward = ended.places, None
             ended.flush()
 

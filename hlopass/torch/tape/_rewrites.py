@@ -52,33 +52,19 @@ def _filled(session: Session, op: Op, *args: Any, **kwargs: Any) -> Any:
     """
     if session.defers_scalars and not session.starts_optimizer:
         return NotImplemented
-    like = args[0] if isinstance(args[0], torch.Tensor) else None
-    is_like = op.name.endswith("_like")
-    shape = (
-        like.shape
-        if like is not None and is_like
-        else ()
-        if op.name == "scalar_tensor"
-        else args[like is not None]
-    )
-    is_trivial = not (shape or is_like)
-    if not (is_trivial or session.starts_optimizer):
-        return NotImplemented
-    device = kwargs.get("device") or (CPU if like is None else like.device)
-    if is_trivial and not session.defers_scalars and device == CPU:
+    models = [_blank_like(args[0], ())] if isinstance(args[0], torch.Tensor) else []
+    rest, is_like = args[len(models) :], op.name.endswith("_like")
+    shape = args[0].shape if is_like else () if op.name == "scalar_tensor" else rest[0]
+    device = kwargs.get("device") or (args[0].device if models else CPU)
+    if not (shape or is_like or session.defers_scalars) and device == CPU:
         with at_the_kernels():
-            return op.overload(
-                *([] if like is None else [_blank_like(like, ())]), *args[like is not None :], **kwargs
-            )
+            return op.overload(*models, *rest, **kwargs)
     if not (session.starts_optimizer and op.name in _STATE_MAKERS and session.is_in_update()):
         return NotImplemented
     with plainly():
-        small = [_blank_like(like, ())] * (like is not None) + [[]] * (not is_like)
-        element = op.overload(*small, *args[len(small) :], **kwargs | {"device": CPU})
+        element = op.overload(*models, *(rest if is_like else [[], *rest[1:]]), **kwargs | {"device": CPU})
         is_laid_out_alike = is_like and kwargs.get("memory_format") in (None, torch.preserve_format)
-        geometry = dense(
-            Type(tuple(shape), element.dtype), like.stride() if like is not None and is_laid_out_alike else ()
-        )
+        geometry = dense(Type(tuple(shape), element.dtype), args[0].stride() if is_laid_out_alike else ())
         contents = Contents(Residence.DEVICES, array=np.broadcast_to(from_torch(element), geometry.shape))
         return new_tensor(Layout.of(geometry, session.device_of_results(op, args, kwargs)), contents)[0]
 

@@ -158,12 +158,19 @@ class Running(Inputs):
         return bool(autograd.next_sequence_number() != self.settled_at)
 
     @property
+    def count_of_reads(self) -> int:
+        """How many programs have computed a part of the segment."""
+        return len(self._reads)
+
+    @property
     def finds_nans(self) -> bool:
         return torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled() and not self.is_exporting
 
     def _awaits_backward(self) -> bool:
         return (
-            self.has_open_graph and autograd.current_node() is None and len(self._reads) < _MOST_PARTIAL_READS
+            self.has_open_graph
+            and autograd.current_node() is None
+            and self.count_of_reads < _MOST_PARTIAL_READS
         )
 
     def _plan_read(self, slot: int, *, may_wait: bool) -> _Plan:
