@@ -55,7 +55,7 @@ class _Graph:
             node.metadata["hlopass graph"] = token
 
     def is_given_up(self, next_model: Any) -> bool:
-        """Whether the script evaluates without `no_grad`: it has dropped the graph, or read it and gone on."""
+        """Whether the script has dropped the graph, or read it and gone on, as in an evaluation."""
         was_read = self._step.count_of_reads > self._reads
         return self._token() is None or (was_read and self._model() is next_model and torch.is_grad_enabled())
 
