@@ -18,7 +18,19 @@ from hlopass.torch.recorder import nodes_before
 from hlopass.torch.tape import Number, Request
 from hlopass.torch.tracing import Input, Place
 
-_LOG = logging.getLogger("hlopass.torch")
+
+class _ToStderr(logging.Handler):
+    """It looks for the stream at each line, since a script may replace that."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)
+
+
+# A compile is no warning, and yet it is shown where logging has not been set up.
+_LOG = logging.getLogger("hlopass.compiles")
+_LOG.setLevel(_LOG.level or logging.INFO)
+_LOG.addHandler(_ToStderr())
+_LOG.propagate = False
 _REMEMBERED_PROGRAMS = 32
 # A dimension with two sizes may only have met the last batch of an epoch.
 _SIZES_OF_A_RAGGED_DIMENSION = 3
@@ -76,12 +88,11 @@ class History:
         """Show progress while the block compiles a program, and then log its line."""
         started, outline, hits = time.perf_counter(), _Outline.of(request, inputs), CacheHits()
         what = f"{label} ({', '.join(outline.phases)})" if outline.phases else label
-        is_watched = _LOG.isEnabledFor(logging.WARNING) and sys.stderr and sys.stderr.isatty()
+        is_watched = _LOG.isEnabledFor(logging.INFO) and sys.stderr and sys.stderr.isatty()
         with progress(lambda: f"hlopass: compiling {what}") if is_watched else nullcontext():
             yield hits
         seconds = time.perf_counter() - started
-        # Only this level is shown where logging has not been set up.
-        _LOG.warning("hlopass: compiled %s in %.1f s%s: %s", what, seconds, hits, self._why_new(outline))
+        _LOG.info("hlopass: compiled %s in %.1f s%s: %s", what, seconds, hits, self._why_new(outline))
         self._outlines.append(outline)
 
     def _why_new(self, new: _Outline) -> str:

@@ -1,6 +1,7 @@
 """The line that each compile logs, and the cache of the passes' results."""
 
 import io
+import logging
 import time
 
 import pytest
@@ -17,6 +18,14 @@ X = torch.arange(6.0).reshape(2, 3)
 
 def double(x):
     return x * 2
+
+
+@pytest.fixture(autouse=True)
+def capturing_compiles(caplog):
+    logger = logging.getLogger("hlopass.compiles")
+    logger.addHandler(caplog.handler)
+    yield
+    logger.removeHandler(caplog.handler)
 
 
 @pytest.fixture(autouse=True)
