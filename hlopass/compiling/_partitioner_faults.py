@@ -133,11 +133,22 @@ def twins_in_shardy(ops: Sequence[Op]) -> tuple[Module, list[list[Op]]]:
     steps = ["normalize-shardings"] * (survey.style is Style.GSPMD or survey.is_mixed)
     steps += ["inline"] * (len(module.functions) > 1)
     run_passes(build_built_in(",".join(steps)), Context(copy))
+    _take_tuples_apart(copy)
     twins: list[list[Op]] = [[] for _ in ops]
     for twin in copy.find(*names):
         if _NUMBER in twin.attributes:
             twins[twin.attributes[_NUMBER]].append(twin)
     return copy, twins
+
+
+def _take_tuples_apart(module: Module) -> None:
+    """Shardy's propagation refuses a tuple, also one that nothing uses any more."""
+    for op in module.find("stablehlo.get_tuple_element"):
+        if (packing := op.operands[0].producer) and packing.name == "stablehlo.tuple":
+            replace_op(op, [packing.operands[op.attributes["index"]]])
+    for op in reversed(module.find("stablehlo.tuple")):
+        if not op.result.uses:
+            op.erase()
 
 
 def _listing_dimensions(scatter: Op) -> dict[int, int]:
