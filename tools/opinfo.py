@@ -30,6 +30,7 @@ UNDEFINED = re.compile(r"(new_)?empty(_like|_permuted|_strided)?$")
 
 CUTS = []
 """The warnings of the last call about ops that ran in PyTorch."""
+logging.getLogger("hlopass.compiles").setLevel(logging.ERROR)
 logging.getLogger("hlopass.torch").addFilter(lambda record: CUTS.append(record.getMessage()))
 
 
