@@ -382,6 +382,33 @@ def test_reads_before_the_backward_pass_cost_one_forward_pass_and_keep_the_step_
     assert set(sizes) == {2, 5}
 
 
+def masked_loss(model, x):
+    kept = x[:, 0] > 0
+    return F.cross_entropy(model(x)[kept], LABELS.repeat(10)[kept])
+
+
+def routed_loss(model, x):
+    total, choices = torch.zeros_like(x), model(x).argmax(1) % 2
+    for number in range(2):
+        [rows] = torch.where(choices == number)
+        total.index_add_(0, rows, model[2 * number](x[rows]))
+    return total.square().mean()
+
+
+@pytest.mark.parametrize(("loss_of", "most_programs"), [(masked_loss, 4), (routed_loss, 14)])
+def test_a_length_that_depends_on_values_costs_a_few_programs(loss_of, most_programs, counted):
+    def training(wrap):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = wrap(lambda x: (loss_of(model, x).backward(), optimizer.step(), optimizer.zero_grad()))
+        for _ in range(30):
+            step(torch.randn(40, 8))
+        return model.state_dict()
+
+    assert_close(training(jit), training(eagerly), atol=1e-4, rtol=1e-4)
+    assert counted().programs <= most_programs
+
+
 def test_a_read_of_the_data_needs_no_program(counted):
     step = jit(lambda x, mask: mlp()(x) if (mask[:, 1:] > 0).all() else x)
     assert_close(step(X, torch.ones(4, 2)), mlp()(X))

@@ -99,7 +99,8 @@ class Interception:
         step = self._step
         if not (self._depth or step.updating):
             operands = tensors_in((args, kwargs))
-            if self._is_decoding or not any(map(self._belongs_to_step, operands)):
+            is_shaped_by_values = op.name == "nonzero" and step.has_open_graph
+            if self._is_decoding or not (is_shaped_by_values or any(map(self._belongs_to_step, operands))):
                 return self._run_at_once(op, args, kwargs, operands)
         try:
             return step.take(op, args, kwargs)
@@ -109,7 +110,7 @@ class Interception:
 
     def _belongs_to_step(self, tensor: Any) -> bool:
         """A number on the devices is read, since a program for each way of logging it would not pay."""
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if (tensor.requires_grad and torch.is_grad_enabled()) or tensor in self._step.ragged:
             return True
         memory = memory_of(tensor)
         return bool(memory and (memory.contents is PENDING or (tensor.ndim and self._step.is_state(tensor))))

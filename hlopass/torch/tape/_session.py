@@ -20,6 +20,7 @@ from hlopass.torch.state import bring_home, map_tensors, memory_of, peek, tensor
 from hlopass.torch.tape._counts import COUNTER, flops_of
 from hlopass.torch.tape._inputs import LOG
 from hlopass.torch.tape._ops import Op
+from hlopass.torch.tape._ragged import RaggedTensors
 from hlopass.torch.tape._running import Running
 from hlopass.torch.tape._segment import UnrecordableError
 from hlopass.torch.tape._steps import Tape
@@ -103,6 +104,7 @@ class Session(Running):
         """Whether the running optimizer has yet to make some of its state."""
         self.has_used_python = False
         """Whether PyTorch has read, drawn or computed a value, so that the ops are not all of the call."""
+        self.ragged = RaggedTensors(tape.lengths)
         self.backward_ended_at = self.began_at = autograd.next_sequence_number()
 
     @property
@@ -124,6 +126,9 @@ class Session(Running):
         """Do what an op does, now or later."""
         if op.is_scalarwise and not getattr(args[0], "ndim", 0) and self._are_scalars(args, kwargs):
             return self._compute_scalar(op, args, kwargs)
+        if self.ragged.lengths and self.ragged.are_used_by(op, args):
+            self.ragged.note_results(op, args, returned := self.run_in_pytorch(op, args, kwargs))
+            return returned
         if op.rewrite:
             with below_autograd():
                 if (returned := op.rewrite(self, op, *args, **kwargs)) is not NotImplemented:
@@ -182,12 +187,15 @@ class Session(Running):
             returned = op.overload(*args, **kwargs)
         COUNTER.eager_flops += flops_of(op.name, args, returned)
         if reason and all(map(tensors.is_ordinary, operands)) and not _is_a_read(op, kwargs):
-            self._report_cut(op, reason)
+            self._report_cut(op, reason, returned)
         return returned
 
-    def _report_cut(self, op: Op, reason: Exception) -> None:
+    def _report_cut(self, op: Op, reason: Exception, returned: Any) -> None:
         place = self.places.here(is_updating=bool(self.updating))
-        if (key := (op, place.file, place.line)) not in self.tape.reported:
+        key = (op, place.file, place.line)
+        if isinstance(reason, NeedsValuesError):
+            self.ragged.note_source(key, returned)
+        if key not in self.tape.reported:
             self.tape.reported.add(key)
             why = "its result's shape depends on values" if isinstance(reason, NeedsValuesError) else ""
             LOG.warning(

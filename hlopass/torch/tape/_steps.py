@@ -120,6 +120,8 @@ class Tape:
         self.module_paths: dict[int, str] = {}
         self.reported: set[Hashable] = set()
         """What the user has been warned of."""
+        self.lengths: dict[Hashable, int | None] = {}
+        """What `RaggedTensors` remembers from call to call."""
         self._pools: weakref.WeakValueDictionary[Layout, Pool] = weakref.WeakValueDictionary()
         self._ends: OrderedDict[Step, None] = OrderedDict()
 
