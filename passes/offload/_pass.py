@@ -30,6 +30,7 @@ class Offload(Pass):
     ports: bool = True
 
     requires = Requires.SHARDY | Requires.STATIC_SHAPES | Requires.INLINED
+    keeps_signature_if = ("ports", False)
 
     def __post_init__(self) -> None:
         for kind in Kind:

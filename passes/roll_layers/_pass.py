@@ -34,6 +34,7 @@ class RollLayers(Pass):
 
     # The layers are inside a loop over micro-batches, and the update of their stacks comes after it.
     scope = Scope.LOOP_BODY | Scope.MODULE
+    keeps_signature_if = ("stack_arguments", False)
 
     min_layers: int = 3
     stack_arguments: bool = False
