@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """Few commands build these dialects' ops, so they are imported on first use."""
+        """Import `chlo` and `func` on first use, since few commands build their ops."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return import_module(f"jaxlib.mlir.dialects.{name}")

@@ -33,6 +33,8 @@ class CompileRequest(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """What JAX is to compile in its place."""
+
     bytecode: bytes
     cache_key: str | None
     """It stands for the module in JAX's persistent cache. With None, JAX hashes the module itself."""
@@ -48,8 +50,7 @@ class Hook:
 
     def __init__(self) -> None:
         self._rewriters: dict[int, Rewriter] = {}
-        # Older jax has no setting for users. It has the profile version in its keys, and ignores a negative
-        # one.
+        # Older jax has no setting for users. Its keys hold the profile version, and it ignores one below 0.
         make_setting = getattr(jax, "make_user_context", None)
         self._setting = make_setting(0) if make_setting else config.jax_xla_profile_version
 

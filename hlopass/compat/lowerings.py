@@ -16,8 +16,6 @@ from jax.experimental.layout import Layout
 from jaxlib import _jax
 from jaxlib.mlir import ir
 
-from hlopass.compat.mlir import native_bytecode
-
 Groups = Sequence[int | tuple[int, ...]]
 """For each argument or result of a new module, its old number, or those of the layers that it stacks."""
 
@@ -104,11 +102,6 @@ class JaxLowering:
         self.tokens = len(self._settings["ordered_effects"])
         """The module takes and returns this many tokens first."""
 
-    def module(self) -> tuple[bytes, str]:
-        """Return the module and its name. Its arguments are those that JAX passes, with the `constants`."""
-        root = self._lowered.compiler_ir("stablehlo").operation
-        return native_bytecode(root), root.attributes["sym_name"].value
-
     def can_stack(self, inputs: Groups, outputs: Groups) -> bool:
         """Whether JAX could describe these stacks. It finds tokens and mutable arrays by their numbers."""
         stacks = [
@@ -155,7 +148,7 @@ class JaxLowering:
 
 
 class BareExecutable:
-    """It does as `jax.jit` does once it has compiled, and checks neither types nor shardings."""
+    """An executable that is called as `jax.jit` calls its own, with no check of types or shardings."""
 
     def __init__(self, executable: Any) -> None:
         self._executable = executable
@@ -204,19 +197,16 @@ def _stacked_type(layer: Any, count: int) -> Any:
 
 
 def _stacked_sharding(layer: Any, _: int) -> Any:
-    is_named = isinstance(layer, jax.NamedSharding)
-    return (
-        layer.update(spec=layer.spec.update(partitions=(None, *layer.spec._partitions)))
-        if is_named
-        else layer
-    )
+    if not isinstance(layer, jax.NamedSharding):
+        return layer
+    return layer.update(spec=layer.spec.update(partitions=(None, *layer.spec._partitions)))
 
 
 _STACKERS: Sequence[Callable[[Any, int], Any]] = (_stacked_type, _stacked_sharding, lambda layout, _: layout)
 
 
 def register_stand_in(kind: type, real: Callable[[Any], Any]) -> None:
-    """`real` gives the array that an instance stands for. It is called only once the value is needed."""
+    """Have JAX take instances of `kind` as arrays. It calls `real` for the array once it needs the value."""
     core.pytype_aval_mappings[kind] = lambda stand_in: stand_in.aval
     pxla.shard_arg_handlers[kind] = lambda given, *rest: pxla.shard_arg_handlers[type(real(given[0]))](
         list(map(real, given)), *rest

@@ -217,6 +217,12 @@ def set_location(op: ir.Operation, location: ir.Location) -> ir.Operation | None
     return op
 
 
+def module_of(lowered: Any) -> tuple[bytes, str]:
+    """Return the bytecode and the name of a `Lowered`'s module. It takes its `hoisted_constants` first."""
+    root = lowered.compiler_ir("stablehlo").operation
+    return native_bytecode(root), root.attributes["sym_name"].value
+
+
 def kept_arguments_and_platforms(lowered: Any) -> tuple[list[int], tuple[str, ...]]:
     """Return which arguments a `jax.stages.Lowered` uses, and what it was lowered for."""
     lowering = lowered._lowering

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 from jax._src import api, cloud_tpu_init, config, core, distributed, mesh, shard_map, xla_bridge
 
-from hlopass.compat.mlir import native_bytecode
 from hlopass.errors import HlopassError
 from hlopass.support import replacing_attribute
 
@@ -109,14 +108,14 @@ def use_abstract_mesh(ambient: Any) -> Iterator[None]:
 
 
 class _AmbientAxes(frozenset[str]):
-    """These are the manual axes of a `shard_map` that named no mesh, with the ones that it did name."""
+    """The manual axes of a `shard_map` that named no mesh. `asked_for` has the axes that it did name."""
 
     asked_for: Any
 
 
 @contextmanager
 def shard_maps_that_forget() -> Iterator[None]:
-    """A `shard_map` that names no mesh keeps the first that it is traced on. In this block, it looks again.
+    """In this block, have a `shard_map` that names no mesh take the ambient one, and not the first it met.
 
     JAX stores what its checks return, and passes that to them next time, so the result carries the reminder.
     """
@@ -147,10 +146,6 @@ def _refuse_stale_mesh(own: Any, ambient: Any) -> None:
                 "make the shard_map inside the kernel's function",
             ],
         )
-
-
-def bytecode_of(lowered: Any) -> bytes:
-    return native_bytecode(lowered.compiler_ir("stablehlo").operation)
 
 
 def lower_without_callbacks(traced: Any, platform: str) -> Any:

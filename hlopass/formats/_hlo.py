@@ -103,9 +103,7 @@ def _restore_signature(module: Module, proto: _ModuleProto) -> None:
                     port.memory_kind = kind
         for index in proto.donors():
             inputs[index].donate()
-        if (
-            proto.has_tuple_argument
-        ):  # The importer flattens the tuple, but not the aliases that point into it.
+        if proto.has_tuple_argument:  # The importer flattens it, but not the aliases that point into it.
             module.attributes.discard(ALIASES)
             for index, result in proto.aliases().items():
                 inputs[index].donate(outputs[result])

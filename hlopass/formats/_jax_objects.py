@@ -26,8 +26,7 @@ def read_jax_program(context: ir.Context, program: Any, source: str | None) -> M
         kept, platforms = program.module_kept_var_idx, program.platforms
         constants = []
     else:
-        lowered = program.compiler_ir("stablehlo").operation
-        data, name = mlir.native_bytecode(lowered), lowered.attributes["sym_name"].value
+        data, name = mlir.module_of(program)
         kept, platforms = mlir.kept_arguments_and_platforms(program)
         constants = mlir.hoisted_constants(program)
     module = read_bytecode(context, data, source or name)

@@ -87,6 +87,5 @@ def _can_inline(builder: GraphBuilder, bottom_up: Sequence[str], roots: Sequence
             else:
                 hashed_alone.update(label.symbols)
     written = sum(len(builder.listing(symbol).labels) for symbol in bottom_up)
-    return sum(expanded[symbol] for symbol in hashed_alone) <= max(
-        _INLINING_FLOOR, _INLINING_FACTOR * written
-    )
+    inlined = sum(expanded[symbol] for symbol in hashed_alone)
+    return inlined <= max(_INLINING_FLOOR, _INLINING_FACTOR * written)

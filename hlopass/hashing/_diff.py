@@ -11,7 +11,7 @@ from hlopass.dialects import ir
 from hlopass.errors import SourceLocation, abridged
 from hlopass.hashing._canonical import canonical_graph
 from hlopass.hashing._descriptions import changed_fields, changes_beyond_type, subject_of
-from hlopass.ir import LISTING_PORTS, NAME, Module, Op, Port, describe_types, require_module, source_location
+from hlopass.ir import LISTING_PORTS, NAME, Module, Op, Port, describe_types, require_module
 
 Pair = tuple[Node, Node]
 _ABSENT, _PRESENT = "absent", "present"
@@ -66,10 +66,8 @@ def diff(a: Module, b: Module) -> list[Difference]:
     found: list[Difference] = []
     unpaired: Container[str | None] = ()
     if a.entry and b.entry and a.entry.has_body and b.entry.has_body:
-        arguments, results = (
-            _Pairing.of(a.entry.inputs, b.entry.inputs),
-            _Pairing.of(a.entry.outputs, b.entry.outputs),
-        )
+        arguments = _Pairing.of(a.entry.inputs, b.entry.inputs)
+        results = _Pairing.of(a.entry.outputs, b.entry.outputs)
         if found := _signature_changes(arguments, results):
             a, b = _lined_up(a, b, arguments, results)
             roots = (canonical_graph(Survey(a)), canonical_graph(Survey(b)))
@@ -104,6 +102,8 @@ def _elements_of(node: Node) -> list[str]:
 
 
 class _GraphComparison:
+    """Walks the canonical graphs of two modules side by side. The *side* of `a` is 0, and that of `b` 1."""
+
     def __init__(self, a: Module, b: Module) -> None:
         self._modules = (a, b)
         self._retyped = False
@@ -122,11 +122,8 @@ class _GraphComparison:
                 continue
             a, b = item
             # Arguments that are alike have one digest, and each of them is a cause of its own.
-            is_seen = (
-                a.digest in seen_a
-                and b.digest in seen_b
-                and not (isinstance(a.origin, Port) and a.origin.is_input)
-            )
+            is_argument = isinstance(a.origin, Port) and a.origin.is_input
+            is_seen = a.digest in seen_a and b.digest in seen_b and not is_argument
             if a.digest != b.digest and not is_seen:
                 seen_a.add(a.digest)
                 seen_b.add(b.digest)
@@ -217,15 +214,12 @@ class _GraphComparison:
         return Difference(subject_of(pair[0]), aspect, a, b, *places)._about(self._origin(pair[0], 0))
 
     def _origin(self, node: Node, side: int) -> Op | Port | None:
-        origin = node.origin
-        if isinstance(origin, ir.Operation):
-            return Op(origin, self._modules[side])
-        return origin if isinstance(origin, Op | Port) else None
+        origin: Op | Port | ir.Operation | None = node.origin
+        return Op(origin, self._modules[side]) if isinstance(origin, ir.Operation) else origin
 
     def _location(self, node: Node, side: int) -> SourceLocation | None:
-        if node.origin is None or isinstance(node.origin, Op | Port):
-            return node.origin.location if node.origin else None
-        return source_location(node.origin.location, self._modules[side].source)
+        origin = self._origin(node, side)
+        return origin.location if origin else None
 
 
 class _Pairing(NamedTuple):
@@ -265,7 +259,7 @@ def _lined_up(a: Module, b: Module, arguments: _Pairing, results: _Pairing) -> t
         (first, arguments.added, results.removed),
         (second, arguments.removed, results.added),
     ):
-        copy.attributes.discard(*(name for name in LISTING_PORTS if name in copy.attributes))
+        copy.attributes.discard(*LISTING_PORTS)
         types = [ir.Type.parse(str(port.type), copy.context) for port in missing]
         copy.main.add_inputs(types, [{NAME: port.name} for port in missing])
         copy.main.drop_outputs(*(port.index for port in extra))

@@ -73,6 +73,8 @@ def files_by_compile(candidates: Mapping[str, bool]) -> list[list[str]]:
 
 @dataclass
 class Classes:
+    """The files of each canonical hash, and those that were left out, by the reason."""
+
     members: dict[str, list[str]] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)

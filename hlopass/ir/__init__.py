@@ -26,14 +26,11 @@ from hlopass.ir._dimensions import (
     GatherDimensions,
     ScatterDimensions,
 )
-from hlopass.ir._function import BY_ARGUMENT as BY_ARGUMENT
-from hlopass.ir._function import BY_RESULT as BY_RESULT
 from hlopass.ir._function import LISTING_PORTS as LISTING_PORTS
 from hlopass.ir._function import PORT_LAYOUTS as PORT_LAYOUTS
 from hlopass.ir._function import Function
 from hlopass.ir._locations import location_name as location_name
 from hlopass.ir._locations import reporting_diagnostics as reporting_diagnostics
-from hlopass.ir._locations import source_location as source_location
 from hlopass.ir._memory_kinds import PLACEMENT as PLACEMENT
 from hlopass.ir._memory_kinds import TRANSFER_TARGET as TRANSFER_TARGET
 from hlopass.ir._memory_kinds import MemoryKind, find_transfers, is_transfer, transfer_destination
@@ -93,7 +90,6 @@ from hlopass.ir._walk import may_refer_to_functions as may_refer_to_functions
 from hlopass.ir._walk import ops_in as ops_in
 from hlopass.ir._walk import referenced_symbols as referenced_symbols
 from hlopass.ir._walk import remap_inputs as remap_inputs
-from hlopass.ir._walk import rename_references as rename_references
 from hlopass.ir._walk import walk as walk
 
 __all__ = [

@@ -20,7 +20,6 @@ _BUFFER_ELEMENTS = frozenset(
 _LARGE = 4096
 _NOT_DIGITS = str.maketrans("[](),", "     ")
 
-
 Array = NDArray[Any]
 
 
@@ -76,7 +75,7 @@ def _largest_blob(attribute: ir.Attribute) -> bytes:
     return stream.data
 
 
-def to_array(attribute: ir.Attribute) -> NDArray[Any]:
+def to_array(attribute: ir.Attribute) -> Array:
     shape, dtype = shape_of(attribute.type), dtype_of(attribute.type)
     if 0 in shape:
         return np.zeros(shape, dtype)
@@ -107,7 +106,7 @@ def splat_element(attribute: ir.DenseElementsAttr) -> Array:
     return to_array(ir.Attribute.parse(f"{literal} : {with_shape(attribute.type, ())}", attribute.context))
 
 
-def _parse_numbers(words: list[str], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _parse_numbers(words: list[str], dtype: np.dtype[Any]) -> Array:
     part = np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
     numbers = np.empty(len(words), part)
     for index, word in enumerate(words):
@@ -119,10 +118,7 @@ def _parse_numbers(words: list[str], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def from_array(array: Any, context: ir.Context) -> ir.Attribute:
-    """Make a constant.
-
-    An array that is a broadcast of one element, with strides of zero, stays that small.
-    """
+    """Make a constant. An array that is a broadcast of one element, with strides of 0, stays that small."""
     array = np.asarray(array)
     type = tensor_type(array.shape, array.dtype, context)
     if array.size > 1 and not any(stride for stride, size in zip(array.strides, array.shape) if size > 1):

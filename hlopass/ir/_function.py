@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from hlopass.ir._attributes import entries_of, to_attribute
 from hlopass.ir._convention import ARGUMENT_COUNT, KEPT_ARGUMENTS
 from hlopass.ir._op import Op
-from hlopass.ir._port import ALIASED_OUTPUT, Port, Row
+from hlopass.ir._port import ALIASED_OUTPUT, ALIASES, Port, Row
 from hlopass.ir._region import Region
 from hlopass.ir._value import Value
 from hlopass.ir._walk import is_used, ops_in, terminator_of
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from hlopass.ir._module import Module
 
 # Module attributes that list the entry's arguments or results by position.
-BY_ARGUMENT = ("mhlo.input_output_alias", "mhlo.spmd_parameters_shardings")
-BY_RESULT = ("mhlo.input_output_alias", "mhlo.spmd_output_sharding")
-LISTING_PORTS = (*BY_ARGUMENT, *BY_RESULT[1:])
+_BY_ARGUMENT = (ALIASES, "mhlo.spmd_parameters_shardings")
+_BY_RESULT = (ALIASES, "mhlo.spmd_output_sharding")
+LISTING_PORTS = (*_BY_ARGUMENT, *_BY_RESULT[1:])
 # A module that came from HLO lists the order in memory of each argument's and each result's dimensions.
 PORT_LAYOUTS = ("mhlo.xla_entry_computation_parameter_layouts", "mhlo.xla_entry_computation_result_layout")
 
@@ -150,7 +150,7 @@ class Function(Op):
 
     def keep_inputs(self, order: Sequence[int]) -> None:
         """Keep only these arguments, in this order, here and at every call. The others must be unused."""
-        self._require_unlisted("arguments", BY_ARGUMENT)
+        self._require_unlisted("arguments", _BY_ARGUMENT)
         old, arguments, kept = self.block, list(self.block.arguments), set(order)
         if len(kept) != len(order):
             raise self.error(f"an argument of @{self.symbol} is listed twice")
@@ -190,7 +190,7 @@ class Function(Op):
     def drop_outputs(self, *indices: int) -> None:
         """Remove results of a function that nothing calls. Donated arguments keep their aliases."""
         self._require_uncalled("drop a result of")
-        self._require_unlisted("results", BY_RESULT)
+        self._require_unlisted("results", _BY_RESULT)
         outputs = self.outputs
         dropped = {outputs[index].index for index in indices}
         kept = [port.index for port in outputs if port.index not in dropped]
@@ -275,5 +275,5 @@ class Function(Op):
         self._tables[table] = (self._witness(self.attributes.raw(table)), rows)
 
     def _witness(self, table: ir.Attribute | None) -> ir.Attribute:
-        """What changes when the rows do. Without a table, the signature gives the number of empty rows."""
+        """Return the attribute that changes when the rows do: their table, or without one the signature."""
         return self.raw.attributes["function_type"] if table is None else table

@@ -11,11 +11,9 @@ from jaxlib.mlir import ir
 from hlopass.errors import HlopassError, SourceLocation, abridged
 
 # jaxlib's accessors for locations differ between versions; their printed form does not.
-_FILE_POSITION = re.compile(r'("(?:[^"\\]|\\.)*"):(\d+):(\d+)')
-_NAME = re.compile(r'loc\(("(?:[^"\\]|\\.)*")[()]')
-
-
 _STRING = r'"(?:[^"\\]|\\.)*"'
+_FILE_POSITION = re.compile(rf"({_STRING}):(\d+):(\d+)")
+_NAME = re.compile(rf"loc\(({_STRING})[()]")
 _NESTED_NAMES = re.compile(rf"loc\((?:{_STRING}(?=[()])\(?)+")
 
 

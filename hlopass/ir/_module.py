@@ -267,7 +267,7 @@ class Module:
                 stream.write(self._verified_text(locations=locations).encode())
 
     def _after_native_passes(self, pipeline: str) -> Module:
-        """Return what they make of a scratch module, which they use up. Nothing is verified on the way."""
+        """Run jaxlib's passes on this scratch module, unverified, and return the result. They use it up."""
         with reporting_diagnostics(self.context, self.source):
             mlir.run_native_passes(self._owner, pipeline, verifies=False)
         return Module(self._owner, self.source)
@@ -286,9 +286,7 @@ class Module:
         self._history.revision += 1
         for op in self.find():
             location = location_of(op)
-            if op.name not in ("func.func", "builtin.module", "sdy.mesh") and (
-                old := mlir.set_location(op.raw, location)
-            ):
+            if op.name not in _SYMBOL_OPS and (old := mlir.set_location(op.raw, location)):
                 self._bury(old)
 
     def _spell_out_resources(self) -> None:
@@ -367,7 +365,7 @@ class Module:
         return copy
 
     def _become(self, raw: ir.Module) -> None:
-        """Take the place of this module's IR with a rewritten copy from the same context."""
+        """Replace this module's IR with a rewritten copy from the same context."""
         self._graveyard.bury_module(self._root, self._owner)
         self._owner, self._root = raw, raw.operation
         self.note_raw_edits()

@@ -53,7 +53,7 @@ def _check_aliases(syntax: bytes, source: str) -> None:
     sizes: dict[bytes, int] = {}
     for definition, following in zip(starts, [*(start.start() for start in starts[1:]), len(syntax)]):
         body = _definition_body(syntax[definition.end() : following])
-        is_location = body.startswith(b"loc(")
+        limit = MAX_LOCATION_NESTING if body.startswith(b"loc(") else MAX_NESTING
         depth = deepest = 0
         size = len(body)
         for token in _BRACKET_OR_ALIAS.findall(body):
@@ -61,8 +61,7 @@ def _check_aliases(syntax: bytes, source: str) -> None:
             deepest = max(deepest, depth + nesting.get(token, 0))
             size += sizes.get(token, 0)
         nesting[definition[1]], sizes[definition[1]] = deepest, size
-        if deepest > (MAX_LOCATION_NESTING if is_location else MAX_NESTING):
-            limit = MAX_LOCATION_NESTING if is_location else MAX_NESTING
+        if deepest > limit:
             raise _too_deep(source, syntax.count(b"\n", 0, definition.start(1)) + 1, limit)
         if size > max(MAX_ALIAS_BYTES, len(syntax)):
             place = SourceLocation(source, syntax.count(b"\n", 0, definition.start(1)) + 1, 1)

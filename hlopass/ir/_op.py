@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from hlopass.compat.mlir import address_of
 from hlopass.errors import HlopassError, SourceLocation
@@ -14,7 +15,7 @@ from hlopass.ir._attributes import Attributes, OpAttributes, require_own, to_att
 from hlopass.ir._constants import from_array
 from hlopass.ir._dimensions import DIMENSION_ATTRIBUTES, Dimensions, read_dimensions
 from hlopass.ir._locations import error_at, name_scope, source_location
-from hlopass.ir._types import describe_types, token_type
+from hlopass.ir._types import describe_types
 from hlopass.ir._value import Value
 from hlopass.ir._walk import (
     block_of,
@@ -240,11 +241,8 @@ class Op:
 
     def move_before(self, other: Op) -> None:
         """Move this op within its function. Its inputs must still reach it, and its results their readers."""
-        if (
-            other.module is not self.module
-            or other == self
-            or (len(self.raw.regions) and other.is_inside(self))
-        ):
+        is_within_itself = other == self or (len(self.raw.regions) and other.is_inside(self))
+        if other.module is not self.module or is_within_itself:
             raise self.error(f"cannot move '{self.name}' there")
         if self.raw.block != other.raw.block:
             for value in inputs_of(self._raw):
@@ -282,7 +280,8 @@ class Op:
 
     def _insert_marker(self) -> Op:
         """Insert an op that only marks a place, for the caller to erase."""
-        return self.insert_before("stablehlo.create_token", (), [token_type(self.module.context)])
+        token = stablehlo.TokenType.get(self.module.context)
+        return self.insert_before("stablehlo.create_token", (), [token])
 
     def _just_before(self) -> ir.InsertionPoint:
         if self._raw == self.module._root:

@@ -93,10 +93,7 @@ class Port:
     @memory_kind.setter
     def memory_kind(self, kind: MemoryKind | None) -> None:
         self.attributes.update_frontend({PLACEMENT: None})
-        if kind is None:
-            self.attributes.discard(MEMORY_KIND)
-        else:
-            self.attributes[MEMORY_KIND] = MemoryKind.parse(kind).value
+        self.attributes[MEMORY_KIND] = None if kind is None else MemoryKind.parse(kind).value
 
     @property
     def is_donated(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -13,21 +14,13 @@ from hlopass.ir._value import Value
 from hlopass.ir._walk import ops_in, remap_inputs, terminator_of
 
 
+@dataclass(slots=True, unsafe_hash=True)
 class Region:
     """A list of ops that ends in a terminator, with its arguments. `index` is its number within its op."""
 
-    __slots__ = ("index", "op")
-
-    def __init__(self, op: Op, index: int) -> None:
-        self.op = op
-        """The op that owns the region."""
-        self.index = index
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Region) and (self.op, self.index) == (other.op, other.index)
-
-    def __hash__(self) -> int:
-        return hash((self.op, self.index))
+    op: Op
+    """The op that owns the region."""
+    index: int
 
     def __repr__(self) -> str:
         return f"<Region {self.index} of {self.op!r}>"

@@ -41,10 +41,8 @@ def refine_shapes(module: Module, types: Sequence[ir.Type] | str) -> bool:
     types = _parse_types(types, module.context) if isinstance(types, str) else types
     main = module.main
     declared = list(main.type.inputs)
-    if len(types) == len(declared) - 1 and CallingConvention().platform_port(
-        main
-    ):  # The caller does not pass it.
-        types = [declared[0], *types]
+    if len(types) == len(declared) - 1 and CallingConvention().platform_port(main):
+        types = [declared[0], *types]  # The caller does not pass the platform's index.
     if len(types) != len(declared) or not all(map(is_instance_of, types, declared)):
         raise main.error(f"@{main.symbol} takes {describe_types(declared)}, not {describe_types(types)}")
     if list(types) == declared and not _has_unknown_sizes(module):
@@ -58,8 +56,9 @@ def refine_shapes(module: Module, types: Sequence[ir.Type] | str) -> bool:
     with reporting_diagnostics(module.context, module.source, problem):
         listed = ",".join(map(str, types))
         mlir.run_native_passes(raw, f"stablehlo-refine-arguments{{types='{listed}'}}")
+    bytecode = mlir.native_bytecode(raw.operation)
     try:
-        raw = ir.Module.parse(mlir.refine_polymorphic_shapes(Module(raw)._native_bytecode()), module.context)
+        raw = ir.Module.parse(mlir.refine_polymorphic_shapes(bytecode), module.context)
     except (RuntimeError, ValueError) as failure:
         raise _located(str(failure), problem, main) from None
     for nested in module.children("builtin.module"):

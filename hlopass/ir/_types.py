@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 
 from hlopass.errors import HlopassError
 
@@ -123,10 +122,6 @@ def describe_types(types: Iterable[ir.Type]) -> str:
 
 def types_of(values: Iterable[ir.Value]) -> list[ir.Type]:
     return [value.type for value in values]
-
-
-def token_type(context: ir.Context) -> ir.Type:
-    return stablehlo.TokenType.get(context)
 
 
 def is_token(type: ir.Type) -> bool:

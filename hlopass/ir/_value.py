@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxlib.mlir import ir
-from numpy.typing import NDArray
 
 from hlopass.compat.mlir import address_of
 from hlopass.ir._attributes import require_own
-from hlopass.ir._constants import to_array
+from hlopass.ir._constants import Array, to_array
 from hlopass.ir._locations import error_at
 from hlopass.ir._types import dtype_of, is_static, shape_of
 from hlopass.ir._walk import block_of, defining_op, is_used
@@ -118,7 +117,7 @@ class Value(ir.Value):  # type: ignore[misc]
         return dtype_of(self.type)
 
     @property
-    def constant(self) -> NDArray[Any] | None:
+    def constant(self) -> Array | None:
         """The value as an array, if it is a constant or a broadcast scalar constant.
 
         A large constant with one repeated element is a read-only view of that element.

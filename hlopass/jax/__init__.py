@@ -6,13 +6,12 @@ import functools
 from typing import TYPE_CHECKING, Any, Literal
 
 from hlopass.errors import HlopassError
-from hlopass.jax._cudnn import cudnn_attention, cudnn_gradients
+from hlopass.jax._attention import cudnn_attention, cudnn_gradients, splash_gradients
 from hlopass.jax._emit import emit
 from hlopass.jax._export import NamedArguments as NamedArguments
 from hlopass.jax._export import Selection as Selection
 from hlopass.jax._export import export
 from hlopass.jax._intercept import intercept
-from hlopass.jax._splash import splash_gradients
 from hlopass.pipeline import Showing
 from hlopass.running import run
 
@@ -70,7 +69,7 @@ def jit(
 
     def rewrite(module: Module, pipeline: PipelineSpec, **settings: Any) -> Module:
         passes = functools.partial(run, pipeline=pipeline, memory=memory, **settings)
-        return Showing(verbose, None).around(passes, module)
+        return Showing(verbose).around(passes, module)
 
     placing = AutoPlacement(mesh, functools.partial(rewrite, pipeline="auto-shard")) if shardings else None
     return JittedFunction(

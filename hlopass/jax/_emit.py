@@ -131,10 +131,8 @@ def _copy_in(
 
 
 def _insertion_point(operands: list[ir.Value]) -> Op:
-    matched = MATCHED_OP.get(None)
-    modules = [value._module for value in operands if isinstance(value, Value)] + (
-        [matched.module] if matched else []
-    )
+    holders = [*operands, MATCHED_OP.get(None)]
+    modules = [holder.module for holder in holders if isinstance(holder, Value | Op)]
     try:
         return Op(ir.InsertionPoint.current.ref_operation.operation, modules[0])
     except (ValueError, AttributeError, IndexError):

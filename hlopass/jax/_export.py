@@ -97,10 +97,10 @@ def _meshes(given: Any, leaves: Iterable[Any]) -> tuple[Mesh | None, Any]:
     in_use = [used for used in (*in_use, jax.sharding.get_abstract_mesh()) if not used.empty]
     if given is None and not in_use:
         return None, None
-    if isinstance(given, Mesh | Mapping | str):
-        mesh = (
-            given if isinstance(given, Mesh) else Mesh.parse(given) if isinstance(given, str) else Mesh(given)
-        )
+    if isinstance(given, Mesh):
+        mesh = given
+    elif isinstance(given, Mapping | str):
+        mesh = Mesh.parse(given) if isinstance(given, str) else Mesh(given)
     else:
         in_use = in_use if given is None else [given]
         own = mesh_from_jax(in_use[0])

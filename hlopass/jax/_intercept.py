@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import is_dataclass, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from hlopass.compat.mlir import native_bytecode
@@ -53,7 +53,7 @@ def intercept(
 
     @functools.cache
     def token() -> int:
-        """The passes are looked up at the first entry, since a decorator may precede their definitions."""
+        """Return the token of these settings. It waits for an entry, as a decorator may precede a pass."""
         from hlopass.compat.compile_hook import HOOK
 
         passes = keeping_the_signature(pipeline)
@@ -95,28 +95,26 @@ def ports_on_host(module: Module) -> list[bool]:
 
 
 def _pass_key(instance: Stage) -> Hashable:
-    """A pass that holds something mutable, such as a list of what it saw, equals only itself."""
+    """Return a key for a pass. One that holds something mutable, such as a list, equals only itself."""
     is_mutable = not all(isinstance(option, Hashable) for option in vars(instance).values())
     return id(instance) if is_mutable else (type(instance), static_key(vars(instance)))
 
 
 def _binding_key(binding: Any) -> Hashable:
-    """The rewriter keeps each pass and binding alive, so no id is used again."""
+    """Return a key for a binding. The rewriter keeps bindings and passes alive, so no id is used again."""
     return binding if isinstance(binding, str) else id(binding)
 
 
+@dataclass(eq=False)
 class _Rewriter:
-    def __init__(
-        self,
-        passes: list[Stage],
-        bindings: Mapping[str, Binding],
-        explain: bool,
-        showing: Showing,
-        memory: int | str | None,
-    ) -> None:
-        self._passes, self._bindings, self._explain = passes, bindings, explain
-        self._showing, self._memory = showing, memory
-        self._latest: dict[str, Module] = {}
+    """Runs the passes of one `intercept` on each program that JAX is about to compile."""
+
+    passes: list[Stage]
+    bindings: Mapping[str, Binding]
+    explains: bool
+    showing: Showing
+    memory: int | str | None
+    _latest: dict[str, Module] = field(default_factory=dict)
 
     def __call__(self, request: CompileRequest) -> Answer:
         from hlopass.compat.compile_hook import Answer
@@ -124,20 +122,20 @@ class _Rewriter:
 
         name = request.module.operation.attributes["sym_name"].value
         before = parse(native_bytecode(request.module.operation), name)
-        if self._explain:
+        if self.explains:
             self._explain_recompile(name, before)
         target = request.platform if request.platform in ("cpu", "tpu") else "gpu"
         # A binding that matches no site is an error, and most programs of a script have none.
         sites = before._custom_call_targets()
         rewrite = functools.partial(
             run,
-            pipeline=self._passes,
-            bind={site: binding for site, binding in self._bindings.items() if site in sites},
+            pipeline=self.passes,
+            bind={site: binding for site, binding in self.bindings.items() if site in sites},
             sharding=None if request.uses_shardy else "gspmd",
             target=target,
-            memory=self._memory,
+            memory=self.memory,
         )
-        after = self._showing.around(rewrite, before)
+        after = self.showing.around(rewrite, before)
         require_same_signature(before, after)
         options = avoid_faults(after, Target.parse(target), request.options)
         return Answer(after._native_bytecode(), shared_identity(after), options)
@@ -155,7 +153,7 @@ class _Rewriter:
 
 
 def require_same_signature(before: Module, after: Module) -> None:
-    """JAX has already decided what it passes, what it donates and what it gets back."""
+    """Refuse a change of signature, since JAX has decided what it passes, donates and gets back."""
     old, new = (
         [(str(port), str(port.type), port.is_donated) for port in module.main.ports]
         for module in (before, after)

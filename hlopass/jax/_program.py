@@ -10,6 +10,7 @@ import jax
 
 from hlopass.analysis import Survey
 from hlopass.compat.lowerings import Groups, JaxLowering
+from hlopass.compat.mlir import module_of
 from hlopass.compat.tracing import uses_shardy
 from hlopass.compiling import advised_options, avoid_faults
 from hlopass.formats import parse
@@ -22,6 +23,8 @@ from hlopass.targets import Target
 
 
 class Rewriter(NamedTuple):
+    """The passes of one `hlopass.jax.jit`."""
+
     pipeline: PipelineSpec
     run: Callable[..., Module]
     """It does as `hlopass.run` does, with the user's other settings."""
@@ -29,7 +32,7 @@ class Rewriter(NamedTuple):
     def rewritten(self, lowered: Any, *, may_stack: bool) -> tuple[Any, Module]:
         """Return a `Lowered` that holds the passes' output, and that output."""
         lowering = JaxLowering(lowered)
-        before = parse(*lowering.module())
+        before = parse(*module_of(lowered))
         target = Target.parse(lowering.platform if lowering.platform in ("cpu", "tpu") else "gpu")
         passes = self.pipeline if may_stack else list(map(_unstacking, keeping_the_signature(self.pipeline)))
         after = self.run(before, passes, target=target.name, sharding=None if uses_shardy() else "gspmd")
@@ -70,11 +73,10 @@ class Program:
 
     @classmethod
     def of(cls, traced: Any, rewriter: Rewriter) -> Program | None:
-        """It is None if the function takes or returns a type of the user's own, which only JAX can unpack."""
-        types = (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals)
-        return (
-            None if any(getattr(aval, "is_high", False) for aval in types) else cls(traced.lower(), rewriter)
-        )
+        """Compile a traced function. Return None if it has a type of the user's, which only JAX unpacks."""
+        if any(getattr(aval, "is_high", False) for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals)):
+            return None
+        return cls(traced.lower(), rewriter)
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         leaves = [*self._constants, *leaves]

@@ -85,7 +85,7 @@ def _import_function(where: str, name: str) -> Callable[..., Any]:
 
 
 class _BesideItsFile:
-    """A kernel may import its neighbours only when it runs."""
+    """Calls a function with the imports of its file's folder, since it may import only once it runs."""
 
     def __init__(self, function: Callable[..., Any], home: ModuleType) -> None:
         self._function, self._home = function, home

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from jaxlib.mlir import ir
 
+from hlopass.compat.mlir import module_of
 from hlopass.errors import HlopassError, suggestion
 from hlopass.formats import parse_into
 from hlopass.ir import Module, dtype_of, is_static, shape_of
@@ -16,26 +18,23 @@ from hlopass.pipeline import KernelRequest, summary, user_frames
 from hlopass.sharding import NUM_PARTITIONS, Mesh
 
 
+@dataclass(eq=False)
 class PythonKernel:
-    """jax is imported, and the function loaded, only when a site needs them."""
+    """A kernel that traces a function for each request. Only then is jax imported, and `load` called."""
+
+    load: Callable[[Mesh | None], Callable[..., Any]]
+    description: str
+    platform: str
 
     is_traced = True
 
-    def __init__(
-        self, load: Callable[[Mesh | None], Callable[..., Any]], description: str, platform: str
-    ) -> None:
-        self.description = description
-        self._load = load
-        self._platform = platform
-
     def instantiate(self, request: KernelRequest) -> Module:
-
         for type in request.operands:
             if not is_static(type):
                 raise HlopassError(
                     f"cannot be traced for a {type}", notes=["--arg-types makes shapes static"]
                 )
-        function = self._load(request.mesh)
+        function = self.load(request.mesh)
         _check_signature(function, request)
         try:
             return self._trace_on_a_mesh(function, request)
@@ -66,7 +65,7 @@ class PythonKernel:
             [jax.ShapeDtypeStruct(shape_of(type), dtype_of(type)) for type in request.operands],
             context=request.context,
             source=self.description,
-            platform=self._platform,
+            platform=self.platform,
             x64=request.needs_x64,
             ambient=abstract_mesh(mesh.shape) if mesh else None,
             manual_axes=request.manual_axes,
@@ -126,7 +125,8 @@ def lower(
         lowered = tracing.lower_without_callbacks(traced, platform)
     if lowered is None:
         raise HlopassError("calls back into Python, as jax.debug.print does, which a module cannot carry")
-    module = parse_into(context, tracing.bytecode_of(lowered), source)
+    bytecode, _ = module_of(lowered)
+    module = parse_into(context, bytecode, source)
     if module.attributes.get(NUM_PARTITIONS) == 1:  # JAX counts only the devices of the arguments' shardings.
         del module.attributes[NUM_PARTITIONS]
     return module

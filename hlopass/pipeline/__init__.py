@@ -16,7 +16,6 @@ from hlopass.pipeline._help import describe as describe
 from hlopass.pipeline._help import overview as overview
 from hlopass.pipeline._kernels import Kernel as Kernel
 from hlopass.pipeline._kernels import KernelRequest as KernelRequest
-from hlopass.pipeline._neighbours import importing_beside as importing_beside
 from hlopass.pipeline._options import MemoryLimit, Size
 from hlopass.pipeline._options import memory_limit_of as memory_limit_of
 from hlopass.pipeline._pass import Pass, PassRecord, Requires, Scope
@@ -28,6 +27,7 @@ from hlopass.pipeline._remarks import is_heard as is_heard
 from hlopass.pipeline._remarks import remark as remark
 from hlopass.pipeline._remarks import say as say
 from hlopass.pipeline._user_code import import_user_module as import_user_module
+from hlopass.pipeline._user_code import importing_beside as importing_beside
 from hlopass.pipeline._user_code import summary as summary
 from hlopass.pipeline._user_code import user_frames as user_frames
 

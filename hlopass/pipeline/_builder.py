@@ -12,7 +12,7 @@ from hlopass.pipeline._context import Context
 from hlopass.pipeline._directives import ChooseSchedule
 from hlopass.pipeline._options import instantiate
 from hlopass.pipeline._pass import Pass, Stage
-from hlopass.pipeline._registry import Pipeline, UnknownPassError, lookup
+from hlopass.pipeline._registry import Pipeline, lookup, unknown_pass
 from hlopass.pipeline._syntax import parse_pipeline
 
 PipelineSpec = str | Stage | type[Pass] | Sequence[str | Stage | type[Pass]]
@@ -33,12 +33,8 @@ def build_pipeline(spec: PipelineSpec) -> list[Stage]:
 
 def build_stages(name: str, options: Mapping[str, str], within: tuple[str, ...] = ()) -> list[Stage]:
     """Return the stages that one name stands for. `within` names the pipelines that are being expanded."""
-    try:
-        found = lookup(name)
-    except UnknownPassError as error:
-        if native := _native_pass(name, options):
-            return [native]
-        raise HlopassError(error.message) from None
+    if (found := lookup(name)) is None:
+        return [_native_pass(name, options)]
     if not isinstance(found, Pipeline):
         return _expanded(instantiate(found, options))
     if name in within:
@@ -85,8 +81,8 @@ class _NativePass(Pass):
         return self.text
 
 
-def _native_pass(name: str, options: Mapping[str, str]) -> Pass | None:
-    """Return jaxlib's pass of this name, or None if it has none."""
+def _native_pass(name: str, options: Mapping[str, str]) -> Pass:
+    """Return jaxlib's pass of a name that neither hlopass nor the user has defined."""
     listed = " ".join(
         f"{option}={value}" if value.isalnum() else f"{option}={{{value}}}"
         for option, value in options.items()
@@ -96,7 +92,7 @@ def _native_pass(name: str, options: Mapping[str, str]) -> Pass | None:
         mlir.parse_native_pipeline(made.text, mlir.new_context())
     except ValueError as error:
         if "does not refer to a registered pass" in str(error):
-            return None
+            raise unknown_pass(name) from None
         raise HlopassError(f"cannot set up jaxlib's pass '{name}': {str(error).splitlines()[0]}") from None
     object.__setattr__(made, "name", name)
     return made

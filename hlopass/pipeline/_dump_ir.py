@@ -18,6 +18,8 @@ _LONGEST_NAME = 100
 
 
 class Showing(NamedTuple):
+    """Whether to print the remarks, and the folder, if any, that gets each program before and after."""
+
     verbose: bool = False
     folder: StrPath | None = None
 

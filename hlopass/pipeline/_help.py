@@ -8,7 +8,7 @@ import textwrap
 
 from hlopass.pipeline._options import describe_type, options_of
 from hlopass.pipeline._pass import Stage
-from hlopass.pipeline._registry import Pipeline, all_passes, all_pipelines, lookup
+from hlopass.pipeline._registry import Pipeline, all_passes, all_pipelines, lookup, unknown_pass
 
 
 def overview() -> str:
@@ -32,7 +32,8 @@ def overview() -> str:
 
 
 def describe(name: str) -> str:
-    found = lookup(name)
+    if (found := lookup(name)) is None:
+        raise unknown_pass(name)
     if isinstance(found, Pipeline):
         body = [found.summary, "\n".join(found.steps)]
     else:

@@ -25,9 +25,8 @@ class Size(int):
     @classmethod
     def parse(cls, text: str) -> Size:
         """Read a size, as an option is written."""
-        if not (
-            match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(|K|M|G|T)(?:I?B)?", text.strip().upper())
-        ):
+        match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(|K|M|G|T)(?:I?B)?", text.strip().upper())
+        if not match:
             raise HlopassError(f"'{text}' is not a size such as 512M or 2G")
         return cls(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 

@@ -24,10 +24,6 @@ class Pipeline(NamedTuple):
     steps: tuple[str, ...]
 
 
-class UnknownPassError(HlopassError):
-    """No pass or pipeline has a name, which may still be that of one of jaxlib's own passes."""
-
-
 _BUILT_INS: dict[str, type[Stage] | Pipeline] = {}
 # These are users' definitions. The last of a name holds, so that a notebook's cell can run again.
 _DEFINED: dict[str, type[Stage] | Pipeline] = {}
@@ -66,11 +62,13 @@ def _built_in(name: str) -> type[Stage] | Pipeline | None:
     return _BUILT_INS.get(name)
 
 
-def lookup(name: str) -> type[Stage] | Pipeline:
+def lookup(name: str) -> type[Stage] | Pipeline | None:
     """Find a pass or a pipeline. Installed packages are searched only as a last resort."""
-    if found := _DEFINED.get(name) or _built_in(name) or _everything().get(name):
-        return found
-    raise UnknownPassError(unknown_name("pass or pipeline", name, _everything()).message)
+    return _DEFINED.get(name) or _built_in(name) or _everything().get(name)
+
+
+def unknown_pass(name: str) -> HlopassError:
+    return unknown_name("pass or pipeline", name, _everything())
 
 
 def all_passes() -> dict[str, type[Stage]]:

@@ -6,11 +6,12 @@ import logging
 import re
 import sys
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from hlopass.errors import SourceLocation
+from hlopass.support import replacing_value
 
 _LISTED_PLACES = 3
 # Two remarks are the same if they differ only in the lines that they mention.
@@ -58,20 +59,14 @@ def remark(logger: logging.Logger, place: SourceLocation, message: str, about: H
 def gathering_remarks() -> Iterator[None]:
     """Hold the remarks back until the block ends."""
     gathered: dict[str, _Repeats] = {}
-    token = _GATHERED.set(gathered)
     try:
-        yield
+        with replacing_value(_GATHERED, gathered):
+            yield
     finally:
-        _GATHERED.reset(token)
         for repeats in gathered.values():
             say(repeats.logger, str(repeats))
 
 
-@contextmanager
-def printing_remarks() -> Iterator[None]:
-    """Print this thread's remarks to stderr, however logging is set up."""
-    token = _PRINTS.set(True)
-    try:
-        yield
-    finally:
-        _PRINTS.reset(token)
+def printing_remarks() -> AbstractContextManager[None]:
+    """Print this thread's remarks to stderr during a block, however logging is set up."""
+    return replacing_value(_PRINTS, True)

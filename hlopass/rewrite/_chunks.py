@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from hlopass.analysis import Constants, Dimension, Dimensions, Effects, Trait, Treatment, ops_with, reachable
-from hlopass.dialects import stablehlo
+from hlopass.dialects import ir, stablehlo
 from hlopass.ir import Op, Value, move_ops, with_shape
 from hlopass.rewrite._op_order import in_order, restore_order
 from hlopass.rewrite._shrinker import Shrinker
@@ -165,12 +164,11 @@ class _Chunking:
 
     def _adds_in_place(self, value: Value) -> bool:
         """Whether the value is a scatter that can go on adding to its first operand, unread by the loop."""
-        is_scatter = value in self._sums and value.produced_by("stablehlo.scatter") is not None
-        return is_scatter and self._joining.isdisjoint(value.users)
+        return self._is_last_sum(value, "stablehlo.scatter")
 
-    def _is_a_last_product(self, value: Value) -> bool:
-        is_product = value in self._sums and value.produced_by("stablehlo.dot_general") is not None
-        return is_product and self._joining.isdisjoint(value.users)
+    def _is_last_sum(self, value: Value, name: str) -> bool:
+        """Whether the value is a sum that an op of this name gives, and that the loop adds to no other."""
+        return value in self._sums and bool(value.produced_by(name)) and self._joining.isdisjoint(value.users)
 
     def _start(self, output: Value) -> Value:
         assert output.producer is not None
@@ -184,7 +182,7 @@ class _Chunking:
     def _is_cut(self, value: Value) -> bool:
         return bool(self._dimensions.places(self._dimension, value))
 
-    def _iterate(self, index: Value, carried: dict[Value, Value], end: Op) -> list[Any]:
+    def _iterate(self, index: Value, carried: dict[Value, Value], end: Op) -> list[ir.Value]:
         chunks: dict[Value, Value] = {}
 
         def chunk_of(whole: Value) -> Value:
@@ -197,7 +195,7 @@ class _Chunking:
             chunks.update(zip(op.results, copy.results))
             if whole in carried and self._adds_in_place(whole):
                 copy.set_operand(0, carried[whole])
-            elif whole in carried and self._widen and self._is_a_last_product(whole):
+            elif whole in carried and self._widen and self._is_last_sum(whole, "stablehlo.dot_general"):
                 copy.result.set_type(carried[whole].type)
         updated = []
         for whole in self._outputs:
@@ -212,7 +210,7 @@ class _Chunking:
         piece = stablehlo.dynamic_slice(opened, _starts(index, place, len(shape), end), sizes)
         return end.module.value(stablehlo.reshape(self._shrinker.type_of(whole), piece))
 
-    def _updated(self, whole: Value, total: Value, chunk: Value, index: Value, end: Op) -> Any:
+    def _updated(self, whole: Value, total: Value, chunk: Value, index: Value, end: Op) -> ir.Value:
         if self._adds_in_place(whole):
             return chunk
         if whole in self._sums:

@@ -27,6 +27,8 @@ class _Progress(NamedTuple):
 
 @dataclass
 class _Attempt:
+    """One search for a match, and the failure at which most ops had matched, with its reason and place."""
+
     through: Through
     furthest: tuple[int, str, Op | Value] | None = None
 
@@ -99,7 +101,7 @@ class Expression(ABC):
             yield from self._at(behind, state._replace(skipped=state.skipped + skipped), search)
 
     def _may_match_at(self, op: Op) -> bool:
-        """Look only at the names of the ops, which turns most places down at little cost."""
+        """Whether the names of the ops allow a match here. That turns most places down at little cost."""
         return True
 
     def _may_match(self, value: Value) -> bool:
@@ -217,11 +219,10 @@ class _ValueExpression(Expression):
     def _at(self, spot: Spot, state: _Progress, search: _Attempt) -> Iterator[_Progress]:
         if spot.calls and self.capture is not None:
             search.fail(state, spot.value, f"'{self.capture}' is inside @{spot.calls[-1].target}")
-            return
-        if self.where and not self.where(spot.value):
+        elif self.where and not self.where(spot.value):
             search.fail(state, spot.value, f"the condition {_name_of(self.where)} is false")
-            return
-        yield from search.capture(state, self.capture, spot.value, spot)
+        else:
+            yield from search.capture(state, self.capture, spot.value, spot)
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,16 +237,13 @@ class _ConstantExpression(Expression):
         array = constants[spot.value] if element is None else element
         if array is None:
             search.fail(state, spot.value, "there is a computed value in place of a constant")
-            return
-        if self.equal_to is not None and not _equals_throughout(array, spot.value.shape, self.equal_to):
-            search.fail(
-                state, spot.value, f"the constant is {abridged(str(array))} in place of {self.equal_to}"
-            )
-            return
-        if self.where and not self.where(array):
+        elif self.equal_to is not None and not _equals_throughout(array, spot.value.shape, self.equal_to):
+            found = abridged(str(array))
+            search.fail(state, spot.value, f"the constant is {found} in place of {self.equal_to}")
+        elif self.where and not self.where(array):
             search.fail(state, spot.value, f"the condition {_name_of(self.where)} is false")
-            return
-        yield from search.capture(state, self.capture, array, spot)
+        else:
+            yield from search.capture(state, self.capture, array, spot)
 
 
 @dataclass(frozen=True, eq=False)
@@ -284,9 +282,7 @@ def _all_of(
 
 def _equals_throughout(array: Array, shape: tuple[int, ...], wanted: Any) -> bool:
     try:
-        return bool(
-            (array == np.broadcast_to(wanted, shape)).all() if np.ndim(wanted) else (array == wanted).all()
-        )
+        return bool((array == (np.broadcast_to(wanted, shape) if np.ndim(wanted) else wanted)).all())
     except ValueError:  # It is of another shape.
         return False
 
@@ -299,9 +295,6 @@ def _is_same(a: Any, b: Any) -> bool:
 
 def _name_of(condition: Callable[..., object]) -> str:
     code = getattr(condition, "__code__", None)
-    is_anonymous = code is not None and code.co_name == "<lambda>"
-    return (
-        f"on line {code.co_firstlineno}"
-        if code and is_anonymous
-        else getattr(condition, "__name__", repr(condition))
-    )
+    if code is not None and code.co_name == "<lambda>":
+        return f"on line {code.co_firstlineno}"
+    return getattr(condition, "__name__", repr(condition))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from hlopass.analysis import Calls
-from hlopass.ir import Function, Module, Op, Port, may_refer_to_functions, rename_references, walk
+from hlopass.ir import Function, Module, Op, Port, may_refer_to_functions, walk
 from hlopass.sharding import MANUAL_COMPUTATION
 
 
@@ -22,7 +22,7 @@ def import_function(function: Function, destination: Module, symbol: str) -> Fun
     renamed = {name: copy.symbol for name, copy in copies.items()}
     for copy in copies.values():
         for op in walk(copy.raw, may_refer_to_functions):
-            rename_references(op, renamed)
+            Op(op, destination).redirect(renamed)
     return copies[function.symbol]
 
 

@@ -8,9 +8,8 @@ from hlopass.analysis import Effects
 from hlopass.dialects import ir
 from hlopass.ir import (
     ALIASED_OUTPUT,
-    BY_ARGUMENT,
-    BY_RESULT,
     FRONTEND_ATTRIBUTES,
+    LISTING_PORTS,
     PORT_LAYOUTS,
     TERMINATORS,
     CallingConvention,
@@ -140,16 +139,17 @@ def extract(outputs: Sequence[Value], inputs: Sequence[Value] = ()) -> Module:
     _verify_before_copying(function)
     result = module.copy()
     CallingConvention().record(result)
-    result.attributes.discard(*BY_ARGUMENT, *BY_RESULT, *PORT_LAYOUTS)
+    result.attributes.discard(*LISTING_PORTS, *PORT_LAYOUTS)
     for old in result.functions:
         old.attributes["sym_visibility"] = "private"
         if old.symbol == "main":
             result._bury(old.raw)
-    main = _function_of(result, "main", ordered, [*arguments, *(port.value for port in ports)], outputs)
+    taken = [*arguments, *(port.value for port in ports)]
+    main = _function_of(result, "main", ordered, taken, outputs)
     main.attributes.discard("sym_visibility")
     originals = {port.value: port for port in function.inputs}
     with main.batch():
-        for value, port in zip([*arguments, *(port.value for port in ports)], main.inputs):
+        for value, port in zip(taken, main.inputs):
             if value in originals:
                 port.attributes.update(originals[value].attributes.raw_items())
                 port.attributes.discard(ALIASED_OUTPUT)

@@ -30,7 +30,7 @@ class LoopBody:
                     for use in argument.readers:
                         use.set(argument if use.op == body.terminator else start)
             self._call = outline(body.ops[:-1], _SYMBOL)
-            function = self._outer.function(str(self._call.target))
+            function = self._call.callee
             assert function is not None
             self.module = extract(function.body.returned, function.body.arguments)
             self._describe_arguments()

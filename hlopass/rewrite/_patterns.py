@@ -269,8 +269,7 @@ class _Driver:
         self._enqueue([*made, *(user for user, _ in users), *producers])
 
     def _new_ops(self, values: Sequence[ir.Value]) -> tuple[list[Op], set[ir.Value]]:
-        """Return the ops that a rule made for these values, producers first, and the older values they
-        read."""
+        """Return the ops that a rule made for these values, producers first, and the old values read."""
         made, read, pending = [], set(), list(values)
         while pending:
             value = pending.pop()

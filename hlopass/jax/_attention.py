@@ -1,4 +1,7 @@
-"""cuDNN's attention as two calls, which JAX offers only joined by `jax.grad` and on real devices."""
+"""The forward and the backward half of attention kernels, as calls of their own.
+
+JAX offers them only joined by `jax.grad`, and cuDNN's only on real devices.
+"""
 
 from __future__ import annotations
 
@@ -48,3 +51,23 @@ def cudnn_gradients(
     mask = cudnn.Mask(is_causal, window, lengths, starts)
     dq, dk, dv = cudnn.backward(q, k, v, mask, logsumexp, output, output_gradient)
     return dq, dk, dv
+
+
+def splash_gradients(
+    kernel: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    segment_ids: Any,
+    output: Any,
+    logsumexp: Any,
+    output_gradient: Any,
+) -> tuple[Any, Any, Any]:
+    """Return the gradients of q, k and v for a splash attention `kernel`, from an earlier call's residuals.
+
+    `jax.vjp` would run the forward kernel again, which a pass that emits the two apart does not want.
+    """
+    from hlopass.compat import tracing
+
+    return tracing.splash_backward(kernel, (q, k, v, segment_ids, None, output, logsumexp), output_gradient)
