@@ -47,8 +47,9 @@ def static_key(value: Any) -> Hashable:
         return function_key(value)
     if kind.__hash__ not in (None, object.__hash__):
         return kind, value
-    if hasattr(value, "__dict__"):  # Its identity says nothing about what it holds now.
-        return kind, static_key(vars(value))
+    # Its identity says nothing about what it holds now, in its slots and in its dict.
+    if (state := object.__getstate__(value) or getattr(value, "__dict__", None)) is not None:
+        return kind, static_key(state)
     if kind.__hash__ is None:
         raise HlopassError(
             f"a {kind.__name__} cannot be a static argument: there is no telling when it changes"

@@ -23,6 +23,17 @@ class Plain:
         self.rate = rate
 
 
+class Slotted:
+    __slots__ = ("rate",)
+
+    def __init__(self, rate):
+        self.rate = rate
+
+
+class SlottedWithDict(Slotted):
+    pass
+
+
 def distinct_values():
     scalars = [1, 1.0, True, 1 + 0j, "1", b"1", np.float32(1), np.int32(1), 0.0, -0.0, float("nan"), None]
     wrappers = [
@@ -33,6 +44,8 @@ def distinct_values():
         lambda x: {x},
         Config,
         Plain,
+        Slotted,
+        SlottedWithDict,
         slice,
     ]
     return [
@@ -51,11 +64,17 @@ def test_keys_are_equal_exactly_for_equal_values():
     assert len({*first, *second}) == len(first)
 
 
-def test_a_key_sees_a_change_in_place():
-    config = Config(np.zeros(2))
+@pytest.mark.parametrize("kind", [Config, Plain, Slotted, SlottedWithDict])
+def test_a_key_sees_a_change_in_place(kind):
+    config = kind(np.zeros(2))
     before = static_key(config)
     config.rate[1] = 1
     assert static_key(config) != before
+
+
+def test_objects_that_hold_nothing_count_by_identity():
+    first, second = object(), object()
+    assert static_key(first) == static_key(first) != static_key(second)
 
 
 def test_a_key_keeps_no_function_alive():
