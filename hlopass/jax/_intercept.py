@@ -16,7 +16,7 @@ from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, MemoryKind, Module
 from hlopass.jax._blocks import DecoratingBlock
 from hlopass.kernels import Binding, static_key
-from hlopass.pipeline import ChooseSchedule, PipelineSpec, Showing, Stage, build_pipeline
+from hlopass.pipeline import PipelineSpec, Showing, Stage, build_pipeline
 from hlopass.running import run
 from hlopass.support import StrPath
 from hlopass.targets import Target
@@ -26,10 +26,6 @@ if TYPE_CHECKING:
 
 _LOG = logging.getLogger("hlopass.intercept")
 _LISTED_CAUSES = 5
-_KEEPING_PORTS: dict[str, dict[str, Any]] = {
-    ChooseSchedule.name: {"keep_signature": True},
-    "offload": {"ports": False},
-}
 _TOKENS: dict[Hashable, int] = {}
 
 
@@ -80,14 +76,20 @@ def _activated(token: int) -> Iterator[None]:
         yield
 
 
-def keeping_the_signature(pipeline: PipelineSpec) -> list[Stage]:
-    """Return a pipeline's stages, set to leave the arguments where JAX has decided to pass them."""
-    return [
-        replace(stage, **_KEEPING_PORTS[stage.name])
-        if stage.name in _KEEPING_PORTS and is_dataclass(stage)
-        else stage
-        for stage in build_pipeline(pipeline)
-    ]
+def keeping_the_signature(pipeline: PipelineSpec, *, overrules: bool = False) -> list[Stage]:
+    """Return a pipeline's stages, set to leave the arguments where JAX has decided to pass them.
+
+    An option that the user has moved from its default stays as it is, unless `overrules`.
+    """
+
+    def keeping(stage: Stage) -> Stage:
+        if not (stage.keeps_signature_if and is_dataclass(stage)):
+            return stage
+        option, value = stage.keeps_signature_if
+        is_default = getattr(stage, option) == getattr(type(stage), option, None)
+        return replace(stage, **{option: value}) if overrules or is_default else stage
+
+    return list(map(keeping, build_pipeline(pipeline)))
 
 
 def ports_on_host(module: Module) -> list[bool]:

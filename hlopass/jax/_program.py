@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,7 @@ from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, Module, Port
 from hlopass.jax._intercept import keeping_the_signature, ports_on_host, require_same_signature
 from hlopass.jax._rows import Row, plain, rows_of, stack_of
-from hlopass.pipeline import PipelineSpec, Stage
+from hlopass.pipeline import PipelineSpec
 from hlopass.runtime import numbers_before_stacking
 from hlopass.targets import Target
 
@@ -34,7 +33,7 @@ class Rewriter(NamedTuple):
         lowering = JaxLowering(lowered)
         before = parse(*module_of(lowered))
         target = Target.parse(lowering.platform if lowering.platform in ("cpu", "tpu") else "gpu")
-        passes = self.pipeline if may_stack else list(map(_unstacking, keeping_the_signature(self.pipeline)))
+        passes = self.pipeline if may_stack else keeping_the_signature(self.pipeline, overrules=True)
         after = self.run(before, passes, target=target.name, sharding=None if uses_shardy() else "gspmd")
         if (count := Survey.of(after).device_count) > lowering.device_count:
             raise after.error(
@@ -106,12 +105,6 @@ class Program:
         if stacks or self._constants or any(type(leaf) is Row for leaf in leaves):
             return None
         return self._executable.shortcut(leaves, kept, result)
-
-
-def _unstacking(stage: Stage) -> Stage:
-    """Return the stage without the user's own `stack-arguments`, where JAX cannot pass stacks."""
-    options: dict[str, Any] = {"stack_arguments": False}
-    return replace(stage, **options) if stage.name == "roll-layers" and is_dataclass(stage) else stage
 
 
 def _groups(ports: Sequence[Port]) -> Groups:

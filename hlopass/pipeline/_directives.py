@@ -35,6 +35,8 @@ class ChooseSchedule(Stage):
     After:   rematerialize{budget=2147483648},simplify,lower-ragged-dots,sink-broadcasts,chunk-loss{count=8}
     """
 
+    keeps_signature_if = ("keep_signature", True)
+
     keep_signature: bool = False
     overrides: tuple[tuple[str, str, str], ...] = field(default=(), repr=False)
     """The user's own options for the schedule's passes, each as a pass, an option and its text."""

@@ -47,6 +47,8 @@ class Stage(ABC):
 
     name: ClassVar[str]
     """What a pipeline string calls it."""
+    keeps_signature_if: ClassVar[tuple[str, Any] | None] = None
+    """For one that can change the entry's arguments or results: the field, and its value that leaves them."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -102,6 +102,24 @@ def test_a_changed_signature_is_refused():
         jax.jit(layers)(np.ones((4, 4)), [np.ones((4, 4))] * 6)
 
 
+def test_a_pass_names_the_option_that_keeps_the_signature():
+    @dataclass(frozen=True)
+    class _AddArgument(hlopass.Pass):
+        keeps_signature_if = ("count", 0)
+        count: int = 1
+
+        def apply(self, module, context):
+            module.main.add_inputs([module.main.input(0).type] * self.count)
+            return True
+
+    with intercept(_AddArgument()):
+        np.testing.assert_array_equal(jax.jit(lambda x: -x)(X), -X)
+    with intercept(_AddArgument(2)), pytest.raises(hlopass.HlopassError, match="changed the signature"):
+        jax.jit(lambda x: -x)(X)
+    lowered = hlopass.jax.jit(lambda x: -x, pipeline=_AddArgument(2)).lower(X)
+    np.testing.assert_array_equal(lowered.compile()(X), -X)
+
+
 def test_a_recompile_is_explained(caplog):
     @partial(jax.jit, static_argnums=1)
     def scaled(x, scale):
