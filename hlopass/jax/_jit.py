@@ -19,7 +19,7 @@ from hlopass.compat.lowerings import JaxLowering
 from hlopass.errors import HlopassError
 from hlopass.formats import parse
 from hlopass.ir import Module, Port
-from hlopass.jax._program import Program, Rewriter
+from hlopass.jax._program import Rewriter, RewrittenProgram
 from hlopass.jax._rows import Row
 from hlopass.sharding import sharding_of
 
@@ -36,7 +36,7 @@ class JittedFunction:
         functools.update_wrapper(self, function, updated=())
         self._rewriter, self._place = rewriter, place
         self._static_numbers, self._static_names = lowerings.static_arguments(self._jitted)
-        self._programs: dict[Hashable, Program | None] = {}
+        self._programs: dict[Hashable, RewrittenProgram | None] = {}
         self._dispatch = lowerings.native_dispatcher(self._jitted, self._call)
         lowerings.clear_with_jax(self)
 
@@ -59,7 +59,7 @@ class JittedFunction:
         if self._place:
             leaves = self._place(leaves, kind, lambda: call.trace(self._jitted, call.leaves).lower())
         if (key := (kind, *_placements(leaves))) not in self._programs:
-            self._programs[key] = Program.of(call.trace(self._jitted, leaves), self._rewriter)
+            self._programs[key] = RewrittenProgram.of(call.trace(self._jitted, leaves), self._rewriter)
         if not (program := self._programs[key]):
             return self._jitted(*args, **kwargs), None
         result = program(leaves)

@@ -50,7 +50,7 @@ class Rewriter(NamedTuple):
         return lowering.with_module(after._native_bytecode(), options), after
 
 
-class Program:
+class RewrittenProgram:
     """The rewritten function for one kind of call, compiled."""
 
     def __init__(self, lowered: Any, rewriter: Rewriter) -> None:
@@ -71,7 +71,7 @@ class Program:
                     self._constants[number] = row
 
     @classmethod
-    def of(cls, traced: Any, rewriter: Rewriter) -> Program | None:
+    def of(cls, traced: Any, rewriter: Rewriter) -> RewrittenProgram | None:
         """Compile a traced function. Return None if it has a type of the user's, which only JAX unpacks."""
         if any(getattr(aval, "is_high", False) for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals)):
             return None

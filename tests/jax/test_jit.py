@@ -137,5 +137,5 @@ def test_a_repeated_call_skips_python_and_leaves_out_what_is_not_used(monkeypatc
     function = hlopass.jax.jit(lambda unused, x, power: {"y": x**power}, static_argnames="power")
     assert function(jnp.ones(2), jnp.full(3, 2.0), power=2)["y"].tolist() == [4] * 3
     assert function(jnp.ones(2), jnp.full(3, 2.0), power=3)["y"].tolist() == [8] * 3
-    monkeypatch.delattr("hlopass.jax._program.Program.__call__")
+    monkeypatch.delattr("hlopass.jax._program.RewrittenProgram.__call__")
     assert function(jnp.ones(2), jnp.full(3, 3.0), power=2)["y"].tolist() == [9] * 3
