@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hlopass.compat.forks import is_in_a_job
 from hlopass.compiling._artifact import Artifact, read_artifact, write_artifact
-from hlopass.compiling._cache import Cache
+from hlopass.compiling._cache import Cache, cache_key
 from hlopass.compiling._environment import compiler_versions, machine_digest
-from hlopass.compiling._job import CompilerRefusal, Job
-from hlopass.compiling._job_builder import Options, cache_key, job_for
-from hlopass.compiling._program import Program
-from hlopass.compiling._refusals import check_fit, check_partial_sums, explain_failure, is_out_of_hbm
-from hlopass.compiling._settings import asks_for_a_dump, note_flags_were_read
+from hlopass.compiling._job import Job, job_for
+from hlopass.compiling._program import Program, process_tie
+from hlopass.compiling._refusals import CompilerRefusal, check_fit, check_partial_sums, explain_failure
+from hlopass.compiling._settings import Setting, asks_for_a_dump, note_flags_were_read
+from hlopass.compiling._worker import in_worker
 from hlopass.errors import HlopassError
 from hlopass.ir import Module
 from hlopass.support import return_freed_memory
@@ -25,7 +26,7 @@ from hlopass.targets import Target
 def artifact_for(
     module: Module,
     target: Target,
-    options: Options | None = None,
+    options: Mapping[str, Setting] | None = None,
     *,
     cache: bool,
     verbose: bool = False,
@@ -34,13 +35,10 @@ def artifact_for(
     """Compile a module. If it seems too large for hardware that is not attached, `require_fit` decides."""
     compiler_versions(target)  # A missing compiler is refused before the module is read.
     program = Program(module, target)
-    job = job_for(program, target, options)
-
-    def build() -> Artifact:
-        return _build(program, job, require_fit, verbose=verbose)
-
+    job = job_for(program, options)
+    build = partial(_build, program, job, require_fit, verbose=verbose)
     # The ids of a job's CPU devices depend on the job, and no process can open them while another waits.
-    is_shareable = not program.process_tie and not (target.name == "cpu" and is_in_a_job())
+    is_shareable = not process_tie(program.module) and not (target.name == "cpu" and is_in_a_job())
     try:
         if cache and is_shareable and not asks_for_a_dump(target, job.options):
             artifact, is_hit = Cache().get_or_compile(cache_key(program, job), build)
@@ -56,15 +54,12 @@ def artifact_for(
 def _build(
     program: Program, job: Job, require_fit: Callable[[Program, Job], None], *, verbose: bool
 ) -> Artifact:
-    target, (module, order) = Target(job.target, job.slices), program.for_xla()
+    target, (module, order) = program.target, program.for_xla()
     job = replace(job, device_order=order)
     try:
         if target.is_offline:
-            from hlopass.compiling._worker import in_worker
-
-            artifact = in_worker(
-                _compile_to_file, read_artifact, job, module._native_bytecode(), verbose=verbose
-            )
+            bytecode = module._native_bytecode()
+            artifact = in_worker(_compile_to_file, read_artifact, job, bytecode, verbose=verbose)
         else:
             from hlopass.compiling.xla import run_job
 
@@ -72,13 +67,13 @@ def _build(
             artifact = run_job(job, module._native_bytecode())
             return_freed_memory()  # The compiler leaves hundreds of MiB in the heaps of its threads.
     except CompilerRefusal as refusal:
-        error = explain_failure(program, target, refusal)
-        if target.is_offline and is_out_of_hbm(refusal):
+        error = explain_failure(program, refusal)
+        if target.is_offline and refusal.is_out_of_hbm:
             require_fit(program, job)
         raise error from None
     check_partial_sums(program, artifact.report)
     if not target.is_offline:
-        check_fit(program, target, artifact.report)
+        check_fit(program, artifact.report)
     elif artifact.report.memory.total > (artifact.report.memory.capacity or math.inf):
         require_fit(program, job)
     return artifact._replace(environment=artifact.environment or machine_digest(target))

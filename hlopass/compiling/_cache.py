@@ -1,4 +1,4 @@
-"""The on-disk executable cache. Whatever goes wrong with it costs a recompile, and nothing else."""
+"""The on-disk cache, and its keys. Whatever goes wrong with it costs a recompile, and nothing else."""
 
 from __future__ import annotations
 
@@ -14,15 +14,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from hlopass import __version__
 from hlopass.compiling._artifact import Artifact, read_artifact, write_artifact
+from hlopass.compiling._environment import digest_of, machine_digest
+from hlopass.compiling._job import Job
+from hlopass.compiling._program import Program
 from hlopass.compiling._report import from_json, to_json
+from hlopass.compiling._settings import compiler_flags
 from hlopass.errors import HlopassError
 from hlopass.pipeline import Size
 from hlopass.support import PARTIAL_SUFFIX, atomic_write, reporting_os_errors
+from hlopass.targets import Target
 
 T = TypeVar("T")
 LOG = logging.getLogger("hlopass.cache")
 _FOLDER = "executables-v1"
+# Raising this retires every entry in the cache. Raise it when a fault's remedy changes.
+_KEY_SCHEME = 3
 _DEFAULT_SIZE = "10G"
 # The folder may be the user's own, so only files that are named like ours are ever deleted.
 _OURS = re.compile(r"\.?[0-9a-f]{64}\.(lock|alive|(hlox|profile|rewritten)(\.[0-9a-f]+\.partial)?)")
@@ -30,7 +38,7 @@ _ENTRIES = (".hlox", ".profile", ".rewritten")
 _ABANDONED_SECONDS = 24 * 3600
 
 
-class CacheInfo(NamedTuple):
+class CacheUsage(NamedTuple):
     folder: Path
     entries: int
     bytes: int
@@ -46,7 +54,7 @@ class Cache:
             raise HlopassError(f"HLOPASS_CACHE_SIZE: {error.message}") from None
 
     def get_or_compile(self, key: str, compile: Callable[[], Artifact]) -> tuple[Artifact, bool]:
-        """The artifact, and whether it was there already. Of several processes, one compiles."""
+        """Return the artifact, and whether it was there already. Of several processes, one compiles."""
         if found := self._read(key):
             return found, True
         from hlopass.compiling._compile_lock import taking_turns
@@ -57,14 +65,6 @@ class Cache:
             artifact = compile()
             self._write(key, artifact)
         return artifact, False
-
-    def get_or_tally(self, key: str, kind: type[T], format: int, tally: Callable[[], T]) -> tuple[T, bool]:
-        """Do as `get_or_compile` does for plain data. That takes seconds, so no process waits for another."""
-        if (found := self.read_data(key, ".profile", kind, format)) is not None:
-            return found, True
-        made = tally()
-        self.write_data(key, ".profile", made, format, "the estimate")
-        return made, False
 
     def read_data(self, key: str, suffix: str, kind: type[T], format: int) -> T | None:
         """Return an entry of plain data, if it is whole and states this format and this key."""
@@ -87,9 +87,9 @@ class Cache:
         except (HlopassError, OSError) as error:
             LOG.warning("warning: %s was not cached: %s", description, getattr(error, "message", error))
 
-    def info(self) -> CacheInfo:
+    def info(self) -> CacheUsage:
         sizes = [status.st_size for path, status in self._files() if path.suffix in _ENTRIES]
-        return CacheInfo(self.folder, len(sizes), sum(sizes), self.limit)
+        return CacheUsage(self.folder, len(sizes), sum(sizes), self.limit)
 
     def clear(self) -> None:
         for path, _ in self._files():
@@ -133,6 +133,27 @@ class Cache:
                 if _OURS.fullmatch(path.name):
                     files.append((path, path.stat()))
         return files
+
+
+def cache_key(program: Program, job: Job) -> str:
+    """Return a digest of all that decides the executable."""
+    from importlib import metadata
+
+    target = program.target
+    settings = (job.all_options, job.avoided_faults, job.jax_settings, compiler_flags(target))
+    versions = (_KEY_SCHEME, __version__, job.compiler, metadata.version("jax"))
+    hardware = (machine_digest(target), _attached(target, job.device_count))
+    return digest_of(program.identity, target, settings, versions, *hardware)
+
+
+def _attached(target: Target, needed: int) -> list[str]:
+    """Describe what `gpu` or `tpu` stands for on this machine."""
+    if target.name not in ("gpu", "tpu"):
+        return []
+    from hlopass.compiling.xla import devices_of
+
+    devices = devices_of(target, needed)
+    return [devices[0].client.platform_version, *(f"{device.device_kind} {device!r}" for device in devices)]
 
 
 def _root() -> Path:

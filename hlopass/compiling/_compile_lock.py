@@ -24,7 +24,7 @@ _LONGEST_WAIT_SECONDS = 1800.0
 
 @contextmanager
 def taking_turns(stem: Path) -> Iterator[None]:
-    """The holder of `STEM.lock` touches `STEM.alive` each second, and the others wait while it does."""
+    """Hold `STEM.lock`, and touch `STEM.alive` each second. The others wait for as long as that goes on."""
     heart = stem.with_suffix(".alive")
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):

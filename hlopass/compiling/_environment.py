@@ -58,7 +58,7 @@ def _version_of(package: str) -> str | None:
 
 
 def machine_digest(target: Target) -> str:
-    """CPU code uses every instruction that the compiling machine has. Other code is for a kind of device."""
+    """Return a digest of this CPU's instructions, all of which its code uses. Other targets need none."""
     if target.name != "cpu":
         return ""
     return digest_of(platform.system(), platform.machine(), cpu_features() or platform.node())

@@ -109,13 +109,11 @@ def reshaped_self_updates(survey: Survey) -> list[Op]:
         if is_scatter and second.type.rank > 1 and max(second.shape[:-1]) > 1:  # It has several windows.
             return False
         same = upstream_of(base, calls, lambda op: op.name in REARRANGING)
-        if not (
-            is_reshaped(op.result)
-            or any(value.produced_by(name) for value in same for name in _RESHAPING[1:])
-        ):
+        is_of_a_reshape = any(value.produced_by(name) for value in same for name in _RESHAPING[1:])
+        if not (is_of_a_reshape or is_reshaped(op.result)):
             return False
         read = upstream_of(rest[0] if is_scatter else second, calls, lambda op: op.name not in _NEVER_FUSED)
-        return not same.keys().isdisjoint(read)
+        return not same.isdisjoint(read)
 
     return list(filter(is_at_risk, survey.index.find("stablehlo.dynamic_update_slice", "stablehlo.scatter")))
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Container
+from functools import partial
 from typing import NamedTuple
 
 import ml_dtypes
 
-from hlopass.analysis import Calls, Survey
+from hlopass.analysis import Calls, Survey, reachable
 from hlopass.ir import Op, Value
 from hlopass.sharding import is_constraint
 
@@ -40,22 +41,20 @@ def passed_as(value: Value, calls: Calls) -> list[Value]:
     return op.operands if is_constraint(op) else []
 
 
-def upstream_of(value: Value, calls: Calls, is_passed: Callable[[Op], bool]) -> dict[Value, bool]:
-    """Follow a value back past calls, constraints and such ops. Say of each value whether it is an end."""
-    found, pending = dict[Value, bool](), [value]
-    while pending:
-        if (value := pending.pop()) not in found:
-            op = value.producer
-            sources = passed_as(value, calls) or (op.operands if op and is_passed(op) else [])
-            found[value] = not sources
-            pending += sources
-    return found
+def _sources(value: Value, calls: Calls, is_passed: Callable[[Op], bool]) -> list[Value]:
+    op = value.producer
+    return passed_as(value, calls) or (op.operands if op and is_passed(op) else [])
+
+
+def upstream_of(value: Value, calls: Calls, is_passed: Callable[[Op], bool]) -> set[Value]:
+    """Return a value and those that it comes from, past calls, constraints and the ops that are passed."""
+    return reachable([value], lambda later: _sources(later, calls, is_passed))
 
 
 def producers_of(value: Value, calls: Calls, through: Container[str]) -> set[Op]:
     """Return the ops that a value comes from, looking past calls, constraints and the ops named `through`."""
-    met = upstream_of(value, calls, lambda op: op.name in through)
-    return {op for source, is_end in met.items() if is_end and (op := source.producer)}
+    sources = partial(_sources, calls=calls, is_passed=lambda op: op.name in through)
+    return {op for source in reachable([value], sources) if not sources(source) and (op := source.producer)}
 
 
 class Range(NamedTuple):
@@ -125,7 +124,7 @@ class Ranges:
         return [bound for value in values for bound in self[value]]
 
     def _is_never_less(self, condition: Value) -> bool:
-        """JAX wraps a negative index round with `select(index < 0, index + size, index)`."""
+        """Whether `a < b` cannot hold, as in JAX's `select(index < 0, index + size, index)` for a counter."""
         sides = _sides_of_less(condition)
         return sides is not None and self[sides[0]].low >= self[sides[1]].high
 

@@ -32,7 +32,7 @@ def _partial_sums(survey: Survey) -> Iterator[tuple[Op | Port, tuple[Sharding, .
 
 def visible_partial_sums(survey: Survey) -> list[Op | Port]:
     """Return the places where the terms of an unreduced value can be told apart."""
-    entry, holders = survey.module.main, [holder for holder, _ in _partial_sums(survey)]
+    entry, holders = survey.module.main, partial_sums(survey)
     ports = [holder for holder in holders if isinstance(holder, Port) and holder.function == entry]
     regions = [
         op

@@ -155,7 +155,7 @@ def _listing_dimensions(scatter: Op) -> dict[int, int]:
 
 
 def scattered_dimensions(scatter: Op) -> dict[int, int]:
-    """Do the same for those along which updates may meet, which are all but the batching ones."""
+    """Map the indices' dimensions to the updates', but for the batching ones, along which none can meet."""
     assert isinstance(scatter.dimensions, ScatterDimensions)
     batching = scatter.dimensions.scatter_indices_batching_dims
     return {ours: theirs for ours, theirs in _listing_dimensions(scatter).items() if ours not in batching}
@@ -163,7 +163,6 @@ def scattered_dimensions(scatter: Op) -> dict[int, int]:
 
 def maybe_uneven_scatters(survey: Survey) -> list[Op]:
     """Return the scatters whose updates the devices might share unevenly. Only propagation can tell."""
-
     scatters = survey.index.find("stablehlo.scatter") if splits_anything(survey) else []
     return [op for op in scatters if _may_be_uneven(op, scattered_dimensions(op), survey)]
 
@@ -188,16 +187,15 @@ def make_uneven_indices_int32(scatters: Sequence[Op]) -> None:
     """Convert the indices that are unevenly sharded, since XLA pads them with an int32. They saturate."""
     limits = np.iinfo(np.int32)
     for op, tiles in zip(scatters, _tiles_of_updates(scatters)):
-        indices = op.operands[len(op.results)]
+        position = len(op.results)
+        indices = op.operands[position]
         if any(indices.shape[dim] % count for dim, count in tiles.items()):
             own = np.iinfo(indices.dtype)
             bounds = max(own.min, limits.min), min(own.max, limits.max)
             low, high = (op.insert_constant(np.array(bound, indices.dtype)) for bound in bounds)
             wanted = tensor_type(indices.shape, limits.dtype, op.module.context)
             with op.building():
-                op.set_operand(
-                    len(op.results), stablehlo.convert(wanted, stablehlo.clamp(low, indices, high))
-                )
+                op.set_operand(position, stablehlo.convert(wanted, stablehlo.clamp(low, indices, high)))
 
 
 def pad_updates(scatters: Sequence[Op]) -> None:

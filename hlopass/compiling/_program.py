@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import zip_longest
 
 import jaxlib.version
 
 from hlopass.analysis import OpIndex, Survey
 from hlopass.compiling._device_order import in_mesh_order
+from hlopass.compiling._environment import digest_of
 from hlopass.compiling._faults import faults_in, rewrite_around
 from hlopass.compiling._report import TOKEN, Buffer, Report
 from hlopass.hashing import canonical_graph, hash_of
@@ -32,12 +32,9 @@ from hlopass.ir import (
     leaf_types,
     shape_of,
 )
-from hlopass.manager import run_built_in
-from hlopass.pipeline import PassRecord
+from hlopass.manager import Observer, run_built_in
 from hlopass.sharding import Mesh, Sharding, infer_mesh, shardings_of
 from hlopass.targets import Target
-
-Observer = Callable[[PassRecord], None]
 
 # XLA calls these back while it compiles. The executable is then free of them.
 PARTITIONING_HOOKS = ("CustomSPMDPartitioning", "InspectSharding")
@@ -51,7 +48,7 @@ class Program:
     def __init__(self, module: Module, target: Target, observe: Observer | None = None) -> None:
         self.survey = Survey(module)
         self.hash = hash_of(canonical_graph(self.survey))
-        self._target, self._observe = target, observe
+        self.target, self._observe = target, observe
         stacks_ranks = self.survey.is_for_one_rank
         needs = {
             "select-platform": CallingConvention.of(module).platforms,
@@ -104,15 +101,8 @@ class Program:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What decides the executable.
-
-        The hash omits the style and the meshes, which steer the partitioner.
-        """
-        return self.hash, self.style.value, tuple(self.mesh_shape), *beyond_the_hash(self.survey)
-
-    @cached_property
-    def process_tie(self) -> Op | None:
-        return process_tie(self.module)
+        """What decides the executable: the hash, and the style and meshes, which steer the partitioner."""
+        return self.hash, self.style.value, tuple(self.mesh_shape), *_beyond_the_hash(self.survey)
 
     @cached_property
     def custom_calls(self) -> dict[str, Op]:
@@ -139,22 +129,8 @@ class Program:
     def results(self) -> tuple[Buffer, ...]:
         return tuple(buffer for port in self.main.outputs for buffer in _buffers(port))
 
-    def freedom(self, ports: Sequence[Port]) -> tuple[bool, ...]:
-        """Say for each leaf of the ports whether the module leaves its sharding, or part of it, to XLA."""
-        return tuple(
-            is_tensor(type) and (sharding is None or sharding.is_open)
-            for port in ports
-            for type, sharding in zip_longest(leaf_types([port.type]), shardings_of(port))
-            if type is not None
-        )
-
-    @property
-    def least_argument_bytes(self) -> int:
-        return least_argument_bytes(self.main, self.device_count, lambda sharding: math.prod(sharding.tiles))
-
     def with_own_names(self, report: Report) -> Report:
-        """Return the report, which may be that of an equal module, with this one's argument and mesh
-        names."""
+        """Return the report, which may be an equal module's, with this one's argument and mesh names."""
 
         def renamed(buffers: tuple[Buffer, ...], own: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
             return tuple(
@@ -179,15 +155,12 @@ class Program:
     def _prepared(self) -> tuple[Module, tuple[int, ...]]:
         module, order = in_mesh_order(self.survey)
         steps = ["normalize-memory-kinds", "flatten-results", "pad-signature", "expand-ragged-dots"]
-        if (
-            self._target.name == "cpu"
-            and self.device_count == 1
-            and OpIndex.of(module).find("chlo.ragged_dot")
-        ):
+        is_cpu = self.target.name == "cpu"
+        if is_cpu and self.device_count == 1 and OpIndex.of(module).find("chlo.ragged_dot"):
             steps.insert(0, "lower-ragged-dots")  # It has the same products, less those of other experts.
         if self.device_count > 1:
             steps.append("constrain-op-shardings")
-        if self._target.name == "cpu" and not _CPU_KNOWS_TRANSFERS:
+        if is_cpu and not _CPU_KNOWS_TRANSFERS:
             steps.append("drop-transfers")
         module = self._after(module, [*steps, "prepare-entry"])
         module._spell_out_resources()
@@ -196,7 +169,7 @@ class Program:
 
     def _after(self, module: Module, steps: Sequence[str]) -> Module:
         copy = module.copy()
-        run_built_in(copy, ",".join(steps), self._target, self._observe)
+        run_built_in(copy, ",".join(steps), self.target, self._observe)
         return copy
 
 
@@ -214,7 +187,14 @@ def least_argument_bytes(main: Function, device_count: int, parts_of: Callable[[
     return total
 
 
-def beyond_the_hash(survey: Survey) -> tuple[object, ...]:
+def shared_identity(module: Module) -> str | None:
+    """Return a digest that equal programs share, or None if no other process could use the executable."""
+    survey = Survey(module)
+    identity = (hash_of(canonical_graph(survey)), survey.style.value, *_beyond_the_hash(survey))
+    return None if process_tie(module) else digest_of(identity)
+
+
+def _beyond_the_hash(survey: Survey) -> tuple[object, ...]:
     """Return the rest of a cache's key: the sizes and the devices of each mesh, without its names."""
     used = dict.fromkeys(sharding.mesh for sharding in survey.shardings if not sharding.mesh.is_stand_in)
     meshes = tuple(sorted((tuple(mesh.shape.values()), tuple(mesh.devices)) for mesh in used))

@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Iterator
 
-from hlopass.compiling._job import CompilerRefusal
 from hlopass.compiling._program import PARTITIONING_HOOKS, Program
 from hlopass.compiling._report import Report
 from hlopass.errors import DoesNotFitError, HlopassError, abridged
@@ -25,19 +24,35 @@ from hlopass.ir import (
 )
 from hlopass.sharding import sharding_of, shardings_of
 from hlopass.support import format_bytes
-from hlopass.targets import PLATFORMS, Target
+from hlopass.targets import PLATFORMS
 
 # XLA fuses these into their users, so they seldom get a buffer.
 _FUSED = ("stablehlo.broadcast_in_dim", "stablehlo.iota", "stablehlo.reshape", "stablehlo.transpose")
-_ON_CHIP_MEMORY = re.compile(
-    r"(?<=memory space )[vs]mem|(?<=space=)[vs]mem|(?<=scoped )[vs]mem", re.IGNORECASE
-)
+_ON_CHIP_MEMORY = re.compile(r"(?<=memory space )[vs]mem|(?<=space=)[vs]mem|(?<=scoped )[vs]mem", re.I)
+_ABOUT_A_CALL = re.compile("custom.?(call|emitter)|no ffi handler|no registered implementation", re.I)
+_NOT_KNOWN = re.compile("implement|found|regist|support|unknown", re.I)
 _LISTED_BUFFERS = 5
 _LONGEST_MESSAGE = 1200
 
 
-def check_custom_calls(program: Program, target: Target) -> None:
-    nested = {view.name for view in program.module.nested_modules}
+class CompilerRefusal(Exception):
+    """XLA's own error, still to be explained in terms of the module."""
+
+    def __init__(self, message: str, device_kind: str = "") -> None:
+        super().__init__(message)
+        self.device_kind = device_kind
+
+    @property
+    def is_out_of_hbm(self) -> bool:
+        """Whether XLA itself ran out of HBM. Arguments that are too large by themselves never reach it."""
+        text = str(self)
+        is_exhausted = "RESOURCE_EXHAUSTED" in text and "arguments alone" not in text
+        return is_exhausted and not _ON_CHIP_MEMORY.search(text)
+
+
+def check_custom_calls(program: Program) -> None:
+    """Refuse a custom call that the target's compiler could not resolve."""
+    target, nested = program.target, {view.name for view in program.module.nested_modules}
     for name, op in program.custom_calls.items():
         if name in nested:
             raise op.error(f"the kernel '{name}' is not spliced in yet", "run --pipeline bridge first")
@@ -47,19 +62,16 @@ def check_custom_calls(program: Program, target: Target) -> None:
                     f"@{name} is {platform.upper()}-only, and the target is {target}",
                     f"export it again for {target.platform}, or splice it with --target {target.name}",
                 )
-
-
-def check_process_tie(program: Program, target: Target) -> None:
     for name in PARTITIONING_HOOKS:
-        if target.is_offline and (op := program.custom_calls.get(name)):
-            raise op.error(
+        if target.is_offline and name in program.custom_calls:
+            raise program.custom_calls[name].error(
                 f"@{name} calls back into the process that exported it, and a topology compiles in another",
                 "write the kernel with shard_map in place of custom_partitioning",
             )
 
 
 def check_partial_sums(program: Program, report: Report) -> None:
-    """jaxlib 0.7 calls a result replicated although each device holds only a part of its sum."""
+    """Refuse an unreduced result that the compiler calls replicated, as jaxlib 0.7 does."""
     buffers = iter(report.results)
     for port in program.main.outputs:
         own = [next(buffers) for _ in leaf_types([port.type])]
@@ -68,28 +80,15 @@ def check_partial_sums(program: Program, report: Report) -> None:
                 raise port.error(f"{port} is unreduced, which this jaxlib cannot return", "upgrade jax")
 
 
-def is_out_of_hbm(refusal: CompilerRefusal) -> bool:
-    """Whether XLA itself ran out of HBM.
-
-    Arguments that are too large by themselves never get as far as XLA.
-    """
-    message = str(refusal)
-    return (
-        "RESOURCE_EXHAUSTED" in message
-        and "arguments alone" not in message
-        and not _ON_CHIP_MEMORY.search(message)
-    )
-
-
-def explain_failure(program: Program, target: Target, refusal: CompilerRefusal) -> HlopassError:
-    message = str(refusal)
+def explain_failure(program: Program, refusal: CompilerRefusal) -> HlopassError:
+    """Return XLA's error in the module's terms, located at the op that it is about if that is known."""
+    target, message = program.target, str(refusal)
     said = abridged(message.partition("Suspected Python Code Location")[0].strip(), _LONGEST_MESSAGE)
-    if "RESOURCE_EXHAUSTED" in message and (memory := _ON_CHIP_MEMORY.search(message)):
-        return _kernel_does_not_fit(program, target, memory[0].lower(), message, refusal.device_kind)
     if "RESOURCE_EXHAUSTED" in message:
-        return _does_not_fit(
-            program, target, said.splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: "), refusal.device_kind
-        )
+        if memory := _ON_CHIP_MEMORY.search(message):
+            return _kernel_does_not_fit(program, memory[0].lower(), refusal)
+        reason = said.splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: ")
+        return _does_not_fit(program, reason, refusal.device_kind)
     calls = program.custom_calls
     if PALLAS_TARGET in calls and re.search(r"Mosaic.*(deserialize|version)|Unsupported version", message):
         return calls[PALLAS_TARGET].error(
@@ -97,27 +96,20 @@ def explain_failure(program: Program, target: Target, refusal: CompilerRefusal) 
             "upgrade jax and libtpu together, or export the kernel with this jax",
             said,
         )
-    if re.search(
-        r"custom.?(call|emitter)|no ffi handler|no registered implementation", message, re.IGNORECASE
-    ):
-        for name in sorted(calls, key=len, reverse=True):
-            if (
-                name in message
-                and name != PALLAS_TARGET
-                and re.search("implement|found|regist|support|unknown", message, re.IGNORECASE)
-            ):
-                return calls[name].error(
-                    f"the compiler for {target} does not know the custom call @{name}",
-                    f"if it is a call site, bind it: hlopass run --pipeline bridge --bind {name}=FILE.py:FN",
-                )
+    named = [name for name in calls if name in message and name != PALLAS_TARGET]
+    if named and _ABOUT_A_CALL.search(message) and _NOT_KNOWN.search(message):
+        name = max(named, key=len)
+        return calls[name].error(
+            f"the compiler for {target} does not know the custom call @{name}",
+            f"if it is a call site, bind it: hlopass run --pipeline bridge --bind {name}=FILE.py:FN",
+        )
     hints = filter(None, [default_kind_hint(program.module)])
     return program.module.error(f"the compiler for {target} refused the module: {said}", *hints)
 
 
-def _kernel_does_not_fit(
-    program: Program, target: Target, memory: str, message: str, device_kind: str
-) -> DoesNotFitError:
-    """XLA names the instruction and its shape, which tell most of a module's kernels apart."""
+def _kernel_does_not_fit(program: Program, memory: str, refusal: CompilerRefusal) -> DoesNotFitError:
+    """Blame the kernel whose name and shapes XLA's message has. They tell most kernels apart."""
+    target, message = program.target, str(refusal)
 
     def evidence(kernel: Op) -> tuple[bool, int]:
         shapes = (
@@ -135,20 +127,18 @@ def _kernel_does_not_fit(
     remedy = ["use smaller blocks, or raise the kernel's vmem_limit_bytes"] if culprit else []
     located = (culprit or program.module).error(summary, said.strip(), *remedy)
     error = DoesNotFitError(located.message, located.location, located.notes)
-    error._device_kind = device_kind
+    error._device_kind = refusal.device_kind
     return error
 
 
-def check_fit(program: Program, target: Target, report: Report) -> None:
+def check_fit(program: Program, report: Report) -> None:
     memory = report.memory
     if memory.capacity is not None and memory.total > memory.capacity:
-        need = (
-            f"it needs {format_bytes(memory.total)} on each device, which has {format_bytes(memory.capacity)}"
-        )
-        raise _does_not_fit(program, target, need, report.device_kind)
+        need, have = format_bytes(memory.total), format_bytes(memory.capacity)
+        raise _does_not_fit(program, f"it needs {need} on each device, which has {have}", report.device_kind)
 
 
-def _does_not_fit(program: Program, target: Target, reason: str, device_kind: str) -> DoesNotFitError:
+def _does_not_fit(program: Program, reason: str, device_kind: str) -> DoesNotFitError:
     groups: dict[tuple[int, str], list[str]] = {}
     for size, kind, place in _buffers(program):
         groups.setdefault((size, kind), []).append(place)
@@ -159,7 +149,7 @@ def _does_not_fit(program: Program, target: Target, reason: str, device_kind: st
         for (size, kind), places in largest
     )
     error = DoesNotFitError(
-        f"the program does not fit on {target}: {reason}",
+        f"the program does not fit on {program.target}: {reason}",
         program.module.error("").location,
         ["\n".join(["the largest buffers, as written in the module:", *lines])],
     )
@@ -168,7 +158,7 @@ def _does_not_fit(program: Program, target: Target, reason: str, device_kind: st
 
 
 def _buffers(program: Program) -> Iterator[tuple[int, str, str]]:
-    """The compiler names no buffers when it fails, so these are the module's own values."""
+    """Yield the bytes, type and place of the module's values. The compiler names no buffers when it fails."""
 
     def sized(value: Value) -> tuple[int, str]:
         if sharding := sharding_of(value):
@@ -177,13 +167,10 @@ def _buffers(program: Program) -> Iterator[tuple[int, str, str]]:
         remark = ", before partitioning" if program.device_count > 1 else ""
         return byte_size(value.type), f"{value.type}{remark}"
 
-    def holds_data(op: Op, value: Value) -> bool:
-        return op.name not in _FUSED and is_static(value.type) and math.prod(value.type.shape) > 1
-
     for port in program.main.inputs:
         if is_static(port.type) and port.memory_kind in (None, MemoryKind.DEVICE):
             yield *sized(port.value), f"arg {port.index}" + (f" ({port.name})" if port.name else "")
     for op in program.module.find():
         for value in op.results:
-            if holds_data(op, value):
+            if op.name not in _FUSED and is_static(value.type) and math.prod(value.type.shape) > 1:
                 yield *sized(value), f"{op.name} at {op.location}"

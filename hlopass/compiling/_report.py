@@ -128,7 +128,7 @@ _type_hints = cache(typing.get_type_hints)
 
 
 def from_json(kind: Any, data: Any) -> Any:
-    """The value of this type. Raises ValueError if `data` has another; unknown keys are passed over."""
+    """Return the value of this type. Raise ValueError if `data` has another; unknown keys are passed over."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
         return from_json(type(data) if type(data) in arguments else arguments[0], data)

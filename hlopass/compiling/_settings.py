@@ -106,6 +106,6 @@ def asks_for_a_dump(target: Target, options: Mapping[str, Setting]) -> bool:
 
 
 def note_flags_were_read() -> None:
-    """XLA reads its flags once in a process, at the latest when it first compiles."""
+    """Remember XLA's flags. It reads them once in a process, at the latest when it first compiles."""
     if not _flags_at_first_compile:
         _flags_at_first_compile.extend(os.environ.get(name, "") for name in _FLAG_VARIABLES)

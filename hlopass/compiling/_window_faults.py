@@ -49,7 +49,7 @@ def strides_to_few_results(window: Window, tiles: int) -> bool:
 
 
 def transforms_an_odd_length(window: Window, _: int) -> bool:
-    """XLA's distributed FFT needs a part of each device's tile for each device."""
+    """Whether an FFT lacks a part of each device's tile for each device, which XLA needs to distribute it."""
     return window.op.name == _FFT and window.size % Survey.of(window.op.module).device_count ** 2 != 0
 
 
@@ -82,9 +82,8 @@ def keep_whole(risk: Risk, ops: Sequence[Op]) -> None:
             ]
             if windows:
                 mesh = next(sharding.mesh for sharding in shardings if sharding and sharding.mesh.axes)
-                _constrain_arrays(
-                    op, windows, partial(constrained_whole, mesh, scopes.manual_axes(twin), style)
-                )
+                whole = partial(constrained_whole, mesh, scopes.manual_axes(twin), style)
+                _constrain_arrays(op, windows, whole)
 
 
 def _most_tiles(window: Window, shardings: Sequence[Sharding | None]) -> int:
@@ -93,7 +92,7 @@ def _most_tiles(window: Window, shardings: Sequence[Sharding | None]) -> int:
 
 
 def _constrain_arrays(op: Op, windows: Sequence[Window], whole: Callable[..., Value]) -> None:
-    """Constrain them all, since propagation would pass round a constraint on the result alone."""
+    """Constrain an op's operands and results. Propagation would pass round one on the result alone."""
     for number, array in enumerate(_arrays(op)):
         dims = {window.places[number] for window in windows}
         if array.producer == op:

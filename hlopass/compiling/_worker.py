@@ -18,12 +18,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
-from hlopass.compiling._job import CompilerRefusal, Job
+from hlopass.compiling._job import Job
+from hlopass.compiling._refusals import CompilerRefusal
 from hlopass.compiling._report import from_json, to_json
 from hlopass.compiling._settings import JAX_DEFAULTS
 from hlopass.errors import HlopassError
 from hlopass.support import describe_crash, reporting_os_errors
-from hlopass.targets import PLATFORMS, Target
+from hlopass.targets import PLATFORMS
 
 T = TypeVar("T")
 _JOB, _MODULE, _RESULT, _FAILURE, _LOG = "job.json", "module.mlirbc", "result", "failure.json", "log"
@@ -60,7 +61,7 @@ def _run_worker(task: list[str], job: Job, folder: Path, *, verbose: bool) -> in
         "TPU_LOG_DIR": str(folder),
         **{name: text for name, text in os.environ.items() if name.lower() not in JAX_DEFAULTS},
         **{name.upper(): str(value) for name, value in job.jax_settings.items()},
-        **PLATFORMS[Target(job.target).platform].offline_environment,
+        **PLATFORMS[job.target.platform].offline_environment,
         "JAX_PLATFORMS": "cpu",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }

@@ -12,6 +12,7 @@ from hlopass.estimating._figures import Estimate as Estimate
 from hlopass.estimating._figures import Finding as Finding
 from hlopass.estimating._figures import LiveBuffer as LiveBuffer
 from hlopass.estimating._figures import StepTime as StepTime
+from hlopass.estimating._figures import describe_finding as describe_finding
 from hlopass.estimating._figures import module_of as module_of
 from hlopass.estimating._profiling import Profile as Profile
 from hlopass.estimating._profiling import Timing as Timing

@@ -20,13 +20,8 @@ from hlopass.estimating.dumps import TAG_PREFIX, Resident, Tags
 from hlopass.ir import Module, Op, Port, Value, has_dtype, location_name, name_keys
 from hlopass.sharding import sharding_of
 
-WEIGHTS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS, OTHER = (
-    "weights",
-    "optimizer state",
-    "gradients",
-    "activations",
-    "other",
-)
+WEIGHTS, OPTIMIZER_STATE = "weights", "optimizer state"
+GRADIENTS, ACTIVATIONS, OTHER = "gradients", "activations", "other"
 _CATEGORIES = {Role.WEIGHT: WEIGHTS, Role.OPTIMIZER_STATE: OPTIMIZER_STATE}
 _JITTED = re.compile(r"^(jit\([\w<>]*\)(/|$))+")
 _SIZES = re.compile(r"(?<=[\[,])\d+")
@@ -51,7 +46,7 @@ def numbering_of(module: Module) -> str:
     return repr([([op.name for op in flow.ops], flow.operands) for flow in flows])
 
 
-class Place(NamedTuple):
+class ModelPlace(NamedTuple):
     """Where in the model something is: its source line, and its module."""
 
     location: str
@@ -68,7 +63,7 @@ class Attribution:
         with module.main.batch():  # So that each port's attributes are fetched once.
             self._scopes = [_scope_named(port.name or "") for port in self.arguments]
         self._ops = module.find()
-        self._places: dict[Tags, Place] = {}
+        self._places: dict[Tags, ModelPlace] = {}
         self._bits = {
             role: sum(1 << port.index for port in self.arguments if self.step.role(port) is role)
             for role in Role
@@ -93,14 +88,12 @@ class Attribution:
         """Return the tags of the op that makes a buffer. XLA may have given it a loop's, or its counter's."""
         op, value, shape = self.op(resident.tags), self.value(resident.tags), _shape_of(resident)
         if op and op.name == "stablehlo.while":
-            carried = (
-                returned for returned in op.regions[1].returned if _could_be_sharded_to(returned, shape)
-            )
-            if maker := next((returned.producer for returned in carried if returned.producer), None):
+            carried = (state for state in op.regions[1].returned if _could_be_sharded_to(state, shape))
+            if maker := next((state.producer for state in carried if state.producer), None):
                 return (*resident.tags[:-1], self._ops.index(maker))
         return () if value is not None and not value.shape and _sizes(shape) else resident.tags
 
-    def place(self, tags: Tags) -> Place:
+    def place(self, tags: Tags) -> ModelPlace:
         if tags not in self._places:
             op, value = self.op(tags), self.value(tags)
             # The tags before the last are those of calls, or of ops that XLA has merged with this one.
@@ -111,7 +104,7 @@ class Attribution:
                 scope = self._scopes[weight.index]
             if op and self._stacks_layers(op):
                 scope = module_of(scope)
-            self._places[tags] = Place(str(ops[-1].location) if ops else self.module.source, scope)
+            self._places[tags] = ModelPlace(str(ops[-1].location) if ops else self.module.source, scope)
         return self._places[tags]
 
     def buffer(self, resident: Resident) -> LiveBuffer:

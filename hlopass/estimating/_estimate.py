@@ -26,12 +26,12 @@ from hlopass.compiling import (
     to_json,
 )
 from hlopass.errors import DoesNotFitError, HlopassError
-from hlopass.estimating._attribution import Attribution, Place, numbering_of, tagged_copy
-from hlopass.estimating._figures import CollectiveCost, Estimate, LiveBuffer
+from hlopass.estimating._attribution import Attribution, ModelPlace, numbering_of, tagged_copy
+from hlopass.estimating._figures import CollectiveCost, Estimate, LiveBuffer, describe_finding
 from hlopass.estimating._findings import findings_of
 from hlopass.estimating._kernels import kernel_flops
 from hlopass.estimating._time import TimeModel
-from hlopass.estimating.dumps import LEDGER_FORMAT, Collective, Ledger, Work
+from hlopass.estimating.dumps import LEDGER_FORMAT, HloCollective, Ledger, Work
 from hlopass.ir import Module, require_module
 from hlopass.pipeline import Size
 from hlopass.sharding import Mesh
@@ -73,7 +73,7 @@ def estimate(
     compiler_versions(chosen)
     program = Program(module, chosen)
     try:
-        found = estimate_job(program, job_for(program, chosen, options), cache=cache, verbose=verbose)
+        found = _estimate_job(program, job_for(program, options), cache=cache, verbose=verbose)
     except HlopassError as error:
         error.location = error.location or module.error("").location
         raise
@@ -97,8 +97,8 @@ def positive_size(size: int | str) -> int:
     return int(count)
 
 
-def estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> Estimate:
-    target = Target(job.target, job.slices)
+def _estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> Estimate:
+    target = program.target
     if (chip := chip_of(target)) is None:
         kind = attached_devices(target)[0].device_kind
         raise HlopassError(f"hlopass has no rates for the {kind}", notes=[f"it knows {', '.join(CHIPS)}"])
@@ -108,7 +108,7 @@ def estimate_job(program: Program, job: Job, *, cache: bool, verbose: bool) -> E
 
 def ledger_for(program: Program, job: Job, *, cache: bool, verbose: bool) -> tuple[Ledger, str]:
     """Return what the compiler's dump says, and whether that came from the cache."""
-    target, (module, order) = Target(job.target, job.slices), program.for_xla()
+    target, (module, order) = program.target, program.for_xla()
     job = replace(job, device_order=order)
 
     def tally() -> Ledger:
@@ -118,20 +118,21 @@ def ledger_for(program: Program, job: Job, *, cache: bool, verbose: bool) -> tup
                 return in_worker(_ledger_to_file, _read_ledger, job, bytecode, verbose=verbose)
             return _ledger_here(job, bytecode)
         except CompilerRefusal as refusal:
-            raise explain_failure(program, target, refusal) from None
+            raise explain_failure(program, refusal) from None
 
     if not cache or target.name == "cpu":  # The cores and the memory of a CPU are no part of the key.
         return tally(), "off"
     key = digest_of(cache_key(program, job), numbering_of(module), *order)
-    found, is_hit = Cache().get_or_tally(key, Ledger, LEDGER_FORMAT, tally)
-    return found, "hit" if is_hit else "miss"
+    entries = Cache()
+    if ledger := entries.read_data(key, ".profile", Ledger, LEDGER_FORMAT):
+        return ledger, "hit"
+    ledger = tally()  # It takes only seconds, so no process waits for another.
+    entries.write_data(key, ".profile", ledger, LEDGER_FORMAT, "the estimate")
+    return ledger, "miss"
 
 
 def _ledger_here(job: Job, bytecode: bytes) -> Ledger:
-    """Compile in this process.
-
-    It may own the attached accelerator already, which no worker could then open.
-    """
+    """Compile in this process. It may own the attached accelerator already, which no worker could open."""
     from hlopass.estimating._partial_compile import ledger_of
 
     with tempfile.TemporaryDirectory(prefix="hlopass-") as folder:
@@ -151,7 +152,7 @@ def _read_ledger(path: Path) -> Ledger:
 
 def require_fit(program: Program, job: Job, *, cache: bool) -> None:
     """Refuse a program whose buffers do not fit. Their peak decides, as it does for `estimate`."""
-    found = estimate_job(program, job, cache=cache, verbose=False)
+    found = _estimate_job(program, job, cache=cache, verbose=False)
     if not found.fits:
         raise _misfit_error(program, found) from None
 
@@ -169,13 +170,7 @@ def _misfit_error(program: Program, found: Estimate) -> DoesNotFitError:
         f"the program does not fit on {found.target}: "
         f"it needs {format_bytes(need)} on {where}, which has {format_bytes(have)}",
         program.module.error("").location,
-        [
-            "\n".join(["the largest buffers at the peak:", *lines]),
-            *(
-                f"{format_bytes(finding.bytes)}: {finding.message}; {finding.remedy}"
-                for finding in found.findings
-            ),
-        ],
+        ["\n".join(["the largest buffers at the peak:", *lines]), *map(describe_finding, found.findings)],
     )
     error._device_kind, error.estimate = found.device_kind, found
     return error
@@ -199,10 +194,7 @@ class Explanation:
 
     def seconds(self) -> dict[str, float]:
         """Return the modelled time of each instruction, by its name."""
-        collectives = {
-            collective.name: self.model.collective_seconds(collective)
-            for collective in self._ledger.collectives
-        }
+        collectives = {sent.name: self.model.collective_seconds(sent) for sent in self._ledger.collectives}
         return collectives | {work.name: self.model.work_seconds(work) for work in self.work}
 
     def estimate(self, cache: str) -> Estimate:
@@ -211,10 +203,8 @@ class Explanation:
         buffers = list(map(attribution.buffer, ledger.device.residents))
         capacity, workspace, share = ledger.chip.capacity, 0, None
         if target.is_offline and target.chip.gpu:
-            workspace, share = (
-                ledger.device.workspace_bytes,
-                allocator_share(target.chip, target.device_count),
-            )
+            workspace = ledger.device.workspace_bytes
+            share = allocator_share(target.chip, target.device_count)
             capacity = max(1, (memory_of(target) or 0) - workspace)
         return Estimate(
             target=target.name,
@@ -253,10 +243,10 @@ def _with_kernel_flops(work: Sequence[Work], attribution: Attribution) -> list[W
 
 
 def _collectives(
-    collectives: Sequence[Collective], attribution: Attribution, model: TimeModel, mesh: Mesh
+    collectives: Sequence[HloCollective], attribution: Attribution, model: TimeModel, mesh: Mesh
 ) -> tuple[CollectiveCost, ...]:
     coordinates = {axis.name: mesh.coordinates([axis]) for axis in mesh.whole_axes}
-    groups: dict[tuple[str, tuple[str, ...], Place], list[Collective]] = {}
+    groups: dict[tuple[str, tuple[str, ...], ModelPlace], list[HloCollective]] = {}
     for collective in collectives:
         axes = tuple(
             name for name, along in coordinates.items() if len(set(along[list(collective.group)])) > 1

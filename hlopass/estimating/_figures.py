@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from hlopass.compiling import to_json
+from hlopass.support import format_bytes
 
+Amount = TypeVar("Amount", int, float)
 _FIRST_NUMBER = re.compile(r"(?<![0-9A-Za-z])(\d+|\*)(?![0-9A-Za-z])")
 
 
@@ -61,6 +62,10 @@ class Finding:
     remedy: str
     location: str
     scope: str
+
+
+def describe_finding(finding: Finding) -> str:
+    return f"{format_bytes(finding.bytes)}: {finding.message}; {finding.remedy}"
 
 
 @dataclass(frozen=True)
@@ -156,20 +161,20 @@ class Estimate:
 
     @property
     def by_category(self) -> dict[str, int]:
-        return _sum_by(self.buffers, lambda buffer: buffer.category)
+        return totals((buffer.category, buffer.bytes) for buffer in self.buffers)
 
     @property
     def by_module(self) -> dict[str, int]:
-        return _sum_by(self.buffers, lambda buffer: module_of(buffer.scope))
+        return totals((module_of(buffer.scope), buffer.bytes) for buffer in self.buffers)
 
     @property
     def by_layer(self) -> dict[str, int]:
-        return _sum_by(self.buffers, lambda buffer: buffer.layer)
+        return totals((buffer.layer, buffer.bytes) for buffer in self.buffers)
 
     @property
     def host_by_category(self) -> dict[str, int]:
         """The bytes of `host_buffers` in each category."""
-        return _sum_by(self.host_buffers, lambda buffer: buffer.category)
+        return totals((buffer.category, buffer.bytes) for buffer in self.host_buffers)
 
     def to_json(self) -> dict[str, Any]:
         derived = ("fits", "flops", "step_seconds", "unused_bytes")
@@ -179,8 +184,9 @@ class Estimate:
         return data
 
 
-def _sum_by(buffers: Iterable[LiveBuffer], key: Callable[[LiveBuffer], str]) -> dict[str, int]:
-    sums = Counter[str]()
-    for buffer in buffers:
-        sums[key(buffer)] += buffer.bytes
-    return dict(sums.most_common())
+def totals(amounts: Iterable[tuple[str, Amount]]) -> dict[str, Amount]:
+    """Add up the amounts of each name, and return the largest first."""
+    sums: dict[str, Amount] = {}
+    for name, amount in amounts:
+        sums[name] = sums.get(name, 0) + amount
+    return dict(sorted(sums.items(), key=lambda item: -item[1]))

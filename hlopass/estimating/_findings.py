@@ -22,22 +22,21 @@ def findings_of(
     ledger: Ledger, attribution: Attribution, buffers: Sequence[LiveBuffer]
 ) -> tuple[Finding, ...]:
     """Return what wastes memory, costliest first. `buffers` are the ledger's residents, in the same order."""
-    search = _Search(ledger, attribution, dict(enumerate(buffers)))
-    found = [search.replicated(), search.scores(), search.padding()]
-    large = [
-        finding for finding in found if finding and finding.bytes >= _LEAST_SHARE * ledger.device.peak_bytes
-    ]
+    search, least = _WasteSearch(ledger, attribution, buffers), _LEAST_SHARE * ledger.device.peak_bytes
+    found = filter(None, [search.replicated(), search.scores(), search.padding()])
+    large = [finding for finding in found if finding.bytes >= least]
     others = filter(None, [search.unused_donations(), search.gathers_before_kernels()])
     return tuple(sorted([*large, *others], key=lambda finding: -finding.bytes)[:_MOST_FINDINGS])
 
 
-class _Search:
-    def __init__(self, ledger: Ledger, attribution: Attribution, buffers: Mapping[int, LiveBuffer]) -> None:
+class _WasteSearch:
+    def __init__(self, ledger: Ledger, attribution: Attribution, buffers: Sequence[LiveBuffer]) -> None:
         self._ledger, self._attribution, self._buffers = ledger, attribution, buffers
-        self._unexplained = {index: buffer.bytes for index, buffer in buffers.items()}
+        self._residents = ledger.device.residents
+        self._unexplained = [buffer.bytes for buffer in buffers]
         values = (
-            (index, attribution.value(attribution.tags_of(ledger.device.residents[index])))
-            for index, buffer in buffers.items()
+            (index, attribution.value(attribution.tags_of(self._residents[index])))
+            for index, buffer in enumerate(buffers)
             if buffer.category == ACTIVATIONS
         )
         self._activations = {index: value for index, value in values if value is not None}
@@ -54,19 +53,16 @@ class _Search:
         twins = {tag_of(op): op for op in module.find() if op.results}
 
         def is_whole(index: int) -> bool:
-            twin = twins.get(self._attribution.tags_of(self._ledger.device.residents[index])[-1])
+            twin = twins.get(self._attribution.tags_of(self._residents[index])[-1])
             if twin is None or ManualScopes.of(module).manual_axes(twin):
                 return False
             sharding = shardings[twin.results[min(self._activations[index].index, len(twin.results) - 1)]]
             return not sharding or not {axis for dim in sharding.dims for axis in dim.axes} >= set(axes)
 
+        whole = filter(is_whole, self._activations)
         return self._finding(
             "replicated activations",
-            {
-                index: self._unexplained[index] * (parts - 1) // parts
-                for index in self._activations
-                if is_whole(index)
-            },
+            {index: self._unexplained[index] * (parts - 1) // parts for index in whole},
             f"activations are replicated over '{names}', which shards the batch",
             "run the pass shard-activations, or constrain the activations to the batch's sharding",
         )
@@ -91,12 +87,9 @@ class _Search:
         )
 
     def padding(self) -> Finding | None:
-        residents = self._ledger.device.residents
         costs = {
-            index: left
-            * (residents[index].bytes - residents[index].unpadded_bytes)
-            // max(1, residents[index].bytes)
-            for index, left in self._unexplained.items()
+            index: left * (resident.bytes - resident.unpadded_bytes) // max(1, resident.bytes)
+            for index, (resident, left) in enumerate(zip(self._residents, self._unexplained))
         }
         return self._finding(
             "padding",
@@ -109,7 +102,7 @@ class _Search:
         used = set(self._ledger.aliased_arguments)
         costs = {
             index: resident.bytes
-            for index, resident in enumerate(self._ledger.device.residents)
+            for index, resident in enumerate(self._residents)
             if resident.argument is not None
             and resident.argument not in used
             and self._attribution.arguments[resident.argument].is_donated

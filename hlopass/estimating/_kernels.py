@@ -54,9 +54,8 @@ def kernel_flops(op: Op) -> int:
 def _triton_flops(op: Op) -> int:
     config: Any = op.attributes.raw("mhlo.backend_config") or op.attributes.raw("backend_config")
     try:
-        if "serialized_metadata" in config and (
-            stated := json.loads(config["serialized_metadata"].value).get("flops")
-        ):
+        metadata = json.loads(config["serialized_metadata"].value) if "serialized_metadata" in config else {}
+        if stated := metadata.get("flops"):
             return int(stated)
         body = ir.Module.parse(config["ir"].value_bytes, mlir.new_triton_context())
         grid = [config[f"grid_{axis}"].value for axis in "xyz"]
@@ -69,7 +68,7 @@ def _triton_flops(op: Op) -> int:
 
 
 def _mosaic_flops(op: Op) -> int:
-    """Return the kernel's own estimate if it has one."""
+    """Return a TPU kernel's FLOPs: its own estimate if it has one, and else those of its body."""
     try:
         config = json.loads(op.attributes["backend_config"])["custom_call_config"]
         if stated := int(config.get("cost_estimate", {}).get("flops", 0)):
@@ -91,10 +90,8 @@ def _mean_flops(block: ir.Block, known: dict[ir.Value, Any], runs: NDArray[Any])
     """Return a block's mean FLOPs over the grid. `runs` says how often it runs at each point."""
     total = 0.0
     for op in ops_in(block):
-        name, operands = (
-            op.name.removeprefix("stable_mosaic."),
-            [known.get(operand) for operand in op.operands],
-        )
+        name = op.name.removeprefix("stable_mosaic.")
+        operands = [known.get(operand) for operand in op.operands]
         is_known = all(operand is not None for operand in operands)
         blocks = [block for region in op.regions for block in region.blocks]
         if name in ("tpu.matmul", "tt.dot"):
@@ -131,13 +128,10 @@ def _table(value: Value) -> NDArray[Any] | None:
     shape = value.shape
     while (found := value.constant) is None:
         op, owner = value.producer, value.region.op
+        is_of_a_function = op is None and owner.name == "func.func"
         if op is not None and op.name in _KEEPING_ELEMENTS:
             value = op.operands[value.index]
-        elif (
-            op is None
-            and owner.name == "func.func"
-            and (calls := Calls.of(owner.module).callers(owner.function.symbol))
-        ):
+        elif is_of_a_function and (calls := Calls.of(owner.module).callers(owner.function.symbol)):
             value = calls[0].operands[value.index]
         elif op is None and (owner.name == "sdy.manual_computation" or value in value.region.returned):
             if not owner.operands:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 from hlopass.compat import xla
 from hlopass.compiling import CompilerRefusal, Job
 from hlopass.compiling.xla import (
-    assign,
     capacity_of,
+    devices_for,
     devices_of,
     in_partition_order,
     needs_stand_ins,
@@ -30,7 +29,7 @@ def ledger_of(job: Job, bytecode: bytes, folder: Path, *, to_the_end: bool = Fal
 
     The compiler cannot be interrupted. Unless it runs to the end, the process has to exit on return.
     """
-    target, devices = Target(job.target, job.slices), _devices_for(job)
+    target, devices = job.target, in_partition_order(devices_for(job), job.device_order)
     if needs_stand_ins(bytecode, target):
         bytecode = with_stand_ins(bytecode)
     dumping = {**job.all_options, "xla_dump_to": str(folder)}
@@ -48,30 +47,23 @@ def ledger_of(job: Job, bytecode: bytes, folder: Path, *, to_the_end: bool = Fal
 
 def read_dump(job: Job, folder: Path) -> Ledger:
     """Read what a compile that is over has left in a folder."""
-    target = Target(job.target)
-    if stem := finished_dump(folder, target.platform, has_stopped=True):
-        return read_ledger(stem, _described(job), target.platform)
+    if stem := finished_dump(folder, job.target.platform, has_stopped=True):
+        return read_ledger(stem, _described(job), job.target.platform)
     raise HlopassError("this compiler's dump is not what hlopass expects: it has no memory usage report")
 
 
-def _devices_for(job: Job) -> list[Any]:
-    available = devices_of(Target(job.target, job.slices), job.device_count)
-    return in_partition_order(assign(available, job.device_count, job.mesh_shape), job.device_order)
-
-
 def _described(job: Job) -> Devices:
-    target, devices = Target(job.target, job.slices), _devices_for(job)
+    target, devices = job.target, in_partition_order(devices_for(job), job.device_order)
     if target.name == "cpu":  # The simulated devices share this machine.
         return Devices("cpu", cpu_row().memory // len(devices), 1 / len(devices), ((0,),) * len(devices))
-    capacity, share = capacity_of(devices[0], target) or 0, 1.0
-    if target.is_topology:
-        share = min(
-            share, math.prod(target.sides) * target.slices / len(devices_of(target, job.device_count))
-        )
-    return Devices(devices[0].device_kind, capacity, share, _places(devices, target))
+    share, places = 1.0, tuple(_place(device, target) for device in devices)
+    if target.is_offline and target.platform == "tpu":
+        chips = math.prod(target.sides) * target.slices
+        share = min(share, chips / len(devices_of(target, job.device_count)))
+    return Devices(devices[0].device_kind, capacity_of(devices[0], target) or 0, share, places)
 
 
-def _places(devices: Sequence[Any], target: Target) -> tuple[tuple[int, ...], ...]:
+def _place(device: Any, target: Target) -> tuple[int, ...]:
     if target.platform == "tpu":
-        return tuple((getattr(device, "slice_index", 0), *device.coords) for device in devices)
-    return tuple((device.id // CARDS_PER_HOST,) for device in devices)
+        return getattr(device, "slice_index", 0), *device.coords
+    return (device.id // CARDS_PER_HOST,)

@@ -6,17 +6,17 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hlopass.compiling import CompilerRefusal, Program, explain_failure, job_for
 from hlopass.errors import HlopassError
-from hlopass.estimating._attribution import Attribution, Place, tagged_copy
+from hlopass.estimating._attribution import Attribution, ModelPlace, tagged_copy
 from hlopass.estimating._estimate import Explanation
-from hlopass.estimating._figures import Estimate, module_of
-from hlopass.estimating._traces import shared_out, traced_spans
+from hlopass.estimating._figures import Estimate, module_of, totals
+from hlopass.estimating._traces import shared_out, traced_intervals
 from hlopass.estimating.dumps import Ledger
 from hlopass.ir import Module, require_module
 from hlopass.runtime import Executable
@@ -63,17 +63,11 @@ class Profile:
     @property
     def by_module(self) -> dict[str, float]:
         """The measured seconds of each scope, with the layers taken together."""
-        return self._sum_by(lambda timing: module_of(timing.scope))
+        return totals((module_of(timing.scope), timing.measured) for timing in self.timings)
 
     @property
     def by_line(self) -> dict[str, float]:
-        return self._sum_by(lambda timing: timing.location)
-
-    def _sum_by(self, key: Callable[[Timing], str]) -> dict[str, float]:
-        sums = defaultdict[str, float](float)
-        for timing in self.timings:
-            sums[key(timing)] += timing.measured
-        return dict(sorted(sums.items(), key=lambda item: -item[1]))
+        return totals((timing.location, timing.measured) for timing in self.timings)
 
     def to_json(self) -> dict[str, Any]:
         facts = ("target", "device_kind", "num_devices", "step_seconds", "runs", "by_module", "by_line")
@@ -104,57 +98,50 @@ def profile(
             notes=["`hlopass estimate` needs no hardware"],
         )
     program = Program(module, chosen)
-    executable, ledger = _compiled(program, chosen, options or {})
-    step = _Step(executable, arguments_for(executable, inputs))
+    executable, ledger = _compiled(program, options or {})
+    step = _RepeatedCall(executable, arguments_for(executable, inputs))
     times = step.times()
-    tags = {work.name: work.tags for work in ledger.work} | {
-        collective.name: collective.tags for collective in ledger.collectives
-    }
-    measured = shared_out(traced_spans(lambda: [step.run() for _ in range(_TRACED_RUNS)], tags))
+    tags = {work.name: work.tags for work in ledger.work}
+    tags |= {collective.name: collective.tags for collective in ledger.collectives}
+    measured = shared_out(traced_intervals(lambda: [step.run() for _ in range(_TRACED_RUNS)], tags))
     explained = Explanation(ledger, program, chosen, chip) if (chip := chip_of(chosen)) else None
-    attribution, modelled = (
-        (explained.attribution, explained.seconds()) if explained else (Attribution(program.for_xla()[0]), {})
-    )
+    attribution = explained.attribution if explained else Attribution(program.for_xla()[0])
+    modelled = explained.seconds() if explained else {}
     done = {work.name: (work.count * work.flops, work.count * work.bytes) for work in ledger.work}
-    timings = _by_place(
-        (
-            attribution.place(own),
-            (measured.get(name, 0) / _TRACED_RUNS, modelled.get(name, 0), *done.get(name, (0, 0))),
-        )
-        for name, own in tags.items()
-    )
-    report, estimate = executable.report, explained.estimate("off") if explained else None
+    by_place = defaultdict[ModelPlace, list[tuple[Any, ...]]](list)
+    for name, own in tags.items():
+        figures = measured.get(name, 0) / _TRACED_RUNS, modelled.get(name, 0), *done.get(name, (0, 0))
+        by_place[attribution.place(own)].append(figures)
+    timings = (Timing(place.scope, place.location, *map(sum, zip(*rows))) for place, rows in by_place.items())
     return Profile(
         chosen.name,
-        report.device_kind,
-        report.num_devices,
+        executable.report.device_kind,
+        executable.report.num_devices,
         statistics.median(times),
         len(times),
-        timings,
-        estimate,
+        tuple(sorted(timings, key=lambda timing: -timing.measured)),
+        explained.estimate("off") if explained else None,
     )
 
 
-def _compiled(
-    program: Program, target: Target, options: Mapping[str, bool | int | float | str]
-) -> tuple[Executable, Ledger]:
+def _compiled(program: Program, options: Mapping[str, bool | int | float | str]) -> tuple[Executable, Ledger]:
     """Compile the module with its ops tagged, so that one compile gives the code and what it is made of."""
     from hlopass.compiling.xla import run_job
     from hlopass.estimating._partial_compile import read_dump
 
     module, order = program.for_xla()
     with tempfile.TemporaryDirectory(prefix="hlopass-") as folder:
-        own = {**(_WITHOUT_GRAPHS if target.platform == "cuda" else {}), **options}
-        job = replace(job_for(program, target, {**own, "xla_dump_to": folder}), device_order=order)
+        own = {**(_WITHOUT_GRAPHS if program.target.platform == "cuda" else {}), **options}
+        job = replace(job_for(program, {**own, "xla_dump_to": folder}), device_order=order)
         try:
             artifact = run_job(job, tagged_copy(module)._native_bytecode())
         except CompilerRefusal as refusal:
-            raise explain_failure(program, target, refusal) from None
+            raise explain_failure(program, refusal) from None
         report = replace(program.with_own_names(artifact.report), options=own)
         return Executable(artifact._replace(report=report), program.module), read_dump(job, Path(folder))
 
 
-class _Step:
+class _RepeatedCall:
     """Calls an executable on the same arguments again and again, although it may consume them."""
 
     def __init__(self, executable: Executable, arrays: Sequence[Any]) -> None:
@@ -178,12 +165,3 @@ class _Step:
         while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS):
             times.append(self.run())
         return times
-
-
-def _by_place(rows: Iterable[tuple[Place, tuple[Any, ...]]]) -> tuple[Timing, ...]:
-    """Add up the figures of a `Timing` for each place, the slowest first."""
-    by_place = defaultdict[Place, list[tuple[Any, ...]]](list)
-    for place, figures in rows:
-        by_place[place].append(figures)
-    timings = (Timing(place.scope, place.location, *map(sum, zip(*rows))) for place, rows in by_place.items())
-    return tuple(sorted(timings, key=lambda timing: -timing.measured))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlopass.estimating._figures import StepTime
-from hlopass.estimating.dumps import Collective, Devices, Transfer, Work
+from hlopass.estimating.dumps import Devices, HloCollective, Transfer, Work
 from hlopass.targets import Chip, Rates, Target
 
 # Each of these works beside the chip and beside the others.
@@ -50,7 +50,7 @@ class TimeModel:
         return transfer.count * (self._rates.transfer_seconds(transfer.bytes) + self._chip.efficiency.launch)
 
     def step(
-        self, work: Sequence[Work], collectives: Sequence[Collective], transfers: Sequence[Transfer] = ()
+        self, work: Sequence[Work], collectives: Sequence[HloCollective], transfers: Sequence[Transfer] = ()
     ) -> StepTime:
         compute = memory = 0.0
         for instruction in work:
@@ -120,13 +120,10 @@ class Network:
         self._rates, self._latency = Rates(chip, devices.share), chip.links.latency
         self._places = devices.places
         # The attached TPU's shape is not known, so none of its sides counts as a ring.
-        self._rings = (
-            [side * closes for side, closes in zip(target.sides, target.wraparound)]
-            if target.is_offline
-            else []
-        )
+        sides = zip(target.sides, target.wraparound) if target.is_offline else ()
+        self._rings = [side * closes for side, closes in sides]
 
-    def seconds(self, collective: Collective) -> float:
+    def seconds(self, collective: HloCollective) -> float:
         """Return the time of all runs of a collective."""
         places = [self._places[device] for device in collective.group]
         own = [place[1:] for place in places if place[0] == places[0][0]]

@@ -15,7 +15,7 @@ from hlopass.errors import HlopassError
 _INSTRUCTION = re.compile(r"%?([\w.-]*)")
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     """One run of an instruction, in seconds."""
 
     name: str
@@ -23,7 +23,7 @@ class Span(NamedTuple):
     end: float
 
 
-def traced_spans(run: Callable[[], object], names: Container[str]) -> list[Span]:
+def traced_intervals(run: Callable[[], object], names: Container[str]) -> list[Interval]:
     """Call `run`, and return when each of the named instructions ran, on any device."""
     import jax
 
@@ -41,25 +41,25 @@ def traced_spans(run: Callable[[], object], names: Container[str]) -> list[Span]
         planes = list(jax.profiler.ProfileData.from_file(str(path)).planes)
         # With an accelerator, the host's events say only when an instruction was launched.
         on_devices = [plane for plane in planes if plane.name.startswith("/device:")]
-        return [span for plane in on_devices or planes for span in _spans_in(plane, names)]
+        return [interval for plane in on_devices or planes for interval in _intervals_in(plane, names)]
 
 
-def _spans_in(plane: Any, names: Container[str]) -> list[Span]:
-    """On a CPU, an instruction that hands its work to other threads ends at a later event, which names it."""
-    started: list[tuple[Span, object]] = []
+def _intervals_in(plane: Any, names: Container[str]) -> list[Interval]:
+    """Return one plane's intervals. On a CPU, one whose work goes to other threads ends at a later event."""
+    started: list[tuple[Interval, object]] = []
     ends: dict[object, float] = {}
     for event in (event for line in plane.lines for event in line.events):
         facts, start, end = dict(event.stats), event.start_ns / 1e9, event.end_ns / 1e9
         if event.name.startswith("end: "):
             ends[facts.get("_c", event.name)] = end
         elif (named := _INSTRUCTION.match(facts.get("hlo_op", event.name))) and named[1] in names:
-            started.append((Span(named[1], start, end), facts.get("_p")))
-    return [span._replace(end=max(span.end, ends.get(link, 0))) for span, link in started]
+            started.append((Interval(named[1], start, end), facts.get("_p")))
+    return [interval._replace(end=max(interval.end, ends.get(link, 0))) for interval, link in started]
 
 
-def shared_out(spans: Iterable[Span]) -> dict[str, float]:
+def shared_out(runs: Iterable[Interval]) -> dict[str, float]:
     """Divide each moment equally among the instructions that are running, so that the sum is wall time."""
-    changes = sorted(change for name, start, end in spans for change in ((start, 1, name), (end, -1, name)))
+    changes = sorted(change for name, start, end in runs for change in ((start, 1, name), (end, -1, name)))
     seconds, running, last = defaultdict[str, float](float), Counter[str](), 0.0
     for moment, change, name in changes:
         if (total := running.total()) > 0:

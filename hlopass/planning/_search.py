@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from hlopass.errors import HlopassError
-from hlopass.estimating import estimate
+from hlopass.estimating import describe_finding, estimate
 from hlopass.ir import Module, require_module
 from hlopass.manager import PassManager, Scheduler, run_up_to_schedule
 from hlopass.pipeline import Context, MemoryLimit, SetTarget, build_pipeline, memory_limit_of
 from hlopass.planning._candidates import Candidate, Plan, RuledOut
 from hlopass.planning._globs import globs_of
 from hlopass.planning._layouts import Layout, Layouts
-from hlopass.support import format_bytes
 from hlopass.targets import Target
 
 
@@ -86,10 +85,7 @@ class Search:
                     mfu=found.time.mfu,
                     bound=found.time.bound,
                     largest=next(iter(found.by_category.items()), ("nothing", 0)),
-                    findings=tuple(
-                        f"{format_bytes(finding.bytes)}: {finding.message}; {finding.remedy}"
-                        for finding in found.findings
-                    ),
+                    findings=tuple(map(describe_finding, found.findings)),
                     known_seconds=found.time.seconds,
                     strategy=f"Run it with {layout.summary}, and {schedule}.",
                     shardings=shardings,

@@ -19,9 +19,8 @@ def attached_devices(target: Target) -> list[Any]:
     """Return the devices that `gpu` or `tpu` stands for."""
     from hlopass.compat import xla
 
-    hint = (
-        f"a target such as {PLATFORMS[target.platform].example} compiles without one, and cpu runs anywhere"
-    )
+    example = PLATFORMS[target.platform].example
+    hint = f"a target such as {example} compiles without one, and cpu runs anywhere"
     if target.name == "tpu" and not xla.has_tpu():
         raise HlopassError("no TPU is attached to this machine", notes=[hint])
     try:

@@ -128,19 +128,8 @@ def _tpu(
 ) -> Chip:
     # The matrix unit builds a more precise product from several of bfloat16.
     flops = {**flops, "high": flops["bfloat16"] / 3, "highest": flops["bfloat16"] / 6}
-    return Chip(
-        name,
-        "tpu",
-        kind,
-        int(gibibytes * _GIB),
-        flops,
-        bandwidth,
-        links,
-        torus,
-        (8, 128),
-        efficiency=_OF_A_TPU,
-        host=host,
-    )
+    chip = Chip(name, "tpu", kind, int(gibibytes * _GIB), flops, bandwidth, links, torus)
+    return chip._replace(tile=(8, 128), efficiency=_OF_A_TPU, host=host)
 
 
 def _gpu(

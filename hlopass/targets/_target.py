@@ -17,16 +17,8 @@ _ATTACHED = {rules.attached: name for name, rules in PLATFORMS.items()}
 _TOPOLOGY = re.compile(r"([a-z0-9-]+):([1-9][0-9]{0,6}(?:x[1-9][0-9]{0,6})*)")
 _CLOUD_NAME = re.compile(r"([a-z0-9]+)-([1-9][0-9]{0,6})")
 _ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
-_EXAMPLES: tuple[str, ...] = (
-    *_ATTACHED,
-    "v4:2x2x1",
-    "v5e:2x4",
-    "v5p:2x2x2",
-    "v6e:2x4",
-    "tpu7x:2x2x1",
-    "v5litepod-8",
-)
-_EXAMPLES += tuple(f"{name}:8" for name, chip in CHIPS.items() if chip.gpu)
+_TPU_EXAMPLES = ("v4:2x2x1", "v5e:2x4", "v5p:2x2x2", "v6e:2x4", "tpu7x:2x2x1", "v5litepod-8")
+_EXAMPLES = (*_ATTACHED, *_TPU_EXAMPLES, *(f"{name}:8" for name, chip in CHIPS.items() if chip.gpu))
 
 
 class Target(NamedTuple):
@@ -48,11 +40,10 @@ class Target(NamedTuple):
             return cls(name)
         if match is None or chip is None:
             raise HlopassError(f"unknown target '{abridged(text)}'{suggestion(name, _EXAMPLES)}")
-        sides = (
-            _slice_sides(name, chip.name, match[2], chip.torus)
-            if chip.torus
-            else [card_count(name, chip, match[2])]
-        )
+        if chip.torus:
+            sides = _slice_sides(name, chip.name, match[2], chip.torus)
+        else:
+            sides = [card_count(name, chip, match[2])]
         if math.prod(sides) > MAX_DEVICES:
             raise HlopassError(f"a target has at most {MAX_DEVICES:,} chips")
         if not 1 <= slices <= MAX_DEVICES // math.prod(sides):
@@ -71,11 +62,6 @@ class Target(NamedTuple):
     def is_offline(self) -> bool:
         """Whether it names its hardware, and so compiles without any."""
         return self.name not in _ATTACHED
-
-    @property
-    def is_topology(self) -> bool:
-        """Whether it is a TPU topology."""
-        return self.is_offline and self.platform == "tpu"
 
     @property
     def attached(self) -> Target:

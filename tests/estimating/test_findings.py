@@ -89,7 +89,7 @@ def test_an_unused_donation_is_found_and_so_is_a_tpus_padding(target):
 def test_padding_is_what_a_buffer_has_beyond_its_elements():
     target = hlopass.Target("cpu")
     program = Program(hlopass.parse(NARROWING), target)
-    ledger, _ = ledger_for(program, job_for(program, target, None), cache=False, verbose=False)
+    ledger, _ = ledger_for(program, job_for(program), cache=False, verbose=False)
     padded = [replace(resident, bytes=resident.bytes + MIB) for resident in ledger.device.residents]
     ledger = replace(ledger, device=replace(ledger.device, residents=tuple(padded)))
     findings = Explanation(ledger, program, target, CHIPS["v5e"]).estimate("off").findings

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hlopass
-from hlopass.estimating._traces import Span, shared_out
+from hlopass.estimating._traces import Interval, shared_out
 from support import automatic_mesh, cli
 
 MESH = automatic_mesh(data=4)
@@ -41,7 +41,9 @@ def test_the_time_goes_to_the_scope_and_the_line_that_spent_it(spec):
 
 
 def test_instructions_that_overlap_share_their_time():
-    assert shared_out([Span("a", 0, 4), Span("b", 2, 6), Span("a", 9, 10), Span("c", 7, 7)]) == {
+    assert shared_out(
+        [Interval("a", 0, 4), Interval("b", 2, 6), Interval("a", 9, 10), Interval("c", 7, 7)]
+    ) == {
         "a": 4,
         "b": 3,
     }

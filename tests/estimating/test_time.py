@@ -6,7 +6,7 @@ import pytest
 
 import hlopass
 from hlopass.estimating._time import TimeModel
-from hlopass.estimating.dumps import Collective, Devices, Transfer, Work
+from hlopass.estimating.dumps import Devices, HloCollective, Transfer, Work
 from hlopass.targets import Efficiency
 
 GB = 10**9
@@ -22,7 +22,7 @@ def model(name, slices=1):
 
 
 def collective(kind, group, at=0, until=0):
-    return Collective("c", (), kind, 1, GB, tuple(group), at, until)
+    return HloCollective("c", (), kind, 1, GB, tuple(group), at, until)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def _by_way_of_gpus(module, target, memory):
 
     gpus = hlopass.Target(f"b200:{target.device_count}")
     program = Program(hlopass.run(module, "optimize", target=gpus.name, memory=memory), gpus)
-    ledger, _ = ledger_for(program, job_for(program, gpus, None), cache=True, verbose=False)
+    ledger, _ = ledger_for(program, job_for(program), cache=True, verbose=False)
     places = tuple(itertools.product([0], *map(range, target.sides)))
     moved = replace(ledger, chip=replace(ledger.chip, places=places))
     return Explanation(moved, program, target, target.chip).estimate("off")

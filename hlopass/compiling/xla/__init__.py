@@ -3,9 +3,9 @@
 It is not part of the public API.
 """
 
-from hlopass.compiling.xla._devices import assign as assign
 from hlopass.compiling.xla._devices import capacity_of as capacity_of
 from hlopass.compiling.xla._devices import describe_pod as describe_pod
+from hlopass.compiling.xla._devices import devices_for as devices_for
 from hlopass.compiling.xla._devices import devices_of as devices_of
 from hlopass.compiling.xla._devices import in_partition_order as in_partition_order
 from hlopass.compiling.xla._devices import pod_shape as pod_shape

@@ -8,18 +8,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.experimental import mesh_utils
+from jax.experimental.mesh_utils import create_device_mesh, create_hybrid_device_mesh
 
 from hlopass.compat import xla
 from hlopass.compat.forks import inherited_jax
 from hlopass.compat.tracing import backends_are_open, current_setting
 from hlopass.compiling._environment import cuda_libraries
+from hlopass.compiling._job import Job
 from hlopass.errors import HlopassError
 from hlopass.support import MAX_CPU_DEVICES
 from hlopass.targets import CARDS_PER_HOST, Target, attached_devices, memory_limit, memory_of, target_config
 
 
-def devices_of(target: Target, needed: int) -> list[Any]:
+def devices_of(target: Target, needed: int) -> list[jax.Device]:
     """Return at least `needed` devices of the target."""
     if inherited_jax():
         raise HlopassError(
@@ -40,7 +41,7 @@ def devices_of(target: Target, needed: int) -> list[Any]:
     return devices
 
 
-def _gpu_devices(target: Target) -> list[Any]:
+def _gpu_devices(target: Target) -> list[jax.Device]:
     from jax.experimental import topologies
 
     chip, count = target.chip, target.device_count
@@ -48,14 +49,13 @@ def _gpu_devices(target: Target) -> list[Any]:
     config = target_config(chip, chip.gpu, *cuda_libraries())
     shape = f"1x{max(1, count // CARDS_PER_HOST)}x{min(count, CARDS_PER_HOST)}"
     try:
-        return list(
-            topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices
-        )
+        topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape)
+        return list(topology.devices)
     except (RuntimeError, ValueError) as error:
         raise HlopassError(f"JAX's CUDA plugin cannot describe {target}: {error}") from None
 
 
-def _tpu_devices(target: Target, needed: int) -> list[Any]:
+def _tpu_devices(target: Target, needed: int) -> list[jax.Device]:
     from jax.experimental import topologies
 
     settings: dict[str, Any] = {"num_slices": target.slices} if target.slices > 1 else {}
@@ -71,46 +71,46 @@ def _tpu_devices(target: Target, needed: int) -> list[Any]:
         raise HlopassError(f"the installed libtpu does not know the topology {target}: {error}") from None
 
 
-def _cpu_devices(count: int) -> list[Any]:
+def _cpu_devices(count: int) -> list[jax.Device]:
     if count > MAX_CPU_DEVICES:
         raise HlopassError(
             f"the module is for {count:,} devices, and at most {MAX_CPU_DEVICES:,} can be simulated"
         )
-    is_chosen = current_setting("jax_num_cpu_devices") > 0 or "host_platform_device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
+    flags = os.environ.get("XLA_FLAGS", "")
+    is_chosen = current_setting("jax_num_cpu_devices") > 0 or "host_platform_device_count" in flags
     if count > 1 and not backends_are_open() and not is_chosen:
         jax.config.update("jax_num_cpu_devices", count)
     own = xla.open_devices("cpu")
     return own if len(own) >= count or jax.process_count("cpu") > 1 else xla.private_cpu_devices(count)
 
 
-def assign(devices: Sequence[Any], needed: int, mesh_shape: Sequence[int]) -> list[Any]:
-    """Neighbours along a mesh axis become neighbours on the torus. The first axis spans the slices."""
-    chosen = list(devices[:needed])
-    if not mesh_shape or chosen[0].platform != "tpu":
+def devices_for(job: Job) -> list[jax.Device]:
+    """Return the target's device for each of a module's.
+
+    Neighbours along a mesh axis become neighbours on a TPU's torus. The first axis spans the slices.
+    """
+    chosen = devices_of(job.target, job.device_count)[: job.device_count]
+    if not job.mesh_shape or chosen[0].platform != "tpu":
         return chosen
     slices = len({getattr(device, "slice_index", 0) for device in chosen})
-    first, *others = mesh_shape
+    first, *others = job.mesh_shape
+    within, across = [first // slices, *others], [slices, *[1] * len(others)]
     try:
         if slices == 1:
-            return list(
-                mesh_utils.create_device_mesh(mesh_shape, chosen, allow_split_physical_axes=True).flat
-            )
-        within, across = [first // slices, *others], [slices, *[1] * len(others)]
-        return list(
-            mesh_utils.create_hybrid_device_mesh(within, across, chosen, allow_split_physical_axes=True).flat
-        )
+            mesh = create_device_mesh(job.mesh_shape, chosen, allow_split_physical_axes=True)
+        else:
+            mesh = create_hybrid_device_mesh(within, across, chosen, allow_split_physical_axes=True)
     except (ValueError, AssertionError, NotImplementedError, IndexError):  # They do not form a whole torus.
         return chosen
+    return list(mesh.flat)
 
 
-def in_partition_order(devices: Sequence[Any], device_order: Sequence[int]) -> list[Any]:
+def in_partition_order(devices: Sequence[jax.Device], device_order: Sequence[int]) -> list[jax.Device]:
     """Take the device for each of a module's, and return the one for each of its executable's partitions."""
     return [devices[number] for number in device_order or range(len(devices))]
 
 
-def pod_shape(devices: Sequence[Any]) -> str:
+def pod_shape(devices: Sequence[jax.Device]) -> str:
     """Describe the slices that TPU devices form, as in `1 x 2x4x1`. Compiled code routes by that shape."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     return describe_pod(slices, [max(along) + 1 for along in zip(*(device.coords for device in devices))])
@@ -120,7 +120,7 @@ def describe_pod(slices: int, sides: Sequence[int]) -> str:
     return f"{slices} x {'x'.join(map(str, [*sides, 1][:3]))}"
 
 
-def capacity_of(device: Any, target: Target) -> int | None:
+def capacity_of(device: jax.Device, target: Target) -> int | None:
     if target.name == "cpu":
         return None
     if not target.is_offline:

@@ -17,7 +17,7 @@ _CHAIN = re.compile(r'chain_id="[0-9]+"')
 
 
 def count_collectives(hlo_module: Any) -> tuple[CollectiveCount, ...]:
-    """An asynchronous one is counted where it is done, which is where it has its result's shape."""
+    """Count the collectives by kind. An asynchronous one counts at its end, which has its result's shape."""
     text: str = hlo_module.to_string()
     sizes: dict[str, dict[object, int]] = {}
     for match in _OPCODE.finditer(text):
@@ -33,6 +33,5 @@ def count_collectives(hlo_module: Any) -> tuple[CollectiveCount, ...]:
 
 def _bytes(shape: str) -> int:
     arrays = _ARRAY.findall(shape)
-    return (
-        sum(int(bits or 8) * math.prod(map(int, filter(None, dims.split(",")))) for bits, dims in arrays) // 8
-    )
+    sizes = (int(bits or 8) * math.prod(map(int, filter(None, dims.split(",")))) for bits, dims in arrays)
+    return sum(sizes) // 8

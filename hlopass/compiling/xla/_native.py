@@ -9,9 +9,10 @@ from typing import Any
 
 from hlopass.compat import scratch, xla
 from hlopass.compiling._artifact import Artifact
-from hlopass.compiling._job import CompilerRefusal, Job
+from hlopass.compiling._job import Job
+from hlopass.compiling._refusals import CompilerRefusal
 from hlopass.compiling._report import Buffer, Memory, Report
-from hlopass.compiling.xla._devices import assign, capacity_of, devices_of, in_partition_order, pod_shape
+from hlopass.compiling.xla._devices import capacity_of, devices_for, in_partition_order, pod_shape
 from hlopass.compiling.xla._hlo_collectives import count_collectives
 from hlopass.compiling.xla._stand_ins import needs_stand_ins, with_stand_ins
 from hlopass.formats import parse
@@ -20,12 +21,10 @@ from hlopass.manager import run_built_in
 from hlopass.sharding import GSPMD, Mesh, parse_gspmd, to_gspmd
 from hlopass.sharding import parse as parse_sharding
 from hlopass.support import format_bytes
-from hlopass.targets import Target
 
 
 def run_job(job: Job, bytecode: bytes) -> Artifact:
-    target = Target(job.target, job.slices)
-    assigned = assign(devices_of(target, job.device_count), job.device_count, job.mesh_shape)
+    target, assigned = job.target, devices_for(job)
     devices = in_partition_order(assigned, job.device_order)
     capacity = capacity_of(devices[0], target)
     if capacity is not None and job.least_argument_bytes > capacity:  # XLA takes minutes to find that out.
@@ -114,7 +113,7 @@ def _with_padded_results(bytecode: bytes, shardings: Mapping[int, str]) -> bytes
 def _with_shardings(
     buffers: tuple[Buffer, ...], protos: Sequence[Any] | None, job: Job
 ) -> tuple[Buffer, ...]:
-    """XLA's shardings name partitions, and a report's name the module's devices."""
+    """Give buffers XLA's shardings. Those name partitions, and a report's name the module's devices."""
     parsed = map(parse_gspmd, xla.sharding_texts(protos) if job.device_count > 1 else ())
     leaves = [
         leaf for sharding in parsed for leaf in (sharding if isinstance(sharding, tuple) else [sharding])

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlopass.estimating.dumps._hlo import Hlo, Instruction, UnexpectedDump
-from hlopass.estimating.dumps._ledger import Collective
+from hlopass.estimating.dumps._ledger import HloCollective
 
 _KIND = re.compile(
     r"(all-(?:gather|reduce|to-all)|collective-(?:broadcast|permute)|ragged-all-to-all|reduce-scatter)(-start)?"
@@ -26,11 +26,8 @@ _MOVING = ("async-done", "async-start", "bitcast", "copy", "copy-done", "copy-st
 
 def collectives_in(
     hlo: Hlo, instruction: Instruction, count: int, at: int, device_count: int
-) -> Iterator[tuple[object, Collective]]:
-    """Yield each with an identity.
-
-    It is the instruction, or what a chain of fusions that carry it on shares.
-    """
+) -> Iterator[tuple[object, HloCollective]]:
+    """Yield an instruction's collectives, each with an identity that a chain of fusions shares."""
     for part in hlo.within(instruction):
         if kind := _KIND.fullmatch(part.opcode):
             chain, group = part.attribute("chain_id"), _first_group(part, device_count)
@@ -42,10 +39,8 @@ def collectives_in(
             elif name == "all-reduce" and "all-reduce-scatter" in instruction.attribute("calls"):
                 name = "reduce-scatter"
             identity = (chain, part.attribute("channel_id")) if chain else (instruction, part)
-            yield (
-                identity,
-                Collective(instruction.name, part.tags or instruction.tags, name, count, size, group, at, at),
-            )
+            tags = part.tags or instruction.tags
+            yield identity, HloCollective(instruction.name, tags, name, count, size, group, at, at)
 
 
 def gathers_before(hlo: Hlo, kernel: Instruction) -> int:
@@ -98,12 +93,8 @@ def _group_along(mesh: str, order: str, axes: str) -> tuple[int, ...]:
 
 def _iota(shape: str, permutation: str | None) -> NDArray[Any]:
     sizes = _numbers(shape)
-    return (
-        np.arange(math.prod(sizes))
-        .reshape(sizes)
-        .transpose(_numbers(permutation or "") or range(len(sizes)))
-        .ravel()
-    )
+    order = _numbers(permutation or "") or range(len(sizes))
+    return np.arange(math.prod(sizes)).reshape(sizes).transpose(order).ravel()
 
 
 def _numbers(text: str) -> list[int]:

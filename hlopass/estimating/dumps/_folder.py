@@ -13,7 +13,7 @@ import jaxlib.version
 from hlopass.errors import HlopassError
 from hlopass.estimating.dumps._collectives import collectives_in, gathers_before
 from hlopass.estimating.dumps._hlo import Computation, Hlo, Instruction, UnexpectedDump, trip_count
-from hlopass.estimating.dumps._ledger import Collective, Devices, Ledger, Transfer, Work
+from hlopass.estimating.dumps._ledger import Devices, HloCollective, Ledger, Transfer, Work
 from hlopass.estimating.dumps._memory import read_memory
 from hlopass.estimating.dumps._work import is_free, transfer_of, work_of
 
@@ -87,7 +87,7 @@ class _Tally:
     hlo: Hlo
     device_count: int
     work: list[Work] = field(default_factory=list)
-    collectives: dict[object, Collective] = field(default_factory=dict)
+    collectives: dict[object, HloCollective] = field(default_factory=dict)
     transfers: dict[Instruction, Transfer] = field(default_factory=dict)
     uncounted_loops: list[tuple[int, ...]] = field(default_factory=list)
     _at: int = 0
@@ -112,9 +112,8 @@ class _Tally:
     def _add_instruction(self, instruction: Instruction, count: int) -> None:
         self._at += 1
         found = dict(collectives_in(self.hlo, instruction, count, self._at, self.device_count))
-        self.collectives |= {
-            key: collective for key, collective in found.items() if key not in self.collectives
-        }
+        for key, collective in found.items():
+            self.collectives.setdefault(key, collective)
         self._started[instruction] = list(found)
         waits = instruction.opcode.endswith("-done")
         for key in self._started.get(instruction.operands[0], ()) if waits else found:
@@ -134,6 +133,5 @@ class _Tally:
     def _cost(self, branch: Computation) -> tuple[int, int]:
         trial = _Tally(self.hlo, self.device_count)
         trial.add(branch, 1)
-        return sum(work.count * work.flops for work in trial.work), sum(
-            work.count * work.bytes for work in trial.work
-        )
+        flops = sum(work.count * work.flops for work in trial.work)
+        return flops, sum(work.count * work.bytes for work in trial.work)

@@ -1,7 +1,4 @@
-"""What the compiler's dump says of one chip.
-
-It names ops only by number, so equal modules can share it.
-"""
+"""What the compiler's dump says of one chip. It names ops only by number, so equal modules can share it."""
 
 from __future__ import annotations
 
@@ -9,10 +6,7 @@ from dataclasses import dataclass
 
 LEDGER_FORMAT = 5
 Tags = tuple[int, ...]
-"""The number of an op in `Module.find()`, after those of the calls around it.
-
-It is empty if none is known.
-"""
+"""The number of an op in `Module.find()`, after those of the calls around it. It is empty if unknown."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Collective:
+class HloCollective:
     """A collective that runs `count` times."""
 
     name: str
@@ -104,7 +98,7 @@ class Ledger:
     device: Usage
     host: Usage
     work: tuple[Work, ...]
-    collectives: tuple[Collective, ...]
+    collectives: tuple[HloCollective, ...]
     transfers: tuple[Transfer, ...]
     uncounted_loops: tuple[Tags, ...]
     aliased_arguments: tuple[int, ...]

@@ -219,9 +219,8 @@ def sources_in(hlo: Hlo) -> dict[Instruction, Sources]:
 
     def visit(computation: Computation, parameters: Sequence[Sources]) -> Sources:
         for instruction in computation.instructions:
-            found[instruction] = step(
-                instruction, [found[operand] for operand in instruction.operands], parameters
-            )
+            operands = [found[operand] for operand in instruction.operands]
+            found[instruction] = step(instruction, operands, parameters)
         return found[computation.root]
 
     def step(instruction: Instruction, operands: list[Sources], parameters: Sequence[Sources]) -> Sources:
@@ -243,9 +242,8 @@ def sources_in(hlo: Hlo) -> dict[Instruction, Sources]:
                 return visit(hlo.computations[instruction.callees[0]], operands)
             case "conditional", [_, *passed]:
                 branches = map(hlo.computations.__getitem__, instruction.callees)
-                return reduce(
-                    _joined, (visit(branch, [operand]) for branch, operand in zip(branches, passed))
-                )
+                results = (visit(branch, [operand]) for branch, operand in zip(branches, passed))
+                return reduce(_joined, results)
         return flattened(operands)
 
     parameters = [parameter for parameter in hlo.entry.instructions if parameter.opcode == "parameter"]

@@ -148,11 +148,8 @@ def _attention_flops(call: Instruction) -> int:
     """Count two matmuls for cuDNN's forward kernel, and five for the backward, which redoes the scores."""
     config = _config(call, "cudnn_fmha_backend_config")
     batch, heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
-    seen = (
-        np.minimum(np.arange(queries) + 1, keys)
-        if "CAUSAL" in config["mask_type"]
-        else np.full(queries, keys)
-    )
+    is_causal = "CAUSAL" in config["mask_type"]
+    seen = np.minimum(np.arange(queries) + 1, keys) if is_causal else np.full(queries, keys)
     pairs = int(np.minimum(seen, int(config.get("sliding_window_length", 0)) or keys).sum())
     of_keys, of_values = (call.operands[index].shapes[0].dims[-1] for index in (1, 2))
     features = 3 * of_keys + 2 * of_values if "Backward" in call.target else of_keys + of_values
