@@ -6,14 +6,15 @@ import math
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hlopass.cli._failures import Failure, failure_of
 from hlopass.cli._inputs import read_module
 from hlopass.cli._supervisor import exit_with_parent
 from hlopass.compat.forks import runs_jax
-from hlopass.errors import HlopassError
-from hlopass.support import describe_crash, progress
+from hlopass.errors import HlopassError, SourceLocation
+from hlopass.support import describe_crash, progress, reporting_os_errors
 from hlopass.targets import core_count
 
 if TYPE_CHECKING:
@@ -106,9 +107,8 @@ def for_each_class(
             classes.setdefault(identity, []).append(path)
     results = in_parallel(work, list(classes.values()), jobs, activity)
     print(f"{len(paths)} inputs, {len(classes)} distinct programs", file=sys.stderr)
-    return [result for result in results if not isinstance(result, Failure)], report_failures(
-        [*keys, *results]
-    )
+    finished = [result for result in results if not isinstance(result, Failure)]
+    return finished, report_failures([*keys, *results])
 
 
 def report_failures(outcomes: Iterable[object]) -> int:
@@ -116,3 +116,23 @@ def report_failures(outcomes: Iterable[object]) -> int:
     for failure in failures:
         print(failure.message, file=sys.stderr)
     return max((failure.status for failure in failures), default=0)
+
+
+def output_paths(inputs: Sequence[str], folder: str, suffix: str) -> dict[str, str]:
+    """Return where each of several inputs goes: its path below their common folder, with another suffix."""
+    sources = [Path(os.path.abspath(path)) for path in inputs]  # noqa: PTH100  A link keeps its name.
+    common = os.path.commonpath([source.parent for source in sources])
+    outputs: dict[str, Path] = {}
+    for source in sources:
+        output = str(Path(folder, source.relative_to(common)).with_suffix(suffix))
+        if output in outputs:
+            raise HlopassError(
+                f"{outputs[output]} and {source} would both be written here", SourceLocation(output)
+            )
+        outputs[output] = source
+    return dict(zip(inputs, outputs))
+
+
+def make_parent(path: str) -> None:
+    with reporting_os_errors(path, "write"):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)

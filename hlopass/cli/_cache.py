@@ -4,7 +4,7 @@ import json
 
 import click
 
-from hlopass.cli._inputs import json_option
+from hlopass.cli._options import json_option
 
 
 @click.group("cache")

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from hlopass.cli._inputs import PATH, inputs_option, keep_jax_to, read_module
+from hlopass.cli._inputs import keep_jax_to, read_module
+from hlopass.cli._options import PATH, inputs_option
 from hlopass.errors import HlopassError
 from hlopass.support import progress
 

@@ -8,20 +8,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import hlopass
-from hlopass.cli._batch import for_each_class
-from hlopass.cli._inputs import (
-    PATH,
-    compiler_options,
-    jobs_option,
-    json_option,
-    keep_jax_to,
-    make_parent,
-    output_paths,
-    read_module,
-    require_compilers,
-)
+from hlopass.cli._batch import for_each_class, make_parent, output_paths
+from hlopass.cli._inputs import keep_jax_to, read_module, require_compilers
+from hlopass.cli._options import PATH, compiler_options, jobs_option, json_option
 from hlopass.errors import DoesNotFitError
 from hlopass.support import progress
+from hlopass.targets import Target
 
 if TYPE_CHECKING:
     from hlopass.compiling import Report
@@ -50,7 +42,6 @@ def command(
     targets: tuple[str, ...],
     output: str | None,
     as_json: bool,
-    no_cache: bool,
     jobs: int | None,
     **settings: Any,
 ) -> int:
@@ -59,17 +50,15 @@ def command(
     Hardware that is named need not be attached. Exits 1 if the program does not fit.
     JSON is one line for each input and target.
     """
-    from hlopass.targets import Target
-
     names = [Target.parse(target, settings["slices"]).name for target in targets]
     if output and len(targets) > 1:
         raise click.UsageError("-o saves one target's executable, so it takes one --target")
     require_compilers(*names)
-    keep_jax_to(next((name for name in names if name in ("gpu", "tpu")), None))
+    keep_jax_to(*names)
     is_batch = len(inputs) > 1
     outputs: dict[str, str] = {}
     if output:
-        outputs = dict(zip(inputs, output_paths(inputs, output, ".hlox") if is_batch else [output]))
+        outputs = output_paths(inputs, output, ".hlox") if is_batch else {inputs[0]: output}
 
     def compile_class(paths: list[str]) -> dict[str, Outcomes]:
         modules = {path: read_module(path) for path in paths}
@@ -77,10 +66,10 @@ def command(
         for name in names:
             try:
                 with nullcontext() if is_batch else progress(lambda: f"compiling for {name}"):  # noqa: B023
-                    first = hlopass.compile(modules[paths[0]], name, cache=not no_cache, **settings)
+                    first = hlopass.compile(modules[paths[0]], name, **settings)
             except DoesNotFitError as error:
                 for path in paths:
-                    outcomes[path][name] = _misfit(error, modules[path], name, no_cache=no_cache)
+                    outcomes[path][name] = _misfit(error, modules[path], name, cache=settings["cache"])
                 continue
             for path in paths:
                 executable = first if path == paths[0] else first._as_compiled_from(modules[path])
@@ -106,17 +95,16 @@ def command(
     return status
 
 
-def _misfit(error: DoesNotFitError, module: Module, target: str, *, no_cache: bool) -> dict[str, Any]:
+def _misfit(error: DoesNotFitError, module: Module, target: str, *, cache: bool) -> dict[str, Any]:
     """Return as much of a report as there is without an executable."""
     from hlopass.compiling import Program
-    from hlopass.targets import Target
 
     program = Program(module, Target(target))
     facts = {"device_kind": error._device_kind, "num_devices": program.device_count, "hash": program.hash}
     if error.estimate:
         estimated = error.estimate.to_json()
         facts |= {name: estimated[name] for name in ("peak_bytes", "capacity_bytes", "buffers")}
-    return {"target": target, **facts, "cache": "off" if no_cache else "miss", "error": str(error)}
+    return {"target": target, **facts, "cache": "miss" if cache else "off", "error": str(error)}
 
 
 def _print(path: str, outcomes: Outcomes, *, as_json: bool) -> int:

@@ -9,7 +9,8 @@ import click
 import hlopass
 from hlopass.cli._batch import in_parallel, report_failures
 from hlopass.cli._failures import Failure
-from hlopass.cli._inputs import PATH, jobs_option, json_option, read_module
+from hlopass.cli._inputs import read_module
+from hlopass.cli._options import PATH, jobs_option, json_option
 from hlopass.errors import HlopassError
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 import hlopass
-from hlopass.cli._inputs import PATH, json_option, read_module
+from hlopass.cli._inputs import read_module
+from hlopass.cli._options import PATH, json_option
 
 
 @click.command("diff")

@@ -6,15 +6,8 @@ from typing import Any
 import click
 
 import hlopass
-from hlopass.cli._inputs import (
-    PATH,
-    compiler_options,
-    host_memory_option,
-    json_option,
-    keep_jax_to,
-    read_module,
-    require_compilers,
-)
+from hlopass.cli._inputs import keep_jax_to, read_module, require_compilers
+from hlopass.cli._options import PATH, compiler_options, host_memory_option, json_option
 from hlopass.support import progress
 
 
@@ -26,18 +19,7 @@ from hlopass.support import progress
 @click.option("--html", type=PATH, metavar="OUT.html", help="Write one page, which needs no network.")
 @json_option
 @compiler_options
-def command(
-    path: str,
-    target: str,
-    memory: str | None,
-    host_memory: str | None,
-    html: str | None,
-    as_json: bool,
-    slices: int,
-    options: dict[str, Any],
-    no_cache: bool,
-    verbose: bool,
-) -> int:
+def command(path: str, target: str, html: str | None, as_json: bool, **settings: Any) -> int:
     """Say what takes the memory and the time on each chip, without a whole compile.
 
     The memory is the compiler's own figure, and the time is a model. Exits 1 if the program does not fit.
@@ -48,16 +30,7 @@ def command(
     keep_jax_to(target)
     module = read_module(path)
     with progress(lambda: f"assigning buffers for {target}"):
-        found = hlopass.estimate(
-            module,
-            target,
-            memory=memory,
-            host_memory=host_memory,
-            slices=slices,
-            options=options,
-            cache=not no_cache,
-            verbose=verbose,
-        )
+        found = hlopass.estimate(module, target, **settings)
     if html:
         write_page(html, summarize(module), None, found)
     click.echo(json.dumps({"input": path, **found.to_json()}) if as_json else estimate_text(path, found))

@@ -1,18 +1,15 @@
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 import hlopass
-from hlopass.cli._inputs import (
-    PATH,
-    is_executable,
-    keep_jax_to,
-    read_module,
-    require_compilers,
-    verbose_option,
-)
+from hlopass.cli._inputs import is_executable, keep_jax_to, read_module, require_compilers
+from hlopass.cli._options import PATH, verbose_option
 from hlopass.errors import HlopassError
 from hlopass.support import progress
+from hlopass.targets import Target
 
 
 @click.command("exec")
@@ -38,11 +35,8 @@ def command(
     output: str,
     recompile: bool,
     find_nans: bool,
-    coordinator: str | None,
-    num_processes: int | None,
-    process_id: int | None,
-    timeout: int,
     verbose: bool,
+    **of_cluster: Any,
 ) -> None:
     """Run a module or an .hlox on the arrays in an .npz file.
 
@@ -53,15 +47,13 @@ def command(
     from hlopass.compiling import read_artifact
     from hlopass.runtime import write_outputs
     from hlopass.runtime.devices import Cluster, to_host
-    from hlopass.targets import Target
 
-    chosen = Target.parse(
-        target or (read_artifact(program).report.target if is_executable(program) else "cpu")
-    )
+    name = target or (read_artifact(program).report.target if is_executable(program) else "cpu")
+    chosen = Target.parse(name)
     require_compilers(chosen.name)
     platform = chosen.attached.name
     keep_jax_to(platform)
-    cluster = Cluster.from_flags(coordinator, num_processes, process_id, timeout)
+    cluster = Cluster.from_flags(**of_cluster)
     with progress(lambda: f"running {program}"):
         module = read_module(program) if cluster or find_nans or not is_executable(program) else None
         if module and find_nans:

@@ -39,15 +39,11 @@ def unmet_expectations(part: bytes, source: str, error: HlopassError | None) -> 
         if expected.kind == "note":
             is_met = error is not None and any(map(expected.pattern.search, error.notes))
         else:
-            is_met = (
-                error is not None and expected.line == line and bool(expected.pattern.search(error.message))
-            )
+            is_met = bool(error and expected.line == line and expected.pattern.search(error.message))
             is_expected |= is_met
         if not is_met:
-            place = SourceLocation(source, expected.written_at, 1)
-            problems.append(
-                HlopassError(f'expected {expected.kind} "{expected.text}" was not produced', place)
-            )
+            message = f'expected {expected.kind} "{expected.text}" was not produced'
+            problems.append(HlopassError(message, SourceLocation(source, expected.written_at, 1)))
     if error and not is_expected:
         problems.insert(0, HlopassError(f"unexpected error: {error.message}", error.location, error.notes))
     return problems
@@ -64,12 +60,10 @@ def _expectations(lines: list[str], source: str) -> Iterator[_Expectation]:
         else:
             line = 0 if where == "unknown" else number + int(where or 0)
         pieces = re.split(r"\{\{(.*?)\}\}", text) if is_regex else [text]
+        parts = (piece if index % 2 else re.escape(piece) for index, piece in enumerate(pieces))
         try:
-            pattern = re.compile(
-                "".join(piece if index % 2 else re.escape(piece) for index, piece in enumerate(pieces))
-            )
+            pattern = re.compile("".join(parts))
         except re.error as error:
-            raise HlopassError(
-                f"invalid regular expression: {error}", SourceLocation(source, number, 1)
-            ) from None
+            place = SourceLocation(source, number, 1)
+            raise HlopassError(f"invalid regular expression: {error}", place) from None
         yield _Expectation(kind, number, line, text, pattern)

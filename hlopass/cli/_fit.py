@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 import hlopass
-from hlopass.cli._inputs import host_memory_option, json_option, keep_jax_to
+from hlopass.cli._inputs import keep_jax_to
+from hlopass.cli._options import host_memory_option, json_option
 from hlopass.support import progress
 
 

@@ -6,7 +6,7 @@ import click
 
 import hlopass
 from hlopass.cli._batch import keys_of, report_failures
-from hlopass.cli._inputs import PATH, jobs_option
+from hlopass.cli._options import PATH, jobs_option
 
 
 @click.command("hash")

@@ -5,14 +5,8 @@ from typing import Any
 import click
 
 import hlopass
-from hlopass.cli._inputs import (
-    PATH,
-    compiler_options,
-    is_executable,
-    keep_jax_to,
-    read_module,
-    require_compilers,
-)
+from hlopass.cli._inputs import is_executable, keep_jax_to, read_module, require_compilers
+from hlopass.cli._options import PATH, compiler_options
 from hlopass.support import progress
 
 
@@ -21,7 +15,7 @@ from hlopass.support import progress
 @click.option("--html", type=PATH, metavar="OUT.html", help="Write one page, which needs no network.")
 @click.option("--target", help="Also compile, and show memory and collectives.")
 @compiler_options
-def command(path: str, html: str | None, target: str | None, no_cache: bool, **settings: Any) -> None:
+def command(path: str, html: str | None, target: str | None, **settings: Any) -> None:
     """Show a module's signature, meshes, shardings, call sites and ops."""
     from hlopass.compiling import read_artifact
     from hlopass.render import report_text, summarize, summary_text, write_page
@@ -33,7 +27,6 @@ def command(path: str, html: str | None, target: str | None, no_cache: bool, **s
     found = None
     if target:
         keep_jax_to(target)
-        settings["cache"] = not no_cache
         with progress(lambda: f"compiling for {target}"):
             if html and hlopass.Target.parse(target, settings["slices"]).name not in ("gpu", "tpu"):
                 found = hlopass.estimate(module, target, **settings)

@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import click
 
-from hlopass.cli._inputs import load_plugins, plugin_option
+from hlopass.cli._inputs import load_plugins
+from hlopass.cli._options import plugin_option
 
 
 @click.command("passes")

@@ -2,12 +2,14 @@ from __future__ import annotations
 
 import json
 from contextlib import nullcontext
+from typing import Any
 
 import click
 
 from hlopass.cli._batch import in_parallel, report_failures
 from hlopass.cli._failures import Failure
-from hlopass.cli._inputs import PATH, jobs_option, json_option, read_module, require_compilers
+from hlopass.cli._inputs import read_module, require_compilers
+from hlopass.cli._options import PATH, jobs_option, json_option, no_cache_option
 from hlopass.support import progress
 from hlopass.targets import Target, core_count, cpu_row
 
@@ -27,18 +29,12 @@ _BYTES_FOR_A_JOB = 4 << 30
 @click.option(
     "--memory", metavar="least|SIZE", help="What may be used on each chip.  [default: what the target has]"
 )
-@click.option("--no-cache", is_flag=True, help="Neither read nor write the cache of estimates.")
+@no_cache_option("cache of estimates")
 @click.option("--html", type=PATH, metavar="OUT.html", help="Plot time against memory, in one offline page.")
 @jobs_option
 @json_option
 def command(
-    path: str,
-    targets: tuple[str, ...],
-    memory: str | None,
-    no_cache: bool,
-    html: str | None,
-    jobs: int | None,
-    as_json: bool,
+    path: str, targets: tuple[str, ...], html: str | None, jobs: int | None, as_json: bool, **settings: Any
 ) -> int:
     """Rank the pods, mesh sizes and schedules with which a module fits.
 
@@ -49,7 +45,7 @@ def command(
     from hlopass.render import plan_text, write_plan
 
     require_compilers(*targets)
-    search = Search(read_module(path), list(map(Target.parse, targets)), memory=memory, cache=not no_cache)
+    search = Search(read_module(path), list(map(Target.parse, targets)), **settings)
     jobs = jobs or max(1, int(min(core_count(), cpu_row().memory / _BYTES_FOR_A_JOB)))
     # Several meshes show their own progress.
     with nullcontext() if search.layouts[1:] else progress(lambda: "judging the one mesh"):

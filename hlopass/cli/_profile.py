@@ -6,15 +6,8 @@ from typing import Any
 import click
 
 import hlopass
-from hlopass.cli._inputs import (
-    PATH,
-    inputs_option,
-    json_option,
-    keep_jax_to,
-    option_option,
-    read_module,
-    verbose_option,
-)
+from hlopass.cli._inputs import keep_jax_to, read_module
+from hlopass.cli._options import PATH, inputs_option, json_option, option_option, verbose_option
 from hlopass.support import progress
 
 
@@ -26,15 +19,7 @@ from hlopass.support import progress
 @json_option
 @option_option
 @verbose_option
-def command(
-    path: str,
-    target: str,
-    inputs: str | None,
-    html: str | None,
-    as_json: bool,
-    options: dict[str, Any],
-    verbose: bool,
-) -> None:
+def command(path: str, target: str, html: str | None, as_json: bool, verbose: bool, **settings: Any) -> None:
     """Run a module on the attached devices, and measure its time by module and by line.
 
     The time that `estimate` models stands beside each figure.
@@ -44,7 +29,7 @@ def command(
     keep_jax_to(target)
     module = read_module(path)
     with progress(lambda: f"compiling and running {path}"):
-        found = hlopass.profile(module, target, inputs, options=options)
+        found = hlopass.profile(module, target, **settings)
     if html:
         write_page(html, summarize(module), None, found.estimate, found)
     click.echo(json.dumps({"input": path, **found.to_json()}) if as_json else profile_text(path, found))

@@ -1,20 +1,14 @@
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import click
 
-from hlopass.cli._inputs import (
-    PATH,
-    compiler_options,
-    jobs_option,
-    keep_jax_to,
-    load_plugins,
-    plugin_option,
-    require_compilers,
-)
+from hlopass.cli._inputs import keep_jax_to, load_plugins, require_compilers
+from hlopass.cli._options import PATH, compiler_options, jobs_option, plugin_option
+
+_FOR_THE_PASSES = ("bind", "mesh", "device_ids", "sharding", "default_memory_kind", "arg_types", "memory")
 
 
 def _bindings(_: click.Context, __: click.Parameter, texts: Iterable[str]) -> dict[str, str]:
@@ -110,7 +104,7 @@ def command(
 
     IN is MLIR text or bytecode, a jax.export file, HLO, a torch_xla export folder, or - for stdin.
     """
-    from hlopass.cli._running import Runner, users_output_to_stderr
+    from hlopass.cli._runner import Runner, users_output_to_stderr
 
     is_test = split_input_file or verify_diagnostics
     if len(inputs) > 1 and (is_test or not (output or flags["target"])):
@@ -119,8 +113,9 @@ def command(
     keep_jax_to(flags["target"])
     with users_output_to_stderr():
         load_plugins(plugins)
-    runner = Runner(steps=[text for text in (pipeline, passes) if text], **flags)
-    runner.check_output(output, is_test=is_test, is_terminal=sys.stdout.isatty())
+    settings = {name: flags.pop(name) for name in _FOR_THE_PASSES}
+    runner = Runner([text for text in (pipeline, passes) if text], settings, **flags)
+    runner.check_output(output, is_test=is_test)
     if len(inputs) > 1:
         return runner.run_many(inputs, output, jobs)
     if is_test:

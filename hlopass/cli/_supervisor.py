@@ -74,7 +74,7 @@ def _supervise(child: int, native_log: IO[bytes]) -> NoReturn:
 
 
 def reopen_closed_streams() -> None:
-    """Python would drop what is printed to a closed stream, and the next file would take its number."""
+    """Reopen closed streams. Python would drop what is printed, and the next file would take the number."""
     for number, name, mode in ((0, "stdin", "r"), (1, "stdout", "w"), (2, "stderr", "w")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDONLY), number)  # It is read-only, so that writing fails.

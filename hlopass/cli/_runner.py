@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import hlopass
-from hlopass.cli._batch import attempt, for_each_class, report_failures
-from hlopass.cli._inputs import make_parent, output_paths, read_bytes, read_module
+from hlopass.cli._batch import attempt, for_each_class, make_parent, output_paths, report_failures
+from hlopass.cli._inputs import read_bytes, read_module
 from hlopass.errors import HlopassError, unknown_name
 from hlopass.formats import parse
 from hlopass.ir import Module, names_bytecode
@@ -39,24 +39,19 @@ PREPARING_PASSES = (
 
 
 def users_output_to_stderr() -> redirect_stdout[Any]:
-    """A `print` in a kernel or a plugin must not end up in the module."""
+    """Send stdout to stderr, since a `print` in a kernel or a plugin must not end up in the module."""
     return redirect_stdout(sys.stderr)
 
 
 @dataclass
 class Runner:
     steps: list[str]
-    bind: dict[str, str]
-    mesh: str | None
-    device_ids: list[int] | None
-    sharding: str | None
-    default_memory_kind: str | None
-    arg_types: str | None
+    settings: dict[str, Any]
+    """The arguments that only `hlopass.run` takes."""
     target: str | None
-    memory: str | None
     slices: int
     options: dict[str, Any]
-    no_cache: bool
+    cache: bool
     verbose: bool
     bytecode: bool
     locations: bool
@@ -77,17 +72,17 @@ class Runner:
             Target.parse(self.target, self.slices)
         elif self.slices != 1 or self.options:
             raise click.UsageError("--slices and --option are for the compiler, so they need --target")
-        if self.memory:
-            MemoryLimit.parse(self.memory)
+        if memory := self.settings["memory"]:
+            MemoryLimit.parse(memory)
         if self.check_inputs and not self.check:
             raise click.UsageError("--inputs is for --check")
 
-    def check_output(self, output: str | None, *, is_test: bool, is_terminal: bool) -> None:
+    def check_output(self, output: str | None, *, is_test: bool) -> None:
         if _names_executable(output) and not self.target:
             raise click.UsageError("an .hlox holds an executable, so it needs --target")
         if is_test and (self.bytecode or _names_executable(output) or names_bytecode(output or "")):
             raise click.UsageError("a file that is split or verified is written as text")
-        if self.bytecode and is_terminal and not output:
+        if self.bytecode and not output and sys.stdout.isatty():
             raise click.UsageError("bytecode is not for a terminal; pass -o")
 
     def run_one(self, path: str, output: str | None) -> int:
@@ -121,17 +116,10 @@ class Runner:
         return 2 if problems else 0
 
     def run_many(self, paths: Sequence[str], folder: str | None, jobs: int | None) -> int:
-        outputs = (
-            dict(zip(paths, output_paths(paths, folder, ".mlirbc" if self.bytecode else ".mlir")))
-            if folder
-            else {}
-        )
+        outputs = output_paths(paths, folder, ".mlirbc" if self.bytecode else ".mlir") if folder else {}
 
         def run_class(members: list[str]) -> int:
-            """Inputs that hash alike may share a compile.
-
-            A pass can tell them apart, so each gets its own run.
-            """
+            """Run each of the inputs that hash alike, as a pass can tell them apart. Compiles are shared."""
             compiled: dict[Hashable, Executable] = {}
 
             def run_member(path: str) -> None:
@@ -157,22 +145,7 @@ class Runner:
                 snapshots.append((record.name, record.module.copy()))
 
         with users_output_to_stderr():
-            result = hlopass.run(
-                module,
-                self.steps,
-                bind=self.bind,
-                mesh=self.mesh,
-                device_ids=self.device_ids,
-                sharding=self.sharding,
-                default_memory_kind=self.default_memory_kind,
-                arg_types=self.arg_types,
-                target=self.target,
-                memory=self.memory,
-                after_pass=observe,
-                slices=self.slices,
-                options=self.options,
-                cache=not self.no_cache,
-            )
+            result = hlopass.run(module, self.steps, after_pass=observe, **self.settings, **self._compiler)
         if self.timing:
             for name, seconds in [*timings, ("total", sum(seconds for _, seconds in timings))]:
                 print(f"{seconds * 1000:9.1f} ms  {name}", file=sys.stderr)
@@ -184,8 +157,13 @@ class Runner:
             print(verdict, file=sys.stderr)
         return result
 
+    @property
+    def _compiler(self) -> dict[str, Any]:
+        """The arguments that `hlopass.run` and `hlopass.compile` share."""
+        return {"target": self.target, "slices": self.slices, "options": self.options, "cache": self.cache}
+
     def _where_to_check(self) -> str:
-        """An attached accelerator can run its own kernels. For any other target, the CPU has to do."""
+        """Return an attached accelerator, which can run its own kernels, or for any other target the CPU."""
         target = Target.parse(self.target or "cpu", self.slices)
         return "cpu" if target.is_offline else target.name
 
@@ -215,25 +193,17 @@ class Runner:
             executable = earlier[identity]._as_compiled_from(module)
         else:
             with progress(lambda: f"compiling for {self.target}") if shows_progress else nullcontext():
-                executable = hlopass.compile(
-                    module,
-                    self.target,
-                    slices=self.slices,
-                    options=self.options,
-                    cache=not self.no_cache,
-                    verbose=self.verbose,
-                )
+                executable = hlopass.compile(module, verbose=self.verbose, **self._compiler)
         if earlier is not None:
             earlier[identity] = executable
         print(report_text(title, {executable.report.target: executable.report}), file=sys.stderr)
         return executable
 
     def _write(self, module: Module, output: str | None) -> None:
-        is_bytecode = self.bytecode or names_bytecode(output or "")
-        _emit(
-            module.bytecode() if is_bytecode else module._verified_text(locations=self.locations).encode(),
-            output,
-        )
+        if self.bytecode or names_bytecode(output or ""):
+            _emit(module.bytecode(), output)
+        else:
+            _emit(module._verified_text(locations=self.locations).encode(), output)
 
 
 def _names_executable(output: str | None) -> bool:
