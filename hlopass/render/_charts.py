@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hlopass.estimating import Estimate, module_of
 from hlopass.planning import Candidate
-from hlopass.render._estimates import format_seconds
+from hlopass.render._text import format_seconds
 
 CHART_WIDTH, CHART_HEIGHT = 640, 280
 _MOST_TILES = 40
@@ -62,12 +62,8 @@ class Plot(NamedTuple):
 class _LogScale:
     def __init__(self, values: Sequence[float], start: int, end: int) -> None:
         positive = [value for value in values if value > 0] or [1]
-        self._low, self._high, self._start, self._end = (
-            min(positive) / _MARGIN,
-            max(positive) * _MARGIN,
-            start,
-            end,
-        )
+        self._low, self._high = min(positive) / _MARGIN, max(positive) * _MARGIN
+        self._start, self._end = start, end
 
     def __call__(self, value: float) -> float:
         share = math.log(max(value, self._low) / self._low) / math.log(self._high / self._low)
@@ -85,10 +81,8 @@ class _LogScale:
 
 def plot_of(candidates: Sequence[Candidate]) -> Plot:
     capacities = {candidate.target: candidate.capacity_bytes / _GIBIBYTE for candidate in candidates}
-    memories, times = (
-        [candidate.peak_bytes / _GIBIBYTE for candidate in candidates],
-        [candidate.known_seconds for candidate in candidates],
-    )
+    memories = [candidate.peak_bytes / _GIBIBYTE for candidate in candidates]
+    times = [candidate.known_seconds for candidate in candidates]
     x, y = _LogScale([*memories, *capacities.values()], 0, CHART_WIDTH), _LogScale(times, CHART_HEIGHT, 0)
     return Plot(
         list(zip(map(x, memories), map(y, times))),
@@ -103,12 +97,11 @@ def course_of(estimate: Estimate) -> Course:
     scale = 0.9 * CHART_HEIGHT / max(estimate.peak_bytes, estimate.capacity_bytes)
     step = CHART_WIDTH / len(estimate.course)
     heights = [CHART_HEIGHT - size * scale for size in estimate.course]
-    outline = "".join(f"V{height:.1f}H{(index + 1) * step:.1f}" for index, height in enumerate(heights))
+    stairs = "".join(f"V{height:.1f}H{(index + 1) * step:.1f}" for index, height in enumerate(heights))
+    outline = f"M0 {CHART_HEIGHT}{stairs}V{CHART_HEIGHT}Z"
     peak = heights.index(min(heights))
     capacity_y = CHART_HEIGHT - estimate.capacity_bytes * scale
-    return Course(
-        f"M0 {CHART_HEIGHT}{outline}V{CHART_HEIGHT}Z", capacity_y, (peak + 0.5) * step, heights[peak]
-    )
+    return Course(outline, capacity_y, (peak + 0.5) * step, heights[peak])
 
 
 def treemap_of(estimate: Estimate) -> list[Tile]:

@@ -4,9 +4,32 @@ from __future__ import annotations
 
 from hlopass.errors import abridged
 from hlopass.estimating import CollectiveCost, Estimate, StepTime, module_of
+from hlopass.render._text import LISTED_ROWS, format_seconds, paragraphs, size_rows, table
 from hlopass.support import format_bytes
 
-NO_SCOPE = "(no module)"
+
+def estimate_text(title: str, estimate: Estimate) -> str:
+    findings = (
+        row
+        for finding in estimate.findings
+        for row in (
+            (format_bytes(finding.bytes), finding.message),
+            ("", f"at {finding.location} {finding.scope}"),
+            ("", f"remedy: {finding.remedy}"),
+        )
+    )
+    return paragraphs(
+        f"{title} {verdict(estimate)} (cache {estimate.cache})",
+        table("assumed", zip(assumptions(estimate))),
+        table("findings", findings),
+        table("the peak, by category", size_rows(memory_by_category(estimate))),
+        table("on the host", size_rows(estimate.host_by_category)),
+        table("by module", size_rows(estimate.by_module)),
+        table("by layer", size_rows({name: size for name, size in estimate.by_layer.items() if name})),
+        table("largest buffers", buffer_rows(estimate, LISTED_ROWS)),
+        table("time, modelled and not measured", time_figures(estimate).items()),
+        table("collectives", collective_rows(estimate, LISTED_ROWS)),
+    )
 
 
 def verdict(estimate: Estimate) -> str:
@@ -32,9 +55,8 @@ def assumptions(estimate: Estimate) -> list[str]:
 
 
 def memory_by_category(estimate: Estimate) -> dict[str, int]:
-    return estimate.by_category | (
-        {"gaps between buffers": estimate.unused_bytes} if estimate.unused_bytes else {}
-    )
+    gaps = {"gaps between buffers": estimate.unused_bytes} if estimate.unused_bytes else {}
+    return estimate.by_category | gaps
 
 
 def time_parts(time: StepTime) -> dict[str, float]:
@@ -56,11 +78,6 @@ def time_figures(estimate: Estimate) -> dict[str, str]:
         **({"host traffic": format_bytes(time.transfer_bytes)} if time.transfer_bytes else {}),
         **{f"{name} time": format_seconds(seconds) for name, seconds in time_parts(time).items()},
     }
-
-
-def format_seconds(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.3g} {unit}"
 
 
 def buffer_rows(estimate: Estimate, limit: int) -> list[tuple[str, ...]]:

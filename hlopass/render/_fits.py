@@ -3,8 +3,23 @@
 from __future__ import annotations
 
 from hlopass.fitting import Fit
-from hlopass.render._estimates import format_seconds
+from hlopass.render._text import format_seconds, paragraphs, size_rows, table
 from hlopass.support import format_bytes
+
+
+def fit_text(fit: Fit) -> str:
+    alternatives = (
+        (change.options, "confirmed by the compiler" if change.is_compiled else "modelled, not compiled")
+        for change in fit.alternatives
+    )
+    return paragraphs(
+        table(verdict(fit), figures(fit).items()),
+        table("the chip's peak", size_rows(fit.by_category)),
+        table("on the host", size_rows(fit.host_by_category)),
+        table("to run a script that trains it so", [[fit.command]] if fit.command else []),
+        table("it would fit with one of these", alternatives),
+        table("notes", zip(fit.notes)),
+    )
 
 
 def verdict(fit: Fit) -> str:
@@ -19,14 +34,13 @@ def figures(fit: Fit) -> dict[str, str]:
         f"LoRA of rank {fit.lora}, {_count(fit.trained_parameters)} parameters" if fit.lora else "all weights"
     )
     peak = f"{format_bytes(fit.peak_bytes)} of {format_bytes(fit.capacity_bytes)}"
-    host = f"{format_bytes(fit.host_bytes)} of {format_bytes(fit.host_capacity_bytes)}"
     found = {
         "model": f"{fit.architecture}, {_count(fit.parameters)} parameters",
         "trains": f"{trained}, in {fit.dtype}, with {fit.optimizer} and clipping",
         "each chip": peak if fit.is_compiled else f"{peak} for the state alone, too much even with the host",
     }
     if fit.host_bytes:
-        found["its host"] = host
+        found["its host"] = f"{format_bytes(fit.host_bytes)} of {format_bytes(fit.host_capacity_bytes)}"
     if fit.schedule:
         found["schedule"] = fit.schedule
     if fit.fits and fit.step_seconds:
@@ -35,13 +49,6 @@ def figures(fit: Fit) -> dict[str, str]:
     if fit.fits and fit.too_large_batch:
         found["too large"] = f"a batch of {fit.too_large_batch:,}"
     return found
-
-
-def alternative_rows(fit: Fit) -> list[tuple[str, str]]:
-    return [
-        (change.options, "confirmed by the compiler" if change.is_compiled else "modelled, not compiled")
-        for change in fit.alternatives
-    ]
 
 
 def _size(fit: Fit, batch: int) -> str:

@@ -17,8 +17,7 @@ import jinja2
 from hlopass.compiling import Report
 from hlopass.estimating import Estimate, Profile
 from hlopass.planning import Plan
-from hlopass.render import _charts, _estimates, _plans, _profiles
-from hlopass.render._figures import figures, layouts, memory_parts
+from hlopass.render import _charts, _estimates, _plans, _profiles, _reports
 from hlopass.render._summary import PortRow, Summary, sharding_text
 from hlopass.sharding import Sharding
 from hlopass.support import atomic_write, format_bytes
@@ -45,15 +44,10 @@ class Box(NamedTuple):
 
 def write_plan(path: str, title: str, plan: Plan) -> None:
     plot = _charts.plot_of(plan.candidates) if plan.candidates else None
-    _write(path, _template("plan").render(title=title, plan=plan, plans=_plans, plot=plot))
+    _write(path, "plan", title=title, plan=plan, plot=plot)
 
 
-def _write(path: str, page: str) -> None:
-    with atomic_write(path) as stream:
-        stream.write(page.encode(errors="replace"))
-
-
-def _template(name: str) -> jinja2.Template:
+def _write(path: str, template: str, **values: object) -> None:
     script = Path(__file__).with_name("sorting.js").read_text()
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment = jinja2.Environment(
@@ -62,8 +56,11 @@ def _template(name: str) -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters.update(bytes=format_bytes)
-    environment.globals.update(script=script, script_digest=digest, charts=_charts)
-    return environment.get_template(f"{name}.html.jinja")
+    environment.globals.update(script=script, script_digest=digest, format_bytes=format_bytes, charts=_charts)
+    environment.globals.update(estimates=_estimates, plans=_plans, profiles=_profiles, reports=_reports)
+    page = environment.get_template(f"{template}.html.jinja").render(values)
+    with atomic_write(path) as stream:
+        stream.write(page.encode(errors="replace"))
 
 
 def write_page(
@@ -80,15 +77,14 @@ def write_page(
         if sharding.mesh.axes and not sharding.fully_manual
     ]
     boxes = _lay_out(summary.calls)
-    page = _template("page").render(
+    _write(
+        path,
+        "page",
         title=summary.source,
         summary=summary,
         port_groups=_by_layer(summary.ports),
         estimate=estimate,
-        estimates=_estimates,
         profile=profile,
-        profiles=_profiles,
-        format_bytes=format_bytes,
         pictures=list(itertools.starmap(_picture, drawable[:_MOST_PICTURES])),
         undrawn=max(0, len(drawable) - _MOST_PICTURES),
         boxes=boxes,
@@ -101,11 +97,7 @@ def write_page(
         box_width=_BOX_WIDTH,
         box_height=_BOX_HEIGHT,
         report=report,
-        figures=report and figures(report),
-        layouts=report and layouts(report),
-        memory_parts=report and memory_parts(report.memory),
     )
-    _write(path, page)
 
 
 def _by_layer(ports: Sequence[PortRow]) -> dict[str, list[PortRow]]:

@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections.abc import Mapping
 
 from hlopass.planning import Candidate, Plan
-from hlopass.render._estimates import format_seconds
+from hlopass.render._text import format_seconds, paragraphs, table
 from hlopass.support import format_bytes
 
 COLUMNS = ("row", "pod", "mesh", "memory a chip", "modelled step", "MFU", "bound by", "strategy")
+
+
+def plan_text(title: str, plan: Plan) -> str:
+    numbered = list(enumerate(plan.candidates, 1))
+    by_mesh = {sizes(candidate.mesh): settings(candidate) for candidate in plan.candidates}
+    tables = [
+        table(title, [COLUMNS, *itertools.starmap(row, numbered)] if numbered else []),
+        table("pipelines", ((number, candidate.pipeline) for number, candidate in numbered)),
+        *(table(f"shardings for {mesh}", zip(lines)) for mesh, lines in by_mesh.items()),
+        table("ruled out", ruled_out_rows(plan)),
+    ]
+    if plan.fits:
+        tables.append(table("the best, by the model of time", [[command(title, plan.candidates[0])]]))
+    elif plan.candidates:
+        nearest = plan.candidates[0]
+        category, size = nearest.largest
+        largest = f"the largest part of its peak is {category}, with {format_bytes(size)}"
+        reasons = [shortfall(nearest), largest, *nearest.findings]
+        tables.append(table("nothing fits; the nearest", zip(reasons)))
+    else:
+        tables.append("nothing fits: no mesh of these pods suits the module")
+    return paragraphs(*tables)
 
 
 def sizes(mesh: Mapping[str, int]) -> str:

@@ -5,9 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hlopass.estimating import Profile, Timing, module_of
-from hlopass.render._estimates import NO_SCOPE, format_seconds
+from hlopass.render._text import LISTED_ROWS, NO_SCOPE, format_seconds, paragraphs, table
 
 COLUMNS = ("Measured", "Share", "Modelled", "Rate")
+
+
+def profile_text(title: str, profile: Profile) -> str:
+    header = [column.lower() for column in COLUMNS]
+    return paragraphs(
+        table(title, step_figures(profile).items()),
+        table("by module", [[*header, "module"], *module_rows(profile, 2 * LISTED_ROWS)]),
+        table("by line", [[*header, "line"], *line_rows(profile, 2 * LISTED_ROWS)]),
+    )
 
 
 def step_figures(profile: Profile) -> dict[str, str]:

@@ -24,6 +24,7 @@ from hlopass.ir import (
     types_of,
     with_shape,
 )
+from hlopass.render._text import paragraphs, table
 from hlopass.sharding import GSPMD_MARKERS, Mesh, Sharding, Style, infer_mesh, shardings_of, to_gspmd
 from hlopass.transforms import normalize_shardings
 from hlopass.transforms.splicing import SITE_OPS, statics_attribute
@@ -61,6 +62,21 @@ class Summary(NamedTuple):
     """Callees come before their callers."""
 
 
+def summary_text(summary: Summary) -> str:
+    sites = (
+        (site.name, f"{site.uses} x", site.signature, site.statics, f"kernel: {site.kernel}")
+        for site in summary.sites
+    )
+    shardings = ((count, sharding_text(sharding)) for sharding, count in summary.shardings.items())
+    return paragraphs(
+        table(summary.source, summary.facts.items()),
+        table("signature", (port[:-1] for port in summary.ports)),
+        table("shardings", shardings),
+        table("call sites", sites),
+        table(f"ops in {len(summary.calls)} functions", ((count, name) for name, count in summary.op_counts)),
+    )
+
+
 def sharding_text(sharding: Sharding) -> str:
     return abridged(to_gspmd(sharding)) if sharding.mesh.axes and sharding.mesh.is_stand_in else str(sharding)
 
@@ -85,6 +101,7 @@ def summarize(module: Module) -> Summary:
         "transfers": ", ".join(f"{count} to {kind}" for kind, count in moves.items()) or "none",
     }
     ops = module.find()
+    written = Counter(placed[id(sharding)] for _, shardings in survey.annotated for sharding in shardings)
     return Summary(
         module.source,
         facts,
@@ -92,11 +109,7 @@ def summarize(module: Module) -> Summary:
             _port_row(port, [placed[id(sharding)] for sharding in shardings_of(port)])
             for port in (entry.ports if entry else ())
         ],
-        dict(
-            Counter(
-                placed[id(sharding)] for _, shardings in survey.annotated for sharding in shardings
-            ).most_common()
-        ),
+        dict(written.most_common()),
         _site_rows(module, [op for op in ops if op.name in SITE_OPS]),
         Counter(op.name for op in ops).most_common(),
         {
