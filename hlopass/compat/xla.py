@@ -37,7 +37,7 @@ def has_tpu() -> bool:
     return bool(hardware_utils.num_available_tpu_chips_and_device_id()[0])
 
 
-def open_devices(platform: str) -> list[Any]:
+def open_devices(platform: str) -> list[jax.Device]:
     """Return a platform's devices. JAX opens all backends, so with no TPU that one is set aside."""
     factories = xla_bridge._backend_factories
     is_in_vain = "tpu" in factories and not xla_bridge.backends_are_initialized() and not has_tpu()
@@ -49,7 +49,7 @@ def open_devices(platform: str) -> list[Any]:
 
 
 @cache
-def private_cpu_devices(count: int) -> list[Any]:
+def private_cpu_devices(count: int) -> list[jax.Device]:
     return list(xla_client.make_cpu_client(num_devices=count).devices())
 
 
@@ -63,7 +63,7 @@ class Options(NamedTuple):
     free_results: Sequence[bool]
 
 
-def _compile_options(devices: Sequence[Any], wanted: Options) -> Any:
+def _compile_options(devices: Sequence[jax.Device], wanted: Options) -> Any:
     assignment = np.array([[device.id for device in devices]])
     overrides = {name: _option_value(name, value) for name, value in wanted.overrides.items()}
     options = get_compile_options(
@@ -92,12 +92,12 @@ def _option_value(name: str, value: Any) -> Any:
         raise HlopassError(f"the option {name} must be O0, O1, O2 or O3, not '{value}'") from None
 
 
-def _register_library_calls(devices: Sequence[Any]) -> None:
+def _register_library_calls(devices: Sequence[jax.Device]) -> None:
     if devices[0].platform == "cpu":
         tracing.initialize_lapack()
 
 
-def compile_bytecode(bytecode: bytes, devices: Sequence[Any], wanted: Options, *, load: bool) -> Any:
+def compile_bytecode(bytecode: bytes, devices: Sequence[jax.Device], wanted: Options, *, load: bool) -> Any:
     _register_library_calls(devices)
     client = devices[0].client
     compile = client.compile_and_load if load else client.compile
@@ -113,11 +113,11 @@ def _parsed(bytecode: bytes) -> ir.Module:
     return ir.Module.parse(bytecode)
 
 
-def serialize(executable: Any, devices: Sequence[Any], *, is_loaded: bool) -> bytes:
+def serialize(executable: Any, devices: Sequence[jax.Device], *, is_loaded: bool) -> bytes:
     return bytes(devices[0].client.serialize_executable(executable) if is_loaded else executable.serialize())
 
 
-def deserialize(data: bytes, devices: Sequence[Any], wanted: Options) -> Any:
+def deserialize(data: bytes, devices: Sequence[jax.Device], wanted: Options) -> Any:
     _register_library_calls(devices)
     options = _compile_options(devices, wanted)
     return devices[0].client.deserialize_executable(data, xla_client.DeviceList(tuple(devices)), options)
@@ -134,17 +134,17 @@ def sharding_texts(protos: Sequence[Any] | None) -> list[str]:
     return [str(xla_client.HloSharding.from_proto(proto)) for proto in protos or ()]
 
 
-def single_device_sharding(device: Any, memory_kind: str) -> Any:
+def single_device_sharding(device: jax.Device, memory_kind: str) -> Any:
     make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
     return make(device, memory_kind=memory_kind)
 
 
-def gspmd_sharding(devices: Sequence[Any], text: str, memory_kind: str | None) -> Any:
+def gspmd_sharding(devices: Sequence[jax.Device], text: str, memory_kind: str | None) -> Any:
     sharding = xla_client.HloSharding.from_string(text)
     return sharding_impls.GSPMDSharding(tuple(devices), sharding, memory_kind=memory_kind)
 
 
-def with_shards_reordered(array: Any, sharding: Any) -> Any:
+def with_shards_reordered(array: jax.Array, sharding: jax.sharding.Sharding) -> Any:
     """Return the same buffers on the same devices, listed in another order."""
     if jax.__version_info__ < (0, 10):  # Its reorder_shards gives the shards wrong shapes.
         aval = jax.core.ShapedArray(array.shape, array.dtype)
@@ -152,7 +152,7 @@ def with_shards_reordered(array: Any, sharding: Any) -> Any:
     return xla_client.reorder_shards(array, sharding, xla_client.ArrayCopySemantics.REUSE_INPUT)
 
 
-def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[..., Any]:
+def result_handler(shape: Sequence[int], dtype: Any, sharding: jax.sharding.Sharding) -> Callable[..., Any]:
     # Where the checks exist, they fail on arrays that are not yet taken apart.
     unchecked = {"_skip_checks": True} if "_skip_checks" in xla_client.array_result_handler.__doc__ else {}
     aval = jax.core.ShapedArray(tuple(shape), dtype)
@@ -160,7 +160,7 @@ def result_handler(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[
     return handler
 
 
-def sender(shape: Sequence[int], dtype: Any, sharding: Any) -> Callable[[Any], Any]:
+def sender(shape: Sequence[int], dtype: Any, sharding: jax.sharding.Sharding) -> Callable[[Any], Any]:
     """Return what sends this process's shards of such a NumPy array. JAX's way finds them at each call."""
     aval = jax.core.ShapedArray(tuple(shape), dtype)
     places = sharding.addressable_devices_indices_map(aval.shape)
@@ -206,7 +206,7 @@ def native_dispatcher(
     return dispatcher
 
 
-def with_layout(array: Any, pjrt_layout: Any) -> Any:
+def with_layout(array: jax.Array, pjrt_layout: Any) -> Any:
     if (own := layout_of(array)) == pjrt_layout:
         return array
     actual, wanted = map(Layout.from_pjrt_layout, (own, pjrt_layout))
@@ -215,7 +215,7 @@ def with_layout(array: Any, pjrt_layout: Any) -> Any:
     return jax.device_put(array, Format(wanted, array.sharding))
 
 
-def parts_by_device(array: Any) -> dict[int, Any]:
+def parts_by_device(array: jax.Array) -> dict[int, Any]:
     return {part.devices().pop().id: part for part in array._arrays}
 
 
@@ -224,7 +224,7 @@ def key_data(array: Any) -> Any:
     return getattr(array, "_base_array", array)
 
 
-def replicated(array: Any) -> Any:
+def replicated(array: jax.Array) -> Any:
     everywhere = gspmd_sharding(array.sharding._device_assignment, "{replicated}", None)
     return jax.jit(_identity, out_shardings=everywhere)(array)
 
@@ -233,7 +233,7 @@ def _identity(array: Any) -> Any:
     return array
 
 
-def sharding_of(array: Any) -> Any:
+def sharding_of(array: jax.Array) -> Any:
     """Return an array's sharding. From jax 0.12, `array.sharding` refuses one of partial sums."""
     return array._sharding
 

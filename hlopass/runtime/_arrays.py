@@ -26,14 +26,14 @@ def is_integer(dtype: np.dtype[Any]) -> bool:
 
 
 def storage_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """`.npz` has no bf16, fp8 or int4, so those are stored wider."""
+    """Return the dtype in an `.npz`. That has no bf16, fp8 or int4, so those are stored wider."""
     if dtype.type.__module__ == "numpy":
         return dtype
     return np.dtype(np.int8 if is_integer(dtype) else np.float32)
 
 
 def host_array(value: Any, dtype: np.dtype[Any], label: str) -> Array:
-    """As NumPy. A Python number takes `dtype`, and so does an array stored wider if that loses nothing."""
+    """Convert to NumPy. A Python number takes `dtype`, as does an array stored wider if it loses nothing."""
     is_number = isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic)
     if not is_number and not hasattr(value, "__array__"):
         raise HlopassError(f"{label} must be an array, not a {type(value).__name__}")
@@ -103,7 +103,7 @@ def read_inputs(
 def _choose_keys(
     stored: Sequence[str], signatures: Sequence[Sequence[Buffer | None]], place: SourceLocation
 ) -> tuple[Sequence[Buffer | None], list[str]]:
-    """The keys are `arg0`, `arg1`, ..., or else the arguments' names, or else NumPy's own `arr_0`, ...."""
+    """Choose a signature and its keys: `arg0`, ..., or else the arguments' names, or else NumPy's `arr_0`."""
     numbered = {
         prefix: {key for key in stored if re.fullmatch(rf"{prefix}[0-9]+", key)} for prefix in _PREFIXES
     }

@@ -48,7 +48,7 @@ def of_one_rank(buffer: Buffer) -> Buffer:
 def in_original_order(
     buffers: Sequence[Buffer], items: Sequence[T], split: Callable[[T], Iterable[T]]
 ) -> list[T]:
-    """There is an item for each buffer, and `split` gives the layers of one that is stacked."""
+    """Put the buffers' items in the order before stacking. `split` gives the layers of a stacked one."""
     numbered: dict[int, T] = {}
     for buffer, numbers, item in zip(buffers, original_numbers(buffers), items):
         numbered.update(zip(numbers, split(item) if buffer.stacked_from else [item]))

@@ -17,7 +17,7 @@ from hlopass.ir import Array, Module, dtype_named, require_module
 from hlopass.runtime._arrays import is_integer
 from hlopass.runtime._executable import Executable
 from hlopass.runtime._stacking import unstacked
-from hlopass.runtime.checking._first_difference import Invocation, describe_parting
+from hlopass.runtime.checking._first_difference import Execution, describe_parting
 from hlopass.runtime.checking._second_opinion import NoSecondOpinion, miscompiled_results
 from hlopass.runtime.checking._tolerances import ResultComparison, Tolerances, type_name
 from hlopass.runtime.devices import to_host
@@ -140,7 +140,7 @@ def compare(
     if miscompiles:
         notes.append(_MISCOMPILE_NOTE)
     if comparison.differs:
-        parting = describe_parting(Invocation(before, copies), Invocation(after, adapted), rtol, atol)
+        parting = describe_parting(Execution(before, copies), Execution(after, adapted), rtol, atol)
         notes.append(f"note: {parting}")
     return replace(comparison, miscompiles=tuple(miscompiles), notes=tuple(notes))
 

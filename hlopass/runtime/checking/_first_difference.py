@@ -38,12 +38,12 @@ _NO_LOCATIONS = (
 )
 
 
-class Invocation(NamedTuple):
+class Execution(NamedTuple):
     executable: Executable
     arguments: Sequence[Any]
 
 
-def describe_parting(before: Invocation, after: Invocation, rtol: float | None, atol: float | None) -> str:
+def describe_parting(before: Execution, after: Execution, rtol: float | None, atol: float | None) -> str:
     """Say where the modules first differ by more than rounding, or else why that is unknown."""
     try:
         return _describe_parting(_Side(before), _Side(after), rtol, atol)
@@ -144,7 +144,7 @@ class _Probe(NamedTuple):
 class _Side:
     """One of the two modules, with its probes in program order."""
 
-    def __init__(self, run: Invocation) -> None:
+    def __init__(self, run: Execution) -> None:
         self.run, self.module = run, run.executable.module
         if Survey.of(self.module).manual_markers:  # A value can leave a manual region only in Shardy.
             run_built_in(self.module, "normalize-shardings{sharding=shardy}")
@@ -227,9 +227,8 @@ class _Inlined:
 
 
 def _callee_body(call: Op) -> Region:
-    callee = call.module.function(call.attributes["callee"])
-    assert callee is not None
-    return callee.body
+    assert call.callee is not None
+    return call.callee.body
 
 
 def _own_rtol(value: Value) -> float:

@@ -8,21 +8,21 @@ import jax
 
 from hlopass.compat.tracing import x64_enabled
 from hlopass.runtime._arrays import to_torch
-from hlopass.runtime.devices._processes import to_host
+from hlopass.runtime.devices._host_copies import to_host
 
 
 def is_on_a_card(tensor: Any) -> bool:
     return bool(getattr(tensor, "is_cuda", False))
 
 
-def can_reach(tensor: Any, sharding: Any) -> bool:
+def can_reach(tensor: Any, sharding: jax.sharding.Sharding) -> bool:
     """Whether a value is a tensor on a card, and the devices of this sharding are cards of this process."""
     if not (is_on_a_card(tensor) and sharding.is_fully_addressable):
         return False
     return bool((next(iter(sharding.device_set)).platform == "cpu") == tensor.is_cpu)
 
 
-def from_card(tensor: Any, sharding: Any) -> Any:
+def from_card(tensor: Any, sharding: jax.sharding.Sharding) -> Any:
     """Return a copy of a tensor that XLA owns, and so may donate. It does not wait for either library."""
     with _on_card(tensor.device), x64_enabled(True):
         # The clone is made on the caller's stream, so the caller may change the tensor at once.
@@ -48,7 +48,7 @@ def as_tensor_on(device: Any, array: Any) -> Any:
 
 
 def _on_card(device: Any) -> Any:
-    """DLPack takes only a tensor of the thread's current card. An index of -1 changes nothing."""
+    """Make a card current in a block, as DLPack needs. An index of -1 changes nothing."""
     import torch
 
     return torch.cuda.device(device if device.type == "cuda" else -1)

@@ -1,8 +1,9 @@
-"""Running one program across several processes, on `jax.distributed`."""
+"""The processes of a job on `jax.distributed`: how they meet, and what they must tell one another."""
 
 from __future__ import annotations
 
 import threading
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -11,11 +12,8 @@ import jax
 import numpy as np
 
 from hlopass.compat import xla
-from hlopass.compat.tracing import x64_enabled
 from hlopass.errors import HlopassError
 from hlopass.ir import Array
-from hlopass.runtime.devices._unread import Unread
-from hlopass.sharding import from_jax
 
 # JAX's own time-out aborts the process, so ours comes first.
 _GRACE_SECONDS = 10
@@ -30,15 +28,15 @@ class Cluster(NamedTuple):
 
     @classmethod
     def from_flags(
-        cls, coordinator: str | None, count: int | None, id: int | None, timeout: int
+        cls, coordinator: str | None, num_processes: int | None, process_id: int | None, timeout: int
     ) -> Cluster | None:
-        if coordinator is None and count is None and id is None:
+        if coordinator is None and num_processes is None and process_id is None:
             return None
-        if coordinator is None or count is None or id is None:
+        if coordinator is None or num_processes is None or process_id is None:
             raise HlopassError("--coordinator, --num-processes and --process-id go together")
-        if not coordinator.rpartition(":")[2].isdigit() or id >= count:
+        if not coordinator.rpartition(":")[2].isdigit() or process_id >= num_processes:
             raise HlopassError("--coordinator must be HOST:PORT, and --process-id less than --num-processes")
-        return cls(coordinator, count, id, timeout)
+        return cls(coordinator, num_processes, process_id, timeout)
 
     def join(self, cpu_device_count: int | None) -> None:
         """Wait for the other processes. On CPUs, each simulates its share of the module's devices."""
@@ -78,42 +76,59 @@ class Cluster(NamedTuple):
         jax.distributed.shutdown()
 
 
-def to_host(arrays: Sequence[Any]) -> list[Array]:
-    """Whole arrays, gathered from the other processes where they hold parts."""
+def spans_processes(slots: Sequence[Any]) -> bool:
+    """Whether an executable with these slots for its arguments runs on the devices of several processes."""
+    return bool(slots) and not slots[0].executable_sharding.is_fully_addressable
+
+
+def from_each_process(numbers: Sequence[int]) -> Array:
+    """Return a row of these 64-bit numbers from each process. All must call it, with as many."""
+    from jax.experimental import multihost_utils
+
+    words = np.array(numbers, np.uint64).view(np.uint32)
+    return np.array(multihost_utils.process_allgather(words)).view(np.uint64)
+
+
+def from_first_process(array: Array) -> Array:
+    """Return process 0's array. It travels as bytes, as JAX broadcasts by adding zeros, which changes -0."""
+    from jax.experimental import multihost_utils
+
+    received = multihost_utils.broadcast_one_to_all(np.frombuffer(array.tobytes(), np.uint8))
+    return np.array(received, np.uint8).view(array.dtype).reshape(array.shape)
+
+
+def with_unequal_replicas(arrays: Sequence[jax.Array]) -> list[int]:
+    """Return the numbers of the arrays of which two processes hold different values for the same slice.
+
+    JAX trusts that replicas are equal.
+    """
+    shared = [(number, held) for number, array in enumerate(arrays) for held in _shared_slices(array)]
+    if not shared:
+        return []
+
+    def checksum(array: jax.Array, holders: dict[int, jax.Device]) -> int:
+        own = holders.get(jax.process_index())
+        return zlib.crc32(np.asarray(xla.parts_by_device(array)[own.id]).tobytes()) if own else 0
+
+    sums = from_each_process([checksum(arrays[number], holders) for number, holders in shared])
+    differing = (
+        number for (number, holders), column in zip(shared, sums.T) if len(set(column[[*holders]])) > 1
+    )
+    return list(dict.fromkeys(differing))
+
+
+def _shared_slices(array: jax.Array) -> list[dict[int, jax.Device]]:
+    """For each slice that several processes hold, return a device of each, by the number of the process."""
+    holders: dict[str, dict[int, jax.Device]] = {}
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        holders.setdefault(str(index), {})[device.process_index] = device
+    return [group for group in holders.values() if len(group) > 1]
+
+
+def others_arrive(name: str, seconds: int) -> bool:
+    """Wait for every other process to ask with the same name, and return whether they did in time."""
     try:
-        with x64_enabled(True):
-            return list(map(_whole, arrays))
-    except xla.XlaError as error:
-        raise HlopassError(f"the program failed: {error}") from None
-
-
-def is_readable_here(array: Any) -> bool:
-    """Whether this process can read all of an array without the others."""
-    if isinstance(array, np.ndarray | Unread):
-        return True
-    return bool(array.is_fully_addressable or array.is_fully_replicated)
-
-
-def _whole(array: Any) -> Array:
-    if isinstance(array, np.ndarray):
-        return array
-    if isinstance(array, Unread):
-        return array.read()
-    if getattr(getattr(xla.sharding_of(array), "spec", None), "unreduced", None):
-        return _summed(array)
-    return np.asarray(array if is_readable_here(array) else xla.replicated(array))
-
-
-def _summed(array: Any) -> Array:
-    """Add up the partial results that the devices hold, which JAX does not do when it reads an array."""
-    if not xla.sharding_of(array).is_fully_addressable:
-        raise HlopassError("a result that is unreduced across processes cannot be gathered")
-    sharding = from_jax(xla.sharding_of(array), array.ndim)
-    slices = sharding.device_slices(array.shape)
-    terms = dict(zip(slices, sharding.mesh.coordinates(sharding.unreduced)))
-    total, added = np.zeros(array.shape, array.dtype), set()
-    for device, part in xla.parts_by_device(array).items():
-        if (term := (terms[device], str(slices[device]))) not in added:  # Replicas hold the same term.
-            added.add(term)
-            total[slices[device]] += np.asarray(part)
-    return total
+        xla.wait_at_barrier(f"hlopass {name}", seconds)
+    except xla.XlaError:
+        return False
+    return True

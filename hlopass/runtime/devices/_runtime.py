@@ -7,19 +7,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from hlopass.compat import xla
-from hlopass.compat.tracing import x64_enabled
-from hlopass.compiling import TOKEN, Artifact, Buffer
+from hlopass.compiling import TOKEN, Artifact
 from hlopass.compiling.xla import describe_pod, devices_of, in_partition_order, pod_shape
 from hlopass.errors import HlopassError, SourceLocation
 from hlopass.ir import CallingConvention
-from hlopass.runtime._stacking import unstacked
-from hlopass.runtime.devices._ranks import for_every_rank, lacks_rows, of_first_rank
+from hlopass.runtime.devices._call_adapter import CallAdapter
 from hlopass.runtime.devices._scratch import Scratch
 from hlopass.runtime.devices._slots import Slot
-from hlopass.runtime.devices._stacks import Stacking
 from hlopass.support import return_freed_memory
 from hlopass.targets import Target
 
@@ -29,10 +24,8 @@ _LARGE_BYTES = 1 << 20
 
 class Runtime:
     def __init__(self, artifact: Artifact, source: str, convention: CallingConvention) -> None:
-        self._convention = convention
         report = self._report = artifact.report
         self._place = SourceLocation(source)
-        self._platform = Target(report.target).platform
         if any(buffer.dtype == TOKEN for buffer in (*report.arguments, *report.results)):
             raise HlopassError(
                 "a module that takes or returns a token cannot be called with arrays", self._place
@@ -46,14 +39,15 @@ class Runtime:
             raise HlopassError(f"cannot load the executable: {error}", self._place) from None
         if len(artifact.executable) > _LARGE_BYTES:
             return_freed_memory()
-        self._arguments = [
+        self.slots = [
             Slot(f"arg {index}", buffer, buffer.memory_kind, artifact, devices)
             for index, buffer in enumerate(report.arguments)
         ]
+        """These place the arguments one by one."""
         layouts = self._loaded.get_parameter_layouts()
-        for slot, layout in zip(self._arguments, layouts):
+        for slot, layout in zip(self.slots, layouts):
             slot.layout = layout if len(slot.padded_shape) > 1 else None
-        is_regular = not any(slot.is_irregular for slot in self._arguments)
+        is_regular = not any(slot.is_irregular for slot in self.slots)
         self._placing = Slot.place if is_regular else Slot.for_executable
         kinds = xla.result_memory_kinds(self._loaded, len(report.results))
         results = [
@@ -64,8 +58,8 @@ class Runtime:
             xla.result_handler(slot.padded_shape, slot.dtype, slot.executable_sharding) for slot in results
         ]
         self._irregular = [(index, slot) for index, slot in enumerate(results) if slot.is_irregular]
-        self._stacking = Stacking(report.arguments, report.results)
-        self._has_scratch, self._device = len(layouts) > len(self._arguments), devices[0]
+        self._adapter = CallAdapter(report, convention)
+        self._has_scratch, self._device = len(layouts) > len(self.slots), devices[0]
         self._kept = threading.local()
         self._native = xla.native_dispatcher(self._loaded, self._call)
 
@@ -77,66 +71,26 @@ class Runtime:
         return self._native(*arrays, scratch.array(self._report.memory.temporaries + 1))
 
     def place(self, arrays: Sequence[Any], how: Callable[[Slot, Any], Any] = Slot.place) -> list[Any]:
-        arrays = self._of_the_entry(arrays)
         try:
-            if self._report.ranks:
-                labels = map("arg {}".format, range(len(arrays)))
-                arrays = list(map(for_every_rank, arrays, self._buffers_of(arrays), labels))
-            if not self._stacking.is_stacked(arrays):
-                arrays = self._stacking.stack_arguments(arrays)
-            return list(map(how, self._arguments, arrays))
+            return list(map(how, self.slots, self._adapter.arguments(arrays)))
         except HlopassError as error:
             error.location = self._place
             raise
 
-    @property
-    def slots(self) -> Sequence[Slot]:
-        """These place the arguments one by one."""
-        return self._arguments
-
     def failure(self, error: Exception, arrays: Sequence[Any]) -> HlopassError:
-        for slot, array in zip(self._arguments, arrays):
+        for slot, array in zip(self.slots, arrays):
             slot.require_live(array)
         return HlopassError(f"the program failed: {error}", self._place)
 
     def _call(self, arrays: Sequence[Any]) -> tuple[list[Any], bool]:
         arrays, scratch = (arrays[:-1], arrays[-1:]) if self._has_scratch else (arrays, ())
         placed = self.place(arrays, self._placing)
-        results: list[Any] = self._loaded.execute_sharded([*placed, *scratch]).consume_with_handlers(
-            self._handlers
-        )
+        results = self._loaded.execute_sharded([*placed, *scratch]).consume_with_handlers(self._handlers)
         for index, slot in self._irregular:
             results[index] = slot.regular(results[index])
-        given = self._of_the_entry(arrays)
-        if self._report.ranks and given and all(map(lacks_rows, given, self._buffers_of(given))):
-            with x64_enabled(True):
-                results = of_first_rank(results, self._report.results)
-        if self._stacking.has_stacked_results and not self._stacking.is_stacked(given):
-            with x64_enabled(True):
-                return self._stacking.unstack_results(results), False
+        adapted = self._adapter.results(results, arrays)
         is_as_given = len(placed) == len(arrays) and all(map(operator.is_, placed, map(xla.key_data, arrays)))
-        return results, is_as_given and not self._irregular
-
-    def _buffers_of(self, arrays: Sequence[Any]) -> Sequence[Buffer]:
-        arguments = self._report.arguments
-        return arguments if self._stacking.is_stacked(arrays) else unstacked(arguments)
-
-    def _is_own_platform_index(self, array: Any) -> bool:
-        """A caller may still pass the argument that compiling made a constant."""
-        platforms = self._convention.platforms
-        return self._platform in platforms and np.array_equal(array, platforms.index(self._platform))
-
-    def _of_the_entry(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        """Leave out the arguments that only the exported function has. The rest may be stacked or not."""
-        counts = count, original = len(self._arguments), self._stacking.argument_count
-        if len(arrays) in counts:
-            return arrays
-        if len(arrays) == self._convention.argument_count:
-            return [arrays[index] for index in self._convention.kept_arguments]
-        if len(arrays) - 1 in counts and self._is_own_platform_index(arrays[0]):
-            return arrays[1:]
-        also = f", or {original} before stacking" if original != count else ""
-        raise HlopassError(f"the executable takes {count} arguments{also}, not {len(arrays)}", self._place)
+        return adapted, is_as_given and adapted is results and not self._irregular
 
 
 def _assigned_devices(artifact: Artifact, place: SourceLocation) -> list[Any]:
@@ -159,11 +113,8 @@ def _assigned_devices(artifact: Artifact, place: SourceLocation) -> list[Any]:
             ["compile the module again for this machine"],
         )
     if compiled_for.platform == "tpu":
-        wanted = (
-            describe_pod(report.slices, compiled_for.sides)
-            if compiled_for.is_offline
-            else artifact.environment
-        )
+        is_named = compiled_for.is_offline
+        wanted = describe_pod(report.slices, compiled_for.sides) if is_named else artifact.environment
         if wanted and wanted != pod_shape(devices):
             raise HlopassError(
                 f"the executable is for a pod of {wanted} chips, and this one has {pod_shape(devices)}",

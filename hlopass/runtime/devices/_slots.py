@@ -31,7 +31,7 @@ class Slot:
     """An argument or a result, on real devices."""
 
     def __init__(
-        self, label: str, buffer: Buffer, kind: str, artifact: Artifact, devices: Sequence[Any]
+        self, label: str, buffer: Buffer, kind: str, artifact: Artifact, devices: Sequence[jax.Device]
     ) -> None:
         self._label = f"{label} ({buffer.name})" if buffer.name else label
         self._shape = buffer.shape
@@ -63,7 +63,7 @@ class Slot:
         self._fitting_sharding: Any = _NOTHING
 
     def place(self, array: Any) -> Any:
-        """An array that is typed and laid out as the last one that fitted costs three comparisons."""
+        """Return the array on its devices. One like the last that was there costs only three comparisons."""
         data = xla.key_data(array)
         if (
             getattr(data, "sharding", None) is self._fitting_sharding
@@ -96,7 +96,7 @@ class Slot:
             data = data.read(self._sharding.addressable_devices_indices_map(self.padded_shape).values())
         return self._from_host(host_array(data, self.dtype, self._label))
 
-    def _can_copy(self, array: Any) -> bool:
+    def _can_copy(self, array: jax.Array) -> bool:
         """Whether JAX can bring an array here. On a CPU, jax 0.12 cannot move one out of `pinned_host`."""
         if self._client.platform == "cpu" and array.sharding.memory_kind == MemoryKind.PINNED_HOST:
             return not array.is_fully_addressable
@@ -131,7 +131,7 @@ class Slot:
         if isinstance(array, jax.Array) and array.is_deleted():
             raise HlopassError(f"{self._label} has been deleted, or donated to an earlier call")
 
-    def regular(self, result: Any) -> Any:
+    def regular(self, result: jax.Array) -> Any:
         """The result as JAX's operations take it: in mesh order, and without padding or empty buffers."""
         if self._sole_holder is not None:
             return next(
@@ -156,9 +156,8 @@ class Slot:
                 f"{self._label} holds partial sums, so it must be a JAX array that is sharded so"
             )
         if self.padded_shape != self._shape:
-            array = np.pad(
-                array, [(0, padded - size) for padded, size in zip(self.padded_shape, self._shape)]
-            )
+            widths = [(0, padded - size) for padded, size in zip(self.padded_shape, self._shape)]
+            array = np.pad(array, widths)
         elif array.size > _LARGEST_SENT_FILLING and not self._is_on_host and _repeats_one_element(array):
             return _filling(self._shape, self._sharding)(array.flat[0])
         return _sender(self.padded_shape, self.dtype, self._sharding)(array)
@@ -169,19 +168,19 @@ def _repeats_one_element(array: np.ndarray[Any, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _filling(shape: tuple[int, ...], sharding: Any) -> Any:
+def _filling(shape: tuple[int, ...], sharding: jax.sharding.Sharding) -> Any:
     return jax.jit(lambda element: jax.lax.broadcast(element, shape), out_shardings=sharding)
 
 
 @functools.lru_cache(maxsize=256)
-def _inserting(sharding: Any) -> Any:
+def _inserting(sharding: jax.sharding.Sharding) -> Any:
     def insert(stack: Any, layer: Any, index: Any) -> Any:
         return jax.lax.dynamic_update_index_in_dim(stack, layer, index, 0)
 
     return jax.jit(insert, out_shardings=sharding, donate_argnums=0)
 
 
-def _named_sharding(sharding: Sharding, kind: str, devices: Sequence[Any]) -> Any:
+def _named_sharding(sharding: Sharding, kind: str, devices: Sequence[jax.Device]) -> Any:
     if len(devices) == 1:
         return xla.single_device_sharding(devices[0], kind)
     on_mesh = sharding if sharding.mesh.axes else sharding.on(Mesh({"devices": len(devices)}))
