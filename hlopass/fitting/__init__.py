@@ -5,8 +5,6 @@ This package is not part of the public API.
 """
 
 from hlopass.fitting._fit import fit as fit
-from hlopass.fitting._verdict import DTYPES as DTYPES
-from hlopass.fitting._verdict import OPTIMIZERS as OPTIMIZERS
 from hlopass.fitting._verdict import Alternative as Alternative
 from hlopass.fitting._verdict import Fit as Fit
-from hlopass.fitting._verdict import Recipe as Recipe
+from hlopass.fitting._verdict import TrainingRecipe as TrainingRecipe

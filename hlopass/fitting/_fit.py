@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from hlopass.compiling import compiler_versions
 from hlopass.errors import HlopassError, SourceLocation, unknown_name
 from hlopass.estimating import positive_size
-from hlopass.fitting._verdict import DTYPES, OPTIMIZERS, Fit, Recipe
+from hlopass.fitting._verdict import DTYPES, OPTIMIZERS, Fit, TrainingRecipe
 from hlopass.targets import Target
 
 _LONGEST, _HIGHEST_RANK = 1 << 24, 1 << 12
@@ -33,7 +33,7 @@ def fit(
     model's repository is run. The options are those of `hlopass fit`. `report` is told of each stage.
     """
     chosen, name = Target.parse(target), os.fspath(model)
-    recipe = Recipe(dtype or DTYPES[0], optimizer, lora)
+    recipe = TrainingRecipe(dtype or DTYPES[0], optimizer, lora)
     for kind, given, choices in (("dtype", recipe.dtype, DTYPES), ("optimizer", optimizer, OPTIMIZERS)):
         if given not in choices:
             raise unknown_name(kind, given, choices)
@@ -47,12 +47,12 @@ def fit(
 
     report("loading PyTorch and transformers")
     from hlopass.fitting._config import read_config
-    from hlopass.fitting._search import Search
+    from hlopass.fitting._search import FitSearch
     from hlopass.fitting._trial import Hardware
 
     try:
         config = read_config(name, may_dequantize=dtype is not None)
-        return Search(config, recipe, Hardware(chosen, *sizes), length, report).verdict(name)
+        return FitSearch(config, recipe, Hardware(chosen, *sizes), length, report).verdict(name)
     except HlopassError as error:
         error.location = error.location or SourceLocation(name)
         raise

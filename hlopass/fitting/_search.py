@@ -11,7 +11,7 @@ from hlopass.estimating import Estimate
 from hlopass.fitting._config import ModelConfig
 from hlopass.fitting._training_step import TrainingStep
 from hlopass.fitting._trial import Bracket, Effort, Hardware, Trial, find_largest
-from hlopass.fitting._verdict import Alternative, Fit, Recipe
+from hlopass.fitting._verdict import Alternative, Fit, TrainingRecipe
 from hlopass.support import format_bytes
 from hlopass.targets import Target, allocator_share, chip_of
 
@@ -23,13 +23,13 @@ _STEPS_OF_LENGTH = 32
 _SHARE_OF_MORE_CHIPS = 0.7
 
 
-class Search:
+class FitSearch:
     """The trials of one model on one target."""
 
     def __init__(
         self,
         config: ModelConfig,
-        recipe: Recipe,
+        recipe: TrainingRecipe,
         hardware: Hardware,
         length: int | None,
         report: Callable[[str], None],
@@ -44,14 +44,11 @@ class Search:
             raise HlopassError(
                 f"the model has learned positions for {longest:,} tokens, and not for {length:,}"
             )
-        if hardware.target.is_offline and hardware.capacity > (size := hardware.target.chip.memory):
-            raise HlopassError(
-                f"--memory is more than the {format_bytes(size)} of a {hardware.target.chip.name}"
-            )
+        target = hardware.target
+        if target.is_offline and hardware.capacity > (size := target.chip.memory):
+            raise HlopassError(f"--memory is more than the {format_bytes(size)} of a {target.chip.name}")
         if not hardware.capacity:
-            raise HlopassError(
-                f"no {hardware.target} is attached", notes=["name a card, as in --target l4:1"]
-            )
+            raise HlopassError(f"no {target} is attached", notes=["name a card, as in --target l4:1"])
 
     def verdict(self, model: str) -> Fit:
         step, (fitting, failing) = self._step, self._largest_batch()
@@ -71,9 +68,10 @@ class Search:
             batch=fitting.batch if fitting else 0,
             too_large_batch=failing.batch if failing else None,
             **(_figures_of(found) if found else self._figures_of_state()),
+            is_compiled=found is not None,
             schedule=str(outcome.schedule) if outcome else None,
             command=self._command() if fitting else None,
-            alternatives=() if fitting else tuple(self._alternatives(found)),
+            alternatives=() if fitting else self._alternatives(found),
             notes=tuple(self._notes(found)),
         )
 
@@ -110,20 +108,15 @@ class Search:
             "by_category": shares,
             "host_by_category": {},
             "step_seconds": None,
-            "is_compiled": False,
         }
 
-    def _alternatives(self, smallest: Estimate | None) -> Iterator[Alternative]:
-        """Yield the changes that would each be enough. `smallest` is the estimate of a batch of one."""
-        found = (
-            self._with_lora(smallest),
-            self._with_shorter_length(smallest),
-            self._with_more_chips(smallest),
-        )
-        yield from filter(None, found)
+    def _alternatives(self, smallest: Estimate | None) -> tuple[Alternative, ...]:
+        """Return the changes that would each be enough. `smallest` is the estimate of a batch of one."""
+        ways = (self._with_lora, self._with_shorter_length, self._with_more_chips)
+        return tuple(change for way in ways if (change := way(smallest)))
 
     def _with_lora(self, smallest: Estimate | None) -> Alternative | None:
-        """A model too large to have been compiled is not compiled for this either, as that takes minutes."""
+        """Propose LoRA. A model that was too large to compile is only modelled, as that takes minutes."""
         if self._step.recipe.lora or not self._step.can_be_adapted:
             return None
         step = TrainingStep(self._config.settings, self._step.recipe._replace(lora=_USUAL_RANK))
@@ -135,10 +128,8 @@ class Search:
     def _with_shorter_length(self, smallest: Estimate | None) -> Alternative | None:
         if not (smallest and self._length and self._length > 1):
             return None
-        if (
-            smallest.host_bytes - smallest.host_by_category.get("activations", 0)
-            > smallest.host_capacity_bytes
-        ):
+        at_any_length = smallest.host_bytes - smallest.host_by_category.get("activations", 0)
+        if at_any_length > smallest.host_capacity_bytes:
             return None
         unit = max(1, (1 << (self._length.bit_length() - 1)) // _STEPS_OF_LENGTH)
         most = (self._length - 1) // unit
@@ -191,6 +182,4 @@ class Search:
 
 def _figures_of(found: Estimate) -> dict[str, Any]:
     names = ("peak_bytes", "capacity_bytes", "host_bytes", "host_capacity_bytes", "step_seconds")
-    return {name: getattr(found, name) for name in (*names, "by_category", "host_by_category")} | {
-        "is_compiled": True
-    }
+    return {name: getattr(found, name) for name in (*names, "by_category", "host_by_category")}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hlopass.errors import HlopassError
 from hlopass.fitting._config import explaining
-from hlopass.fitting._verdict import Recipe
+from hlopass.fitting._verdict import TrainingRecipe
 from hlopass.ir import Module
 from hlopass.torch import export
 
@@ -25,7 +25,7 @@ _OTHER_TASKS = ("IMAGE_CLASSIFICATION", "CTC", "AUDIO_CLASSIFICATION")
 
 
 class _Optimizer(NamedTuple):
-    make: Any
+    make: Callable[..., torch.optim.Optimizer]
     moments: int
     """How many arrays of a weight's size it keeps for each."""
 
@@ -40,7 +40,7 @@ _OPTIMIZERS = {
 class TrainingStep:
     """A model that is built once, and whose step is exported for any batch and length."""
 
-    def __init__(self, config: transformers.PretrainedConfig, recipe: Recipe) -> None:
+    def __init__(self, config: transformers.PretrainedConfig, recipe: TrainingRecipe) -> None:
         self._config, self.recipe = copy.deepcopy(config), recipe
         self._dtype = getattr(torch, recipe.dtype)
         with explaining("transformers cannot build a model from the config"), torch.device("meta"):
@@ -87,12 +87,10 @@ class TrainingStep:
         RoBERTa's positions start after its padding's row.
         """
         for name, table in self.model.named_modules():
-            is_of_positions = isinstance(table, torch.nn.Embedding) and re.search(r"(pos\w*|wpe)$", name)
-            if (
-                is_of_positions
-                and (rows := table.num_embeddings - getattr(table, "offset", 0)) == self.most_positions
-            ):
-                return int(rows if table.padding_idx is None else rows - table.padding_idx - 1)
+            if isinstance(table, torch.nn.Embedding) and re.search(r"(pos\w*|wpe)$", name):
+                rows = table.num_embeddings - getattr(table, "offset", 0)
+                if rows == self.most_positions:
+                    return int(rows if table.padding_idx is None else rows - table.padding_idx - 1)
         return None
 
     @property
@@ -158,11 +156,8 @@ class TrainingStep:
             vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
             size = getattr(vision, "image_size", None) or _USUAL_PIXELS
             frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
-            return (
-                *frames,
-                getattr(vision, "num_channels", 3),
-                *((size, size) if isinstance(size, int) else size),
-            )
+            sides = (size, size) if isinstance(size, int) else size
+            return *frames, getattr(vision, "num_channels", 3), *sides
         if name == "input_features" and hasattr(config, "num_mel_bins"):
             return config.num_mel_bins, 2 * config.max_source_positions
         if name == "input_values":
@@ -204,12 +199,8 @@ def _classes_for(config: transformers.PretrainedConfig, tasks: Sequence[str]) ->
 
 
 def _linear_layers(model: transformers.PreTrainedModel) -> list[torch.nn.Module]:
-    head = model.get_output_embeddings()
-    return [
-        layer
-        for layer in model.modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
-    ]
+    head, kinds = model.get_output_embeddings(), (torch.nn.Linear, Conv1D)
+    return [layer for layer in model.modules() if isinstance(layer, kinds) and layer is not head]
 
 
 def _add_adapters(model: transformers.PreTrainedModel, rank: int) -> None:

@@ -84,7 +84,7 @@ def _cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-class Outcome(NamedTuple):
+class JudgedSchedule(NamedTuple):
     """A schedule, with the compiler's figures for it."""
 
     schedule: Schedule
@@ -122,14 +122,14 @@ class Trial:
         )
 
     @cached_property
-    def thriftiest(self) -> Outcome:
+    def thriftiest(self) -> JudgedSchedule:
         """The last of the planner's last resorts that fits. If that offloads and fills the chip, all do."""
         outcomes = []
         for schedule in reversed(self._scheduler.planner.last_resorts()):
             self._report("compiling")
             with self._effort.compiling():
                 found = self._scheduler.estimate(schedule)
-            outcomes.append(Outcome(schedule, found))
+            outcomes.append(JudgedSchedule(schedule, found))
             if found.fits or (schedule.on_host and found.peak_bytes > found.capacity_bytes):
                 break
         return min(outcomes, key=lambda outcome: outcome.load)
@@ -138,14 +138,14 @@ class Trial:
     def load(self) -> float:
         return self.thriftiest.load
 
-    def fastest(self) -> Outcome:
+    def fastest(self) -> JudgedSchedule:
         """Return the schedule that `optimize` chooses or, with no time left for that, the thriftiest."""
         if not self._effort.allows(2):
             return self.thriftiest
         self._report("choosing the schedule of")
         schedule = self._scheduler.best()
         found = self._scheduler.estimate(schedule)
-        return Outcome(schedule, found) if found.fits else self.thriftiest
+        return JudgedSchedule(schedule, found) if found.fits else self.thriftiest
 
     @cached_property
     def _scheduler(self) -> Scheduler:

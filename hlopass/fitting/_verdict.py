@@ -9,7 +9,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 OPTIMIZERS = ("adamw", "momentum", "sgd")
 
 
-class Recipe(NamedTuple):
+class TrainingRecipe(NamedTuple):
     """How a model is trained. `lora` is the adapters' rank, or None if all weights are trained."""
 
     dtype: str

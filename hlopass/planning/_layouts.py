@@ -20,7 +20,7 @@ from hlopass.targets import Target, memory_of
 from hlopass.transforms import obstacles_to_resizing
 
 
-class Layout(NamedTuple):
+class MeshLayout(NamedTuple):
     """A size for each axis of a mesh on a pod, and the passes that put the module on it."""
 
     target: Target
@@ -33,14 +33,14 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    """A module with shardings keeps them, on other sizes. One without gets the best by a rough model."""
+    """The `possible` layouts: a module's own shardings on other sizes, or else a rough model's best."""
 
     def __init__(self, module: Module, targets: Sequence[Target], memory: int | None) -> None:
         self._module, self._memory = run(module, "normalize-shardings{sharding=shardy}"), memory
         self._mesh = Survey.of(self._module).mesh or Mesh()
         self.ruled_out: list[RuledOut] = []
-        self._too_large: dict[float, tuple[Layout, RuledOut]] = {}
-        is_sharded, found = bool(self._mesh.axes and Survey.of(self._module).shardings), list[Layout]()
+        self._too_large: dict[float, tuple[MeshLayout, RuledOut]] = {}
+        is_sharded, found = bool(self._mesh.axes and Survey.of(self._module).shardings), list[MeshLayout]()
         for target in targets:
             found += self._resized(target) if is_sharded or not target.is_offline else self._chosen(target)
         # A larger pod has memory to spare, and so more to try. The long tasks should start first.
@@ -50,16 +50,16 @@ class Layouts:
             self.ruled_out.remove(verdict)
             self.possible = [nearest]
 
-    def _resized(self, target: Target) -> Iterator[Layout]:
+    def _resized(self, target: Target) -> Iterator[MeshLayout]:
         """Yield the module's own mesh in each set of sizes. A CPU simulates as many devices as that has."""
         count = target.device_count if target.is_offline else self._mesh.size
         memory = self._memory or memory_of(target, count) or math.inf
         for sizes in factorizations(list(self._mesh.shape), count):
             mesh = Mesh(sizes)
             if sizes:
-                layout = Layout(target, sizes, (f"resize-mesh{{sizes={mesh}}}",), "its own shardings")
+                layout = MeshLayout(target, sizes, (f"resize-mesh{{sizes={mesh}}}",), "its own shardings")
             else:
-                layout = Layout(target, sizes, (), "one device")
+                layout = MeshLayout(target, sizes, (), "one device")
             if obstacle := next(obstacles_to_resizing(self._module, self._mesh, mesh), None):
                 self.ruled_out.append(layout.ruled_out(obstacle.message))
             elif (least := least_argument_bytes(self._module.main, count, partial(_parts_on, mesh))) > memory:
@@ -69,15 +69,14 @@ class Layouts:
             else:
                 yield layout
 
-    def _chosen(self, target: Target) -> list[Layout]:
+    def _chosen(self, target: Target) -> list[MeshLayout]:
         memory = self._memory or memory_of(target) or target.chip.memory
         listed = partial(Strategies.of(self._module).shortlist, target.chip, target.device_count, memory)
         strategies = listed()
         cut = next((strategy for strategy in strategies if strategy.micro_batches > 1), None)
         if cut and (refusal := self._refusal_of_micro_batches):
-            self.ruled_out.append(
-                _layout_of(cut, target).ruled_out(f"it cannot run in micro-batches: {refusal}")
-            )
+            reason = f"it cannot run in micro-batches: {refusal}"
+            self.ruled_out.append(_layout_of(cut, target).ruled_out(reason))
             strategies = listed(may_cut=False)
         return [_layout_of(strategy, target) for strategy in strategies]
 
@@ -91,11 +90,11 @@ class Layouts:
         return None
 
 
-def _layout_of(strategy: Strategy, target: Target) -> Layout:
+def _layout_of(strategy: Strategy, target: Target) -> MeshLayout:
     passes = [f"auto-shard{{strategy={strategy.mesh}}}"] if strategy.mesh.axes else []
     if strategy.micro_batches > 1:
         passes.append(f"micro-batch{{count={strategy.micro_batches}}}")
-    return Layout(target, dict(strategy.mesh.shape), tuple(passes), strategy.summary)
+    return MeshLayout(target, dict(strategy.mesh.shape), tuple(passes), strategy.summary)
 
 
 def _parts_on(mesh: Mesh, sharding: Sharding) -> int:

@@ -12,7 +12,7 @@ from hlopass.manager import PassManager, Scheduler, run_up_to_schedule
 from hlopass.pipeline import Context, MemoryLimit, SetTarget, build_pipeline, memory_limit_of
 from hlopass.planning._candidates import Candidate, Plan, RuledOut
 from hlopass.planning._globs import globs_of
-from hlopass.planning._layouts import Layout, Layouts
+from hlopass.planning._layouts import Layouts, MeshLayout
 from hlopass.targets import Target
 
 
@@ -61,7 +61,7 @@ class Search:
         layouts = Layouts(module, list(dict.fromkeys(targets)), self._memory)
         self.ruled_out, self.layouts = layouts.ruled_out, layouts.possible
 
-    def judge(self, layout: Layout) -> list[Candidate]:
+    def judge(self, layout: MeshLayout) -> list[Candidate]:
         """Return the thriftiest schedule of a layout, and the fastest that fits if that is another."""
         target = layout.target
         manager = PassManager(Context(self._module.copy(), target, requested_memory=self._memory))

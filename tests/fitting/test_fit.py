@@ -33,12 +33,12 @@ def config(tmp_path):
 
 
 def step_of(folder, lora=None):
-    from hlopass.fitting import Recipe
+    from hlopass.fitting import TrainingRecipe
     from hlopass.fitting._config import read_config
     from hlopass.fitting._training_step import TrainingStep
 
     return TrainingStep(
-        read_config(str(folder), may_dequantize=True).settings, Recipe("float32", "adamw", lora)
+        read_config(str(folder), may_dequantize=True).settings, TrainingRecipe("float32", "adamw", lora)
     )
 
 
