@@ -21,7 +21,7 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, HlopassError):
         return Failure(str(error), 1 if isinstance(error, DoesNotFitError | ResultsDifferError) else 2)
     if isinstance(error, OSError | MemoryError):
-        return Failure(f"error: {error or 'out of memory'}")
+        return Failure(f"error: {str(error) or 'out of memory'}")
     if isinstance(error, RecursionError):  # Bytecode does not show how deeply its attributes nest.
         return Failure(f"error: the nesting is deeper than the limit of {MAX_NESTING} levels")
     note = "this is a bug in hlopass; HLOPASS_TRACEBACK=1 shows where"

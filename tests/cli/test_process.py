@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import HLOPASS, process, run_python, unary
+from support import HLOPASS, cli, process, run_python, unary
 
 
 def plugin(body):
@@ -50,6 +50,11 @@ def test_a_native_abort_is_a_message(write, folder):
     )
     assert (status, sorted(os.listdir(folder))) == (2, ["in.mlir", "p.py"])
     assert err.endswith("native code crashed with SIGABRT\n  Check failed: x\n")
+
+
+def test_running_out_of_memory_says_so(write, monkeypatch):
+    monkeypatch.setattr("hlopass.formats.load", lambda path: bytearray(1 << 62))
+    assert cli("hash", write("in.mlir", unary())) == (2, "", "error: out of memory\n")
 
 
 def test_native_logs_show_only_when_verbose(write):
