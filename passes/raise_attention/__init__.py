@@ -5,12 +5,12 @@
 
 | Step | File |
 |---|---|
-| Say which of the scores' axes lie where in a value, however it was reshaped | `_layouts` |
+| Say which of the scores' axes lie where in a value, however it was reshaped or scaled | `_layouts` |
 | Collect the ops between the matmuls | `_scores` |
 | Write their values as polynomials | `_polynomials` |
-| Prove that those are a softmax and its gradient, and find the operands | `_proof`, `_views` |
+| Prove that those are a softmax and its gradient, and find the operands | `_proof` |
 | Take the logits apart, and prove what the mask is | `_logits`, `_masks`, `_positions` |
-| Bring all values into one order, and emit the composites | `_order`, `_replacement` |
+| Bring all that was found into one order, and emit the composites | `_finding`, `_replacement` |
 | Shrink the biases that depend only on distance | `_distances` |
 """
 

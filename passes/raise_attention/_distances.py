@@ -17,10 +17,8 @@ import numpy as np
 
 from hlopass.analysis import Constants, OpIndex, Trait, ops_with
 from hlopass.composites import Attention
-from hlopass.dialects import ir
 from hlopass.ir import GatherDimensions, Module, Op, ScatterDimensions, Value, with_shape
-from hlopass.passes.raise_attention._layouts import Obstacle, is_rounding, wide_places
-from hlopass.passes.raise_attention._scores import combiner_of
+from hlopass.passes.raise_attention._layouts import Obstacle, combiner_of, is_rounding, wide_places
 from hlopass.rewrite import erase_dead_ops, erase_unused_functions
 
 # A smaller bias takes little memory, and is quicker to read than to spread over the diagonals.
@@ -56,11 +54,8 @@ def shrink_to_distances(module: Module, insert: Insert) -> None:
                 with contextlib.suppress(Obstacle):
                     replaced += shrinker.shrink_scatter(scatter, *dims)
                     break
-    for site in sites:
-        if (
-            site not in replaced
-            and (operands := shrinker.operands(site, keeps_the_bias=True)) != site.operands
-        ):
+    for site in (site for site in sites if site not in replaced):
+        if (operands := shrinker.operands(site, keeps_the_bias=True)) != site.operands:
             site.replace_with(*insert(Attention.of(site), operands, site))
     erase_dead_ops(module)  # Those are the whole values, and the copies of attempts that failed.
     erase_unused_functions(module)
@@ -210,16 +205,13 @@ def _indices_of(lookup: Op, slices: _Square) -> _Square:
 
 def _copy(op: Op, square: _Square, operands: Sequence[Value]) -> Value:
     attributes = {name: op.attributes.raw(name) for name in op.attributes if "sharding" not in name}
-    return op.insert_before(
-        op.name, operands, [with_shape(op.result.type, square.shrunk_shape)], attributes
-    ).result
+    type = with_shape(op.result.type, square.shrunk_shape)
+    return op.insert_before(op.name, operands, [type], attributes).result
 
 
 def _constant(before: Op, square: _Square, array: Any) -> Value:
     """Insert a shrunk value that is one element, or one for each distance."""
     small = before.insert_constant(array.astype(square.value.dtype))
-    dims = {
-        "broadcast_dimensions": ir.DenseI64ArrayAttr.get([square.keys][: array.ndim], before.module.context)
-    }
+    dims = {"broadcast_dimensions": [square.keys][: array.ndim]}
     wide = with_shape(square.value.type, square.shrunk_shape)
     return before.insert_before("stablehlo.broadcast_in_dim", [small], [wide], dims).result

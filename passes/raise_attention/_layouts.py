@@ -2,7 +2,8 @@
 
 Number the scores as the first matmul lays them out. A *factor* is then a run of positions at a fixed stride,
 such as the heads. A *layout* lists the factors that a value's elements run through, slowest first. It says
-nothing of the value's shape, so a reshape leaves it as it is.
+nothing of the value's shape, so a reshape leaves it as it is. A *view* is a value with its layout, by which
+the proof looks through the scaling, widening and rearranging around the matmuls and the masks.
 
 The shared `Dimensions` cannot serve here: in self-attention the queries and the keys are one `Dimension`, and
 the proof rests on telling them apart. Where each op puts a dimension does come from the shared table.
@@ -12,11 +13,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hlopass.analysis import Trait, ops_with, result_dimensions
-from hlopass.ir import DotSide, Op
+import numpy as np
+
+from hlopass.analysis import Constants, Trait, ops_with, result_dimensions
+from hlopass.ir import DotSide, Op, Value
 from hlopass.sharding import is_constraint
 
 # The features of a query or a value are no axis of the scores, so they get a stride beyond all of those.
@@ -72,15 +75,17 @@ def by_dimension(layout: Layout, shape: Sequence[int]) -> list[Layout]:
     return dims
 
 
+def edges_of(factors: Iterable[Factor]) -> set[int]:
+    """Return the strides at which the factors start and end."""
+    return {edge for factor in factors for edge in (factor.stride, factor.end)}
+
+
 def cut(layout: Layout, strides: Collection[int]) -> Layout:
     """Split the factors at each of the strides."""
     pieces = []
     for factor in layout:
-        edges = [
-            factor.end,
-            *sorted((stride for stride in strides if factor.stride < stride < factor.end), reverse=True),
-            factor.stride,
-        ]
+        inside = (stride for stride in strides if factor.stride < stride < factor.end)
+        edges = sorted([factor.end, *inside, factor.stride], reverse=True)
         if any(high % low for high, low in itertools.pairwise(edges)):
             raise Obstacle("its operands split the batch in ways that do not nest")
         pieces += [Factor(low, high // low) for high, low in itertools.pairwise(edges)]
@@ -102,6 +107,17 @@ def is_rounding(op: Op) -> bool:
     return op.name == "stablehlo.convert" and all(
         value.dtype.name in FLOATS for value in (op.operands[0], op.result)
     )
+
+
+def combiner_of(reduce: Op) -> str | None:
+    """Name the op that a reduction applies. torch_xla follows `and` with a select of true and false."""
+    [body] = reduce.regions
+    [value] = body.returned
+    select = value.produced_by("stablehlo.select")
+    if select and [branch.constant for branch in select.operands[1:]] == [True, False]:
+        value = select.operands[0]
+    op = value.producer
+    return op.name.removeprefix("stablehlo.") if op and set(op.operands) == set(body.arguments) else None
 
 
 def operand_layout(op: Op, layout: Layout) -> Layout:
@@ -126,7 +142,7 @@ def wide_places(op: Op) -> dict[int, int]:
     return {dim: place for dim, (place, size) in places if place is not None and size > 1}
 
 
-class Side(DotSide):
+class MatmulSide(DotSide):
     """One operand of a matmul, whose dimensions can be given layouts."""
 
     def layout(self, batch: Sequence[Layout], summed: Sequence[Layout], free: Sequence[Layout]) -> Layout:
@@ -140,10 +156,126 @@ class Side(DotSide):
 
 def product_layouts(dot: Op, layout: Layout) -> list[Layout]:
     """Return the layouts of the operands of a matmul that sums over features, given that of its result."""
-    left, right = Side.both(dot)
+    left, right = MatmulSide.both(dot)
     dims, start = by_dimension(layout, dot.result.shape), len(left.batch)
     batch, middle = dims[:start], start + len(left.free)
     return [
         side.layout(batch, side.features(side.summed), free)
         for side, free in ((left, dims[start:middle]), (right, dims[middle:]))
     ]
+
+
+class View(NamedTuple):
+    """A value that stands for a matmul's operand or result.
+
+    `scale` is the later of the two over the earlier.
+    """
+
+    value: Value
+    layout: Layout
+    scale: float = 1.0
+
+    @property
+    def dims(self) -> list[Layout]:
+        return by_dimension(self.layout, self.value.shape)
+
+    def behind(self, passes_on: Callable[[Op], bool]) -> View:
+        """Go back through the ops that `passes_on` accepts, each to its first operand."""
+        value, layout, scale = self
+        while (op := value.producer) and passes_on(op):
+            value, layout = op.operands[0], operand_layout(op, layout)
+        return View(value, layout, scale)
+
+
+class Test(NamedTuple):
+    """The claim that a value is non-zero, or with `holds` off, that it is zero."""
+
+    value: Value
+    layout: Layout
+    holds: bool
+
+    @classmethod
+    def of(cls, value: Value, layout: Layout, holds: bool) -> Test:
+        """Return the same claim about the earliest value that it can be made of."""
+        while op := value.producer:
+            is_widened = op.name == "stablehlo.convert" and op.operands[0].dtype == np.bool_
+            is_negated = op.name == "stablehlo.not" and value.dtype == np.bool_
+            if not (is_rearranging(op) or is_widened or is_negated):
+                break
+            value, layout, holds = op.operands[0], operand_layout(op, layout), holds != is_negated
+        return cls(value, layout, holds)
+
+
+def source_of(view: View, constants: Constants, *, ungroups: bool) -> View:
+    """Go back to the earliest view of an operand: with `ungroups`, to before its heads are repeated."""
+    while op := view.value.producer:
+        if scaled := _scaled(op, constants):
+            view = View(scaled[0], view.layout, view.scale * scaled[1])
+        elif is_rounding(op) and op.operands[0].dtype.itemsize <= op.result.dtype.itemsize:
+            view = view._replace(value=op.operands[0])
+        elif is_rearranging(op) and not is_constraint(op) and (ungroups or _keeps_size(op)):
+            try:
+                view = View(op.operands[0], operand_layout(op, view.layout), view.scale)
+            except Obstacle:
+                break
+        else:
+            break
+    return view
+
+
+def destination_of(view: View, constants: Constants, groups: Layout) -> View:
+    """Go on to the sum over the groups, which the kernel takes itself."""
+    for later in _onward(view, view.value.users, constants):
+        if not any(covers(later.layout, group) for group in groups):
+            return later
+    raise Obstacle("the gradient of a shared head is read before it is summed")
+
+
+def sum_of(view: View, users: list[Op], constants: Constants) -> View:
+    """Go on through these users of the view to the last of the sums that follow, if any does."""
+    _, *following = _onward(view, users, constants)
+    return next((later for later in reversed(following) if later.value.produced_by("stablehlo.reduce")), view)
+
+
+def is_rounded_off(view: View, constants: Constants) -> bool:
+    """Whether the value is rounded to 16 bits before anything but scales, sums and rearranges it."""
+    return any(later.value.dtype.itemsize <= 2 for later in _onward(view, view.value.users, constants))
+
+
+def _onward(view: View, users: list[Op], constants: Constants) -> Iterator[View]:
+    """Yield the view, and then those that follow it for as long as each has one user."""
+    yield view
+    while len(users) == 1 and (after := _after(view, users[0], constants)):
+        yield after
+        view, users = after, after.value.users
+
+
+def _after(view: View, op: Op, constants: Constants) -> View | None:
+    """Return the view of an op's result, if it only scales, rounds, rearranges or sums this view."""
+    if op.region != view.value.region:
+        return None
+    if scaled := _scaled(op, constants):
+        return View(op.result, view.layout, view.scale * scaled[1])
+    if is_rounding(op) or (is_rearranging(op) and _keeps_size(op)):
+        return View(op.result, result_layout(op, view.layout), view.scale)
+    is_sum = op.name == "stablehlo.reduce" and len(op.results) == 1 and combiner_of(op) == "add"
+    if not is_sum or constants.element(op.operands[1]) != 0:
+        return None
+    kept = (factors for dim, factors in enumerate(view.dims) if dim not in op.attributes["dimensions"])
+    return View(op.result, joined(kept), view.scale)
+
+
+def _keeps_size(op: Op) -> bool:
+    return math.prod(op.operands[0].shape) == math.prod(op.result.shape)
+
+
+def _scaled(op: Op, constants: Constants) -> tuple[Value, float] | None:
+    """Return the operand and the factor, if the op scales floats by one finite constant other than zero."""
+    if op.name not in ("stablehlo.multiply", "stablehlo.divide") or op.result.dtype.name not in FLOATS:
+        return None
+    is_product = op.name == "stablehlo.multiply"
+    for value, other in (op.operands, op.operands[::-1])[: 1 + is_product]:
+        element = constants.element(other)
+        if element is not None and 0 < abs(number := float(element)) < math.inf:
+            return value, number if is_product else 1 / number
+    return None

@@ -14,26 +14,20 @@ from typing import Any, NamedTuple
 from hlopass.analysis import Constants
 from hlopass.composites import EmptyRows, Term, operands_of_draw
 from hlopass.ir import Value
-from hlopass.passes.raise_attention._layouts import (
-    Factor,
-    Layout,
-    Obstacle,
-    is_rearranging,
-    is_rounding,
-    operand_layout,
-)
+from hlopass.passes.raise_attention._layouts import Layout, Obstacle, Test, View, is_rearranging, is_rounding
 from hlopass.passes.raise_attention._masks import Mask, MaskReader
 from hlopass.passes.raise_attention._polynomials import SCORES, Atom, Polynomial
-from hlopass.passes.raise_attention._views import Test, View
 
 # A penalty this large swallows any score that it is added to.
 _SWALLOWING = -1e30
 _NO_SUM = "its logits are not a sum of scores and masks"
 
 
-class Logits(abc.ABC):
+class LogitsReader(abc.ABC):
+    """Finds the scale and the cap in the logits, and hands each bias and mask to its subclass."""
+
     def __init__(self, *, ignores_offsets: bool) -> None:
-        """A small constant in the logits changes nothing, unless a sink or a mild fill competes with them."""
+        # A small constant in the logits changes nothing, unless a sink or a mild fill competes with them.
         self._largest_offset = int(ignores_offsets)
         self.scale = 1.0
         self.factor: tuple[Value, int] | None = None
@@ -97,10 +91,10 @@ class Logits(abc.ABC):
         """Whether the kernel can give the scores' gradient when it is zeroed under these masks."""
 
 
-class Proved(Logits):
-    def __init__(self, reader: MaskReader, queries: Factor, keys: Factor, *, has_sink: bool) -> None:
+class Proved(LogitsReader):
+    def __init__(self, reader: MaskReader, *, has_sink: bool) -> None:
         super().__init__(ignores_offsets=not has_sink)
-        self._reader, self._queries, self._keys, self._has_sink = reader, queries, keys, has_sink
+        self._reader, self._has_sink = reader, has_sink
         self._penalties: list[tuple[Mask, float]] = []
 
     def _add(self, value: Value, layout: Layout, scale: float) -> None:
@@ -120,8 +114,10 @@ class Proved(Logits):
 
     def mask(self) -> Mask:
         mask = functools.reduce(Mask.__and__, (mask for mask, _ in self._penalties), Mask())
-        self._reader.tokens.require_restarting_positions(mask.positions, mask.segments)
-        if mask.lowest > min(0, mask.highest) or mask.highest < self._queries.size - self._keys.size:
+        tokens = self._reader.tokens
+        if not all(tokens.restart_with(positions, mask.segments) for positions in mask.positions):
+            raise Obstacle("its mask is not provably a band, as its positions may be any")
+        if mask.lowest > min(0, mask.highest) or mask.highest < tokens.queries.size - tokens.keys.size:
             raise Obstacle("its mask leaves some query no key at all")
         if len(mask.segments) > 1:
             raise Obstacle("its mask compares more than one kind of segment")
@@ -159,7 +155,7 @@ class GivenTerm(NamedTuple):
         return {operand for operand in self.operands if isinstance(operand, Test)}
 
 
-class Given(Logits):
+class Given(LogitsReader):
     def __init__(self, constants: Constants) -> None:
         super().__init__(ignores_offsets=False)
         self._constants = constants
@@ -169,7 +165,7 @@ class Given(Logits):
         self.terms += self._summands(View(value, layout, scale))
 
     def _summands(self, view: View) -> Iterator[GivenTerm]:
-        """Each part of a sum or of a select is smaller than the whole, which then is never built."""
+        """Yield a term for each part of a sum or a select, so that the larger whole is never built."""
         view = _unarranged(view)
         op = view.value.producer
         if op and op.name == "stablehlo.add":
@@ -241,8 +237,5 @@ def is_scalar(atom: Atom) -> bool:
 
 
 def _unarranged(view: View) -> View:
-    while (op := view.value.producer) and (
-        is_rearranging(op) or (is_rounding(op) and op.result.dtype.name == "float32")
-    ):
-        view = View(op.operands[0], operand_layout(op, view.layout), view.scale)
-    return view
+    """Go back through the ops that rearrange a value, or widen it to float32."""
+    return view.behind(lambda op: is_rearranging(op) or (is_rounding(op) and op.result.dtype == "float32"))

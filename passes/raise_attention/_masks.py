@@ -16,14 +16,14 @@ from hlopass.passes.raise_attention._layouts import (
     Factor,
     Layout,
     Obstacle,
-    by_dimension,
+    Test,
+    View,
     covers,
     is_rearranging,
     is_rounding,
     operand_layout,
 )
 from hlopass.passes.raise_attention._positions import Segments, Tokens
-from hlopass.passes.raise_attention._views import Test
 
 _LARGEST_WRITTEN_MASK = 1 << 24
 _LARGEST_COMPUTED_MASK = 1 << 20
@@ -57,13 +57,9 @@ class Mask(NamedTuple):
     def __and__(self, other: Mask) -> Mask:
         tests = tuple(dict.fromkeys(self.tests + other.tests))
         segments = tuple(dict.fromkeys(self.segments + other.segments))
-        return Mask(
-            max(self.lowest, other.lowest),
-            min(self.highest, other.highest),
-            tests,
-            segments,
-            tuple(dict.fromkeys(self.positions + other.positions)),
-        )
+        positions = tuple(dict.fromkeys(self.positions + other.positions))
+        lowest, highest = max(self.lowest, other.lowest), min(self.highest, other.highest)
+        return Mask(lowest, highest, tests, segments, positions)
 
 
 NOTHING_SEEN = Mask(math.inf, -math.inf)
@@ -96,13 +92,10 @@ class MaskReader:
         if op and op.name == "stablehlo.select" and op.operands[0].shape:
             condition, *branches = op.operands
             for holds, (kept, other) in ((True, branches), (False, branches[::-1])):
-                if (element := self._constants.element(other)) is not None and scale * float(
-                    element
-                ) <= self.least_penalty:
-                    return [
-                        (self.mask(Test.of(condition, layout, holds)), scale * float(element)),
-                        *self.bias(kept, layout, scale),
-                    ]
+                fill = self._constants.element(other)
+                if fill is not None and (penalty := scale * float(fill)) <= self.least_penalty:
+                    mask = self.mask(Test.of(condition, layout, holds))
+                    return [(mask, penalty), *self.bias(kept, layout, scale)]
         if op and op.name == "stablehlo.multiply":
             for flags, factor in (op.operands, op.operands[::-1]):
                 if (element := self._constants.element(factor)) is not None and self._is_flag(flags):
@@ -120,7 +113,7 @@ class MaskReader:
         raise Obstacle("it adds a bias to its scores, or a mask whose values are not known or not low enough")
 
     def _penalty(self, test: Test, penalty: float) -> list[tuple[Mask, float]]:
-        """A flag that is 0 times minus infinity would be NaN, so the penalty has to be finite."""
+        """Return the mask of a flag times a penalty. That has to be finite, since 0 times infinity is NaN."""
         if not -math.inf < penalty <= self.least_penalty:
             raise Obstacle("it adds a mask whose values are not low enough")
         return [(self.mask(test), penalty)]
@@ -131,7 +124,7 @@ class MaskReader:
         return self._masks[test]
 
     def _within_scores(self, mask: Mask) -> Mask:
-        """A bound that every query and key meet is no bound."""
+        """Return the mask without the bounds that every query and key meet."""
         return mask._replace(
             lowest=mask.lowest if mask.lowest > 1 - self._keys.size else -math.inf,
             highest=mask.highest if mask.highest < self._queries.size - 1 else math.inf,
@@ -144,27 +137,20 @@ class MaskReader:
         if not (covers(layout, self._queries) and covers(layout, self._keys)):
             return Mask(tests=(test,))
         op = value.producer
-        name = op.name.removeprefix("stablehlo.") if op else ""
-        if op and name in ("and", "or", "multiply") and all(map(self._is_flag, op.operands)):
-            left, right = (self.mask(Test.of(operand, layout, holds)) for operand in op.operands)
+        name, operands = (op.name.removeprefix("stablehlo."), op.operands) if op else ("", [])
+        if name in ("and", "or", "multiply") and all(map(self._is_flag, operands)):
+            left, right = (self.mask(Test.of(operand, layout, holds)) for operand in operands)
             if (name != "or") == holds:
                 return left & right
             if {left, right} & {Mask(), NOTHING_SEEN}:
                 return Mask() if Mask() in (left, right) else right if left == NOTHING_SEEN else left
-        if (
-            op
-            and name == "select"
-            and op.operands[0].shape
-            and self._constants.element(op.operands[2]) == 0
-            and holds
-        ):
-            return self.mask(Test.of(op.operands[0], layout, holds)) & self.mask(
-                Test.of(op.operands[1], layout, holds)
-            )
-        if op and name == "convert" and self._is_flag(value):
-            return self.mask(Test.of(op.operands[0], layout, holds))
-        if op and name == "subtract" and self._is_flag(value):
-            return self.mask(Test.of(op.operands[1], layout, not holds))
+        if name == "select" and operands[0].shape and self._constants.element(operands[2]) == 0 and holds:
+            condition, kept = (self.mask(Test.of(operand, layout, holds)) for operand in operands[:2])
+            return condition & kept
+        if name == "convert" and self._is_flag(value):
+            return self.mask(Test.of(operands[0], layout, holds))
+        if name == "subtract" and self._is_flag(value):
+            return self.mask(Test.of(operands[1], layout, not holds))
         if op and name == "compare" and (found := self._compared(op, layout, holds)):
             return found
         if (array := self._array(value, layout)) is not None:
@@ -187,11 +173,9 @@ class MaskReader:
             return self.mask(Test.of(op.operands[0], layout, holds == (direction == "NE")))
         wanted = direction if holds else _OPPOSITES[direction]
         distance = self.tokens.origin(op.operands[0], layout)
-        if (absolute := distance[0].produced_by("stablehlo.abs")) and wanted in ("LT", "LE"):
-            inner, limit = (
-                self._affine(absolute.operands[0], distance[1]),
-                self._affine(op.operands[1], layout),
-            )
+        if (absolute := distance.value.produced_by("stablehlo.abs")) and wanted in ("LT", "LE"):
+            inner = self._affine(absolute.operands[0], distance.layout)
+            limit = self._affine(op.operands[1], layout)
             if inner is None or limit is None or self._checked(-inner, absolute.result) is None:
                 return None
             sides = [self._bounded(side - limit, wanted) for side in (inner, -inner)]
@@ -199,26 +183,25 @@ class MaskReader:
         left, right = (self._affine(operand, layout) for operand in op.operands)
         if left is not None and right is not None:
             return self._bounded(left - right, wanted)
-        if wanted == "EQ" and (
-            ids := self.tokens.sides([self.tokens.origin(operand, layout) for operand in op.operands])
-        ):
+        origins = [self.tokens.origin(operand, layout) for operand in op.operands]
+        if wanted == "EQ" and (ids := self.tokens.sides(*origins)):
             return Mask(segments=(ids,))
-        return self._between_positions(op, layout, wanted)
+        return self._between_positions(origins, wanted)
 
-    def _between_positions(self, compare: Op, layout: Layout, wanted: str) -> Mask | None:
+    def _between_positions(self, compared: list[View], wanted: str) -> Mask | None:
         """Return the band that a comparison of run-time positions gives, each perhaps moved by a constant."""
-        pair, offsets = [], []
-        for operand in compare.operands:
-            (value, own), offset = self.tokens.origin(operand, layout), 0
-            op = value.producer
+
+        def unmoved(view: View) -> tuple[View, int]:
+            op = view.value.producer
             if op and op.name in _SIGNS and (amount := self._constants.element(op.operands[1])) is not None:
-                (value, own), offset = self.tokens.origin(op.operands[0], own), _SIGNS[op.name] * int(amount)
-            pair.append((value, own))
-            offsets.append(offset)
-        if (sides := self.tokens.sides(pair)) is None or pair[0][0].dtype.name not in ("int32", "int64"):
+                return self.tokens.origin(op.operands[0], view.layout), _SIGNS[op.name] * int(amount)
+            return view, 0
+
+        (left, left_offset), (right, right_offset) = map(unmoved, compared)
+        if (sides := self.tokens.sides(left, right)) is None or left.value.dtype not in ("int32", "int64"):
             return None
-        sign = 1 if sides.queries == pair[0] else -1
-        band = self._bounded(_exact(sign, -sign, offsets[0] - offsets[1]), wanted)
+        sign = 1 if sides.queries == left else -1
+        band = self._bounded(_exact(sign, -sign, left_offset - right_offset), wanted)
         return band and band._replace(positions=(sides,))
 
     def _bounded(self, difference: NDArray[Any], wanted: str) -> Mask | None:
@@ -244,13 +227,13 @@ class MaskReader:
         """Return a, b and c if the value is a whole number that equals `a * query + b * key + c`."""
         if value.dtype.kind not in "iu" and value.dtype != np.float32:
             return None
-        value, layout = self.tokens.origin(value, layout)
+        value, layout, _ = self.tokens.origin(value, layout)
         if (element := self._constants.element(value)) is not None:
             return self._checked(_exact(0, 0, element), value) if float(element).is_integer() else None
         op = value.producer
         name = op.name.removeprefix("stablehlo.") if op else ""
         if op and name == "iota":
-            counted = by_dimension(layout, value.shape)[op.attributes["iota_dimension"]]
+            counted = View(value, layout).dims[op.attributes["iota_dimension"]]
             slopes = [counted == (axis,) for axis in (self._queries, self._keys)]
             return self._checked(_exact(*slopes, 0), value) if any(slopes) or not counted else None
         if op and name in _LINEAR:
@@ -283,11 +266,9 @@ class MaskReader:
             array = Constants(value.module, largest=largest)[value]
         if array is None or any(covers(factors, axis) and axis not in factors for axis in axes):
             return None
-        order = sorted(
-            range(len(factors)), key=lambda at: (factors[at] == self._keys, factors[at] == self._queries)
-        )
         if self._constants.element(value) is not None:
             return array.flat[:1].reshape(1, 1, 1)
+        order = sorted(range(len(factors)), key=lambda at: [factors[at] == axis for axis in reversed(axes)])
         spread = array.reshape([factor.size for factor in factors]).transpose(order)
         return spread.reshape(-1, *(axis.size if axis in factors else 1 for axis in axes))
 

@@ -11,11 +11,11 @@ from hlopass.analysis import Constants, ManualScopes, OpIndex, PartialSums
 from hlopass.composites import Term
 from hlopass.ir import Module, Op, Value, has_dtype
 from hlopass.passes.raise_attention._distances import shrink_to_distances
+from hlopass.passes.raise_attention._finding import AttentionFinding, Order, order_for
 from hlopass.passes.raise_attention._layouts import FLOATS, Obstacle
 from hlopass.passes.raise_attention._masks import MaskReader
-from hlopass.passes.raise_attention._order import Order, order_for
 from hlopass.passes.raise_attention._polynomials import Polynomials
-from hlopass.passes.raise_attention._proof import Finding, Prover, TooShort
+from hlopass.passes.raise_attention._proof import Prover, TooShort
 from hlopass.passes.raise_attention._scores import Scores, is_normalized, products_before
 from hlopass.pipeline import Context, Pass
 from hlopass.rewrite import erase_dead_ops, erase_if_dead
@@ -50,11 +50,8 @@ class RaiseAttention(Pass):
             return False
         is_changed = bool(index.find("func.call")) and inline_calls(module, remark=context.remark)
         is_changed |= erase_dead_ops(module)
-        exponentials = (
-            op
-            for op in OpIndex.of(module).find("stablehlo.exponential")
-            if has_dtype(op.result.type) and is_normalized(op)
-        )
+        found = OpIndex.of(module).find("stablehlo.exponential")
+        exponentials = (op for op in found if has_dtype(op.result.type) and is_normalized(op))
         products = dict.fromkeys(dot for op in exponentials for dot in products_before(op))
         raiser, unread = _Raiser(context), list[Value]()
         # An attention may read the results of the one before, so each is matched after that is replaced.
@@ -85,12 +82,12 @@ class _Raiser:
 
     @functools.cached_property
     def replacer(self) -> Replacer:
-        """It imports jax, and so is made only once something is found."""
+        """What writes the composites. It imports jax, and so is made only once something is found."""
         from hlopass.passes.raise_attention._replacement import Replacer
 
         return Replacer(self._context.module)
 
-    def find(self, product: Op) -> tuple[Finding, Order, str]:
+    def find(self, product: Op) -> tuple[AttentionFinding, Order, str]:
         """Match the attention at `product`. Return it, its order of axes, and why its masks are data."""
         if product.result.dtype.name not in FLOATS:
             raise Obstacle(f"the kernel has no {product.result.dtype}")
@@ -104,7 +101,7 @@ class _Raiser:
 
         def matched(
             readers: Callable[..., MaskReader] | None, *, ungroups: bool = True
-        ) -> tuple[Finding, Order]:
+        ) -> tuple[AttentionFinding, Order]:
             try:
                 finding = Prover(
                     polynomials, readers, ungroups=ungroups, takes_few_queries=platform == "cpu"
@@ -126,7 +123,7 @@ class _Raiser:
             return *matched(None), f", since {obstacle}"
 
 
-def _describe(finding: Finding) -> str:
+def _describe(finding: AttentionFinding) -> str:
     mask, terms = finding.mask, {term.kind for term in finding.terms}
     behind, ahead = mask.highest < math.inf, mask.lowest > -math.inf
     traits = {

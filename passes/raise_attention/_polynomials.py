@@ -16,7 +16,9 @@ from hlopass.ir import Op, Use, Value
 from hlopass.passes.raise_attention._layouts import (
     Layout,
     Obstacle,
+    Test,
     by_dimension,
+    combiner_of,
     covers,
     is_rearranging,
     is_rounding,
@@ -24,8 +26,7 @@ from hlopass.passes.raise_attention._layouts import (
     operand_layout,
     wide_places,
 )
-from hlopass.passes.raise_attention._scores import Scores, Sink, combiner_of
-from hlopass.passes.raise_attention._views import Test
+from hlopass.passes.raise_attention._scores import Scores, Sink
 
 _MOST_TERMS = 64
 _LONGEST_VANISHING_CHAIN = 32
@@ -84,7 +85,7 @@ class Polynomial:
         return Polynomial([(frozenset((atom, -power) for atom, power in monomial), 1 / coefficient)])
 
     def summed_over_keys(self) -> Polynomial:
-        """What is the same for every key moves out of the sum."""
+        """Return the sum over the keys, with what is the same for every key moved out of it."""
         terms = []
         for monomial, coefficient in self.terms.items():
             outside = frozenset(pair for pair in monomial if pair[0].is_per_row)
@@ -109,10 +110,7 @@ class Polynomial:
 
     def linear_terms(self) -> dict[Atom, float]:
         """Return each atom with its coefficient. A constant term is left out, since a softmax ignores it."""
-        if any(
-            sum(power for _, power in monomial) != len(monomial) or len(monomial) > 1
-            for monomial in self.terms
-        ):
+        if any([power for _, power in monomial] not in ([], [1]) for monomial in self.terms):
             raise Obstacle("its logits are not a sum of scores and masks")
         return {atom: coefficient for monomial, coefficient in self.terms.items() for atom, _ in monomial}
 
@@ -151,7 +149,7 @@ class Polynomials:
         return self._polynomials[value, layout]
 
     def _expand(self, value: Value, layout: Layout) -> Polynomial:
-        op = value.producer
+        op, is_derived = value.producer, value in self.scores.derived
         if self.scores.layouts.get(value, layout) != layout:
             raise Obstacle("its scores meet a transposed copy of themselves")
         if op == self.scores.product:
@@ -160,22 +158,18 @@ class Polynomials:
             return found
         if op and (is_rearranging(op) or is_rounding(op)):
             return self.of(op.operands[0], operand_layout(op, layout))
-        if value not in self.scores.derived and (element := self._constants.element(value)) is not None:
+        if not is_derived and (element := self._constants.element(value)) is not None:
             return Polynomial.of(float(element))
-        if value not in self.scores.derived and not value.shape:
+        if not is_derived and not value.shape:
             return Polynomial.of(Atom("outside", (value, layout), is_per_row=True))
-        if op and op.name == "stablehlo.reduce" and value in self.scores.derived:
-            return self._reduced(op, layout)
         name = op.name.removeprefix("stablehlo.") if op else ""
+        if op and name == "reduce" and is_derived:
+            return self._reduced(op, layout)
         # A gradient may be scaled before it meets the scores, and a mask may be a sum of two.
-        is_open = value in self.scores.derived or name in ("add", "divide", "multiply")
-        if (
-            op
-            and (is_open or self._gates_a_product(op))
-            and (found := self._computed(name, op, layout)) is not None
-        ):
+        is_open = is_derived or name in ("add", "divide", "multiply") or (op and self._gates_a_product(op))
+        if op and is_open and (found := self._computed(name, op, layout)) is not None:
             return found
-        if value in self.scores.derived or (self._sink and self._sink.is_wide(value)):
+        if is_derived or (self._sink and self._sink.is_wide(value)):
             raise Obstacle(f"a '{name}' in it is no part of a softmax")
         return Polynomial.of(Atom("outside", (value, layout), not covers(layout, self._keys)))
 
@@ -209,7 +203,7 @@ class Polynomials:
         return None
 
     def _scatters_zeros(self, sink: Sink, op: Op) -> bool:
-        """A maximum that is taken off each row passes back the sum of the row's gradient, which is zero."""
+        """Whether it scatters only zeros. A row's maximum passes back the sum of its gradient, which is 0."""
         target, _, updates = op.operands
         [body] = op.regions
         return (
@@ -256,27 +250,22 @@ class Polynomials:
         inner = self.of(operand, before)
         match combiner_of(op), self._constants.element(start):
             case "add", 0:
-                return (
-                    inner.summed_over_keys()
-                    if covers(before, self._keys) > covers(layout, self._keys)
-                    else inner
-                )
+                is_over_keys = covers(before, self._keys) and not covers(layout, self._keys)
+                return inner.summed_over_keys() if is_over_keys else inner
             case "maximum", element if element == -math.inf and before != layout:
                 return Polynomial.of(Atom("maximum", (inner,), is_per_row=True))
         raise Obstacle("a reduction in it is neither a sum nor a maximum")
 
     def _before_reducing(self, op: Op, layout: Layout) -> Layout:
-        """JAX also sums over dimensions of size 1, which changes nothing."""
+        """Return the layout of a reduction's operand, which has the keys too."""
         shape, reduced = self.scores.shape_of(op.operands[0]), op.attributes["dimensions"]
         if (size := math.prod(shape[dim] for dim in reduced)) == 1:
-            return layout
+            return layout  # JAX also sums over dimensions of size 1, which changes nothing.
         lacks_the_sink = self._sink and not self._sink.is_wide(op.operands[0])
         if size != self._keys.size or covers(layout, self._keys) or lacks_the_sink:
             raise Obstacle("a reduction in it is not over the keys")
-        kept, keys = (
-            iter(by_dimension(layout, op.result.shape)),
-            iter(by_dimension((self._keys,), [shape[dim] for dim in sorted(reduced)])),
-        )
+        kept = iter(by_dimension(layout, op.result.shape))
+        keys = iter(by_dimension((self._keys,), [shape[dim] for dim in sorted(reduced)]))
         return joined([next(keys if dim in reduced else kept) for dim in range(len(shape))])
 
     def _selected(self, op: Op, layout: Layout) -> Polynomial | None:
@@ -284,31 +273,22 @@ class Polynomials:
         if_true, if_false = (self.of(branch, layout) for branch in branches)
         if condition in self.scores.derived:
             logits = self._all_infinite(condition, layout)
-            return (
-                Polynomial.of(Atom("has keys", (logits,), is_per_row=True)) * if_false
-                if logits and if_true.number == 0
-                else None
-            )
+            if not logits or if_true.number != 0:
+                return None
+            return Polynomial.of(Atom("has keys", (logits,), is_per_row=True)) * if_false
         kept, fill = (if_true, if_false.number) if if_true.number is None else (if_false, if_true.number)
         if fill is None or (self._sink and self._sink.is_wide(op.result)):
             return None
         test = Test.of(condition, layout if condition.shape else (), kept is if_true)
-        return (
-            Polynomial.of(Atom("indicator", (test,))) * kept
-            if fill == 0
-            else Polynomial.of(Atom("masked", (test, kept, fill)))
-        )
+        if fill == 0:
+            return Polynomial.of(Atom("indicator", (test,))) * kept
+        return Polynomial.of(Atom("masked", (test, kept, fill)))
 
     def _all_infinite(self, value: Value, layout: Layout) -> Polynomial | None:
         """Return the logits, if the value says for each row whether all of them are minus infinity."""
         test = Test.of(value, layout, holds=True)
-        every = test.value.produced_by("stablehlo.reduce")
-        if (
-            not every
-            or not test.holds
-            or combiner_of(every) != "and"
-            or not self._constants.element(every.operands[1])
-        ):
+        every = test.value.produced_by("stablehlo.reduce") if test.holds else None
+        if not every or combiner_of(every) != "and" or not self._constants.element(every.operands[1]):
             return None
         by_key = Test.of(every.operands[0], self._before_reducing(every, test.layout), holds=True)
         compare = by_key.value.produced_by("stablehlo.compare")

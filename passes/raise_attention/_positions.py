@@ -15,73 +15,69 @@ from numpy.typing import NDArray
 
 from hlopass.analysis import Constants
 from hlopass.ir import GatherDimensions, Op, Value
+from hlopass.matching import op, value
 from hlopass.passes.raise_attention._layouts import (
     Factor,
     Layout,
-    Obstacle,
+    View,
     covers,
     cut,
+    edges_of,
     is_rearranging,
-    operand_layout,
 )
+
+# This is `diff(positions, prepend=...) != step`, as long as the slices are one token apart.
+_PREPENDED = op("concatenate", value(), value("positions"), capture="prepended")
+_RISE = op("subtract", op("slice", _PREPENDED, capture="later"), op("slice", _PREPENDED, capture="earlier"))
+_RESTARTS = op("compare", _RISE, value("step"), comparison_direction="NE")
 
 
 class Segments(NamedTuple):
     """The claim that a query's id equals a key's, as it does within one of several packed sequences."""
 
-    queries: tuple[Value, Layout]
-    keys: tuple[Value, Layout]
+    queries: View
+    keys: View
 
 
-class Tokens:
+class Tokens(NamedTuple):
     """Reads the values that have one integer for each query, or for each key."""
 
-    def __init__(self, constants: Constants, queries: Factor, keys: Factor) -> None:
-        self._constants, self._queries, self._keys = constants, queries, keys
+    constants: Constants
+    queries: Factor
+    keys: Factor
 
-    def origin(self, value: Value, layout: Layout) -> tuple[Value, Layout]:
+    def origin(self, value: Value, layout: Layout) -> View:
         """Go back through the ops that only rearrange, and through a lookup of each element in turn."""
-        while (op := value.producer) and (is_rearranging(op) or _takes_each_in_turn(op, self._constants)):
-            value, layout = op.operands[0], operand_layout(op, layout)
-        return value, layout
+        view = View(value, layout)
+        return view.behind(lambda op: is_rearranging(op) or _takes_each_in_turn(op, self.constants))
 
-    def sides(self, pair: Sequence[tuple[Value, Layout]]) -> Segments | None:
+    def sides(self, left: View, right: View) -> Segments | None:
         """Tell apart an integer for each query and one for each key."""
-        axes = [[covers(own, axis) for axis in (self._queries, self._keys)] for _, own in pair]
-        if pair[0][0].dtype.kind not in "iu" or sorted(axes) != [[False, True], [True, False]]:
+        axes = [[covers(view.layout, axis) for axis in (self.queries, self.keys)] for view in (left, right)]
+        if left.value.dtype.kind not in "iu" or sorted(axes) != [[False, True], [True, False]]:
             return None
-        return Segments(*(pair if axes[0][0] else pair[::-1]))
+        return Segments(left, right) if axes[0][0] else Segments(right, left)
 
-    def require_restarting_positions(
-        self, compared: Sequence[Segments], segments: Sequence[Segments]
-    ) -> None:
-        for positions in compared:
-            if not any(
-                all(map(self._restarts_with, positions, ids, (self._queries, self._keys)))
-                and self._is_one_list(ids)
-                for ids in segments
-            ):
-                raise Obstacle("its mask is not provably a band, as its positions may be any")
+    def restart_with(self, positions: Segments, segments: Sequence[Segments]) -> bool:
+        """Whether the ids of one of the segments count the restarts of these positions."""
+        return any(
+            all(map(self._counts, ids, positions, (self.queries, self.keys))) and self._is_one_list(ids)
+            for ids in segments
+        )
 
     def _is_one_list(self, ids: Segments) -> bool:
-        (queries, by_query), (keys, by_key) = ids
-        is_aligned = [self._keys if factor == self._queries else factor for factor in self.cut(by_query)] == [
-            *self.cut(by_key)
-        ]
-        return is_aligned and _as_listed(queries, self._constants) == _as_listed(keys, self._constants)
+        as_keys = tuple(self.keys if own == self.queries else own for own in self.cut(ids.queries.layout))
+        queries, keys = (_as_listed(view.value, self.constants) for view in ids)
+        return as_keys == self.cut(ids.keys.layout) and queries == keys
 
-    def _restarts_with(
-        self, positions: tuple[Value, Layout], ids: tuple[Value, Layout], axis: Factor
-    ) -> bool:
-        counted = _as_listed(ids[0], self._constants)
-        is_along_the_axis = (
-            positions[1] == ids[1] and self.cut(ids[1])[-1] == axis and counted.shape[-1] == axis.size
-        )
-        found = _positions_behind(counted, self._constants) if is_along_the_axis else None
-        return found is not None and found == _as_listed(positions[0], self._constants)
+    def _counts(self, ids: View, positions: View, axis: Factor) -> bool:
+        counted, is_aligned = _as_listed(ids.value, self.constants), positions.layout == ids.layout
+        is_along_the_axis = is_aligned and self.cut(ids.layout)[-1] == axis and counted.shape[-1] == axis.size
+        found = _positions_behind(counted, self.constants) if is_along_the_axis else None
+        return found is not None and found == _as_listed(positions.value, self.constants)
 
     def cut(self, layout: Layout) -> Layout:
-        return cut(layout, [edge for axis in (self._queries, self._keys) for edge in (axis.stride, axis.end)])
+        return cut(layout, edges_of([self.queries, self.keys]))
 
 
 def _as_listed(value: Value, constants: Constants) -> Value:
@@ -101,13 +97,12 @@ def _as_listed(value: Value, constants: Constants) -> Value:
 
 
 def _takes_each_in_turn(op: Op, constants: Constants) -> bool:
-    """The indices are joined from one array for each dimension, and are read apart since they may be many."""
-    if op.name != "stablehlo.gather" or math.prod(shape := op.operands[0].shape) != math.prod(
-        op.result.shape
-    ):
+    """Whether the op is a gather that gives each element of its operand once, in their order."""
+    if op.name != "stablehlo.gather" or math.prod(op.operands[0].shape) != math.prod(op.result.shape):
         return False
-    dims, indices = op.dimensions, op.operands[1]
+    dims, shape, indices = op.dimensions, op.operands[0].shape, op.operands[1]
     assert isinstance(dims, GatherDimensions)
+    # The indices are joined from one array for each dimension, and are read apart since they may be many.
     joined, last = indices.produced_by("stablehlo.concatenate"), len(indices.shape) - 1
     parts = joined.operands if joined and joined.attributes["dimension"] == last else [indices]
     if dims.offset_dims or dims.index_vector_dim != last or len(parts) != len(dims.start_index_map):
@@ -133,10 +128,8 @@ def _unexpanded(value: Value, constants: Constants) -> NDArray[Any] | None:
     if (inner := _unexpanded(op.operands[0], constants)) is None or op.name == "stablehlo.reshape":
         return None if inner is None else inner.reshape(value.shape)
     places = op.attributes["broadcast_dimensions"]
-    opened = np.expand_dims(
-        inner.transpose(np.argsort(places)), [dim for dim in range(len(value.shape)) if dim not in places]
-    )
-    return np.broadcast_to(opened, value.shape)
+    added = [dim for dim in range(len(value.shape)) if dim not in places]
+    return np.broadcast_to(np.expand_dims(inner.transpose(np.argsort(places)), added), value.shape)
 
 
 def _positions_behind(ids: Value, constants: Constants) -> Value | None:
@@ -144,33 +137,11 @@ def _positions_behind(ids: Value, constants: Constants) -> Value | None:
     counted, dim = constants.running_sum(ids) or (None, None)
     if counted is None or dim != len(ids.shape) - 1 or ids.shape[-1] > np.iinfo(ids.dtype).max:
         return None
-    restarts = _as_listed(counted, constants).produced_by("stablehlo.compare")
-    if (
-        not restarts
-        or restarts.attributes["comparison_direction"] != "NE"
-        or constants.element(restarts.operands[1]) != 1
-    ):
+    restarts = _as_listed(counted, constants).producer
+    if not restarts or not (match := _RESTARTS.match(restarts)) or constants.element(match["step"]) != 1:
         return None
-    rise = restarts.operands[0].produced_by("stablehlo.subtract")
-    later, earlier = (
-        (operand.produced_by("stablehlo.slice") for operand in rise.operands) if rise else (None, None)
-    )
-    if (
-        not later
-        or not earlier
-        or later.operands != earlier.operands
-        or rise is None
-        or rise.result.shape != ids.shape
-    ):
-        return None
-    joined, corner = later.operands[0].produced_by("stablehlo.concatenate"), [0] * (len(ids.shape) - 1)
-    starts = [list(sliced.attributes["start_indices"]) for sliced in (later, earlier)]
-    is_prepended = joined and len(joined.operands) == 2 and joined.operands[1].shape == ids.shape
-    if (
-        not joined
-        or not is_prepended
-        or joined.result.shape[-1] != ids.shape[-1] + 1
-        or starts != [[*corner, 1], [*corner, 0]]
-    ):
-        return None
-    return _as_listed(joined.operands[1], constants)
+    corner = [0] * (len(ids.shape) - 1)
+    starts = [list(match.op(name).attributes["start_indices"]) for name in ("later", "earlier")]
+    is_shifted = starts == [[*corner, 1], [*corner, 0]] and match["prepended"].shape[-1] == ids.shape[-1] + 1
+    is_whole = match["step"].shape == match["positions"].shape == ids.shape
+    return _as_listed(match["positions"], constants) if is_shifted and is_whole else None

@@ -3,85 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from hlopass.composites import EmptyRows
 from hlopass.dialects import ir, stablehlo
 from hlopass.ir import Op, Use, Value
+from hlopass.passes.raise_attention._finding import (
+    KEY_GRADIENT,
+    OUTPUT,
+    QUERY_GRADIENT,
+    VALUE_GRADIENT,
+    AttentionFinding,
+)
 from hlopass.passes.raise_attention._layouts import (
     FLOATS,
     Factor,
     Layout,
+    MatmulSide,
     Obstacle,
-    Side,
-    by_dimension,
+    Test,
+    View,
     covers,
     cut,
+    destination_of,
+    edges_of,
     is_rearranging,
+    is_rounded_off,
     is_rounding,
     joined,
     product_layouts,
-)
-from hlopass.passes.raise_attention._logits import Given, GivenTerm, Proved, dropout_term, is_scalar
-from hlopass.passes.raise_attention._masks import Mask, MaskReader
-from hlopass.passes.raise_attention._polynomials import WITH_SINK, Atom, Polynomial, Polynomials
-from hlopass.passes.raise_attention._scores import Scores, used_elsewhere
-from hlopass.passes.raise_attention._views import (
-    Test,
-    View,
-    destination_of,
-    is_rounded_off,
     source_of,
     sum_of,
 )
+from hlopass.passes.raise_attention._logits import Given, GivenTerm, Proved, dropout_term, is_scalar
+from hlopass.passes.raise_attention._masks import MaskReader
+from hlopass.passes.raise_attention._polynomials import WITH_SINK, Atom, Polynomial, Polynomials
+from hlopass.passes.raise_attention._scores import Scores, used_elsewhere
 
 SHORTEST = 128
-OUTPUT, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT = "output", "dq", "dk", "dv"
 
 
 class TooShort(Obstacle):
     """The attention has too few queries or keys to be worth raising."""
-
-
-@dataclass
-class Finding:
-    """An attention that was found in the program, by its parts."""
-
-    queries: Factor
-    keys: Factor
-    operands: dict[str, View]
-    """`q`, `k` and `v`, and for a backward pass `do`, the output's gradient."""
-    results: list[tuple[str, View]] = field(default_factory=list)
-    """A result's `scale` is what the kernel's own has to be multiplied by."""
-    scale: float = 1.0
-    factor: tuple[Value, int] | None = None
-    """A run-time scalar that scales the scores too, with its power."""
-    cap: float | None = None
-    mask: Mask = field(default_factory=Mask)
-    empty_rows: EmptyRows = EmptyRows.IMPOSSIBLE
-    is_precise: bool = False
-    """Whether a matmul of float32 asks for more than the default precision."""
-    terms: list[GivenTerm] = field(default_factory=list)
-    """The masks and biases that were not proved to be `mask`, and then the dropout."""
-    bias_gradient: tuple[int, View] | None = None
-    """The number of a term, and its bias's gradient."""
-    sink: View | None = None
-    sink_gradient: View | None = None
-
-    @property
-    def ids(self) -> list[View]:
-        """The segment ids of the queries and of the keys, if the sequences are packed."""
-        return [View(*side) for segments in self.mask.segments for side in segments]
-
-    @property
-    def term_operands(self) -> list[View | Test]:
-        return [operand for term in self.terms for operand in term.operands]
-
-    @property
-    def given(self) -> list[View]:
-        """All that the composites' results take the place of."""
-        extras = (self.bias_gradient and self.bias_gradient[1], self.sink_gradient)
-        return [*(view for _, view in self.results), *filter(None, extras)]
 
 
 class Prover:
@@ -102,31 +64,27 @@ class Prover:
         """What the weights are multiplied by before they are applied to the values."""
         product, whole = scores.product, scores.layouts[scores.product.result]
         queries, keys = self._queries_and_keys(product, whole)
-        side = next(side for side in Side.both(product) if side.value == queries.value)
-        dims = by_dimension(queries.layout, side.value.shape)
-        free = [factor for dim in side.free for factor in dims[dim]]
-        self._queries = max(free, key=lambda factor: factor.size, default=Factor(1, 1))
-        axes = (self._queries, self._keys)
+        side = next(side for side in MatmulSide.both(product) if side.value == queries.value)
+        free = [factor for dim in side.free for factor in queries.dims[dim]]
+        rows = max(free, key=lambda factor: factor.size, default=Factor(1, 1))
         self._logits = (
-            Proved(readers(*axes, product.result.dtype), *axes, has_sink=bool(scores.sink))
+            Proved(readers(rows, self._keys, product.result.dtype), has_sink=bool(scores.sink))
             if readers
             else Given(scores.constants)
         )
-        self._found = Finding(*axes, {})
+        self._found = AttentionFinding(rows, self._keys, {})
         self._found.scale = self._operand("q", queries) * self._operand("k", keys)
-        self._groups = tuple(
-            factor
-            for factor in cut(whole, self._edges(self._found.operands["k"].layout))
-            if not covers(self._found.operands["k"].layout, factor) and factor != self._queries
-        )
+        of_keys = self._found.operands["k"].layout
+        factors = cut(whole, edges_of([*of_keys, rows, self._keys]))
+        self._groups = tuple(factor for factor in factors if not covers(of_keys, factor) and factor != rows)
         # With few queries, as in decoding, all that a kernel can save is the copies of keys that heads share.
-        has_few_queries = self._queries.size < SHORTEST and not (takes_few_queries and self._groups)
+        has_few_queries = rows.size < SHORTEST and not (takes_few_queries and self._groups)
         if has_few_queries or self._keys.size < SHORTEST:
             raise TooShort(
-                f"{self._queries.size} queries and {self._keys.size} keys are too few for the kernel to pay"
+                f"{rows.size} queries and {self._keys.size} keys are too few for the kernel to pay"
             )
 
-    def finding(self) -> Finding:
+    def finding(self) -> AttentionFinding:
         scores = self._scores
         exits = [
             (use, self._polynomials.of(value := use.op.operands[use.position], scores.layouts[value]))
@@ -189,13 +147,13 @@ class Prover:
         found.scale, found.factor, found.cap = found.scale * read.scale, read.factor, read.cap
 
     def _gate_of_the_weights(self, exits: Sequence[tuple[Use, Polynomial]]) -> Atom | None:
-        """`softmax(where=...)` zeroes the weights under the mask that made their logits minus infinity."""
+        """Return the mask that zeroes weights whose logits it made infinite, as `softmax(where=...)` has."""
         shared = set.intersection(*(read.atoms for _, read in exits))
         gates = (atom for atom in shared if atom.kind == "indicator")
         return next((atom for atom in gates if self._logits.is_only(atom.parts[0])), None)
 
     def _read_leaks(self, weights: Polynomial) -> None:
-        """Only the gradients of a sink and of one bias may leave by another way than a matmul."""
+        """Note the gradients of a sink and of one bias. Nothing else may leave but through a matmul."""
         scores, found = self._scores, self._found
         for op, position in self._polynomials.leaks():
             value = op.operands[position]
@@ -221,11 +179,6 @@ class Prover:
         except Obstacle:
             raise used_elsewhere(reader) from None
 
-    def _edges(self, layout: Layout) -> set[int]:
-        return {
-            edge for factor in (*layout, self._queries, self._keys) for edge in (factor.stride, factor.end)
-        }
-
     def _note_matmul(self, dot: Op) -> None:
         if "algorithm" in dot.attributes and not _multiplies_as_kernels_do(dot):
             raise Obstacle("a matmul in it names its algorithm, and the kernel has another")
@@ -247,7 +200,8 @@ class Prover:
     def _operand(self, name: str, view: View) -> float:
         """Note an operand, which has to be the same wherever it is read. Return what it is scaled by here."""
         source = source_of(view, self._scores.constants, ungroups=self._ungroups and name in ("k", "v"))
-        if not self._found.operands.setdefault(name, source).is_of(source):
+        first = self._found.operands.setdefault(name, source)
+        if (first.value, first.layout) != (source.value, source.layout):
             raise Obstacle(f"its matmuls do not read the same {name}")
         return source.scale
 
@@ -291,19 +245,16 @@ class Prover:
     def _other_and_result(self, use: Use) -> tuple[View, View, bool]:
         """Return a matmul's other operand and its result, and whether it sums over the keys."""
         self._note_matmul(use.op)
-        sides = Side.both(use.op)
+        sides = MatmulSide.both(use.op)
         own, other = sides[use.position], sides[1 - use.position]
-        dims = by_dimension(self._scores.layouts[own.value], own.value.shape)
+        dims = View(own.value, self._scores.layouts[own.value]).dims
         batch, summed, free = ([dims[dim] for dim in part] for part in (own.batch, own.summed, own.free))
         features, sums_keys = other.features(other.free), joined(summed) == (self._keys,)
         if other.value in self._scores.layouts or not (sums_keys or joined(free) == (self._keys,)):
             raise Obstacle(f"its scores are used elsewhere, by the matmul at {use.op.location}")
         layout = joined([*batch, *((*features, *free) if use.position else (*free, *features))])
-        return (
-            View(other.value, other.layout(batch, summed, features)),
-            View(use.op.result, layout),
-            sums_keys,
-        )
+        operand = View(other.value, other.layout(batch, summed, features))
+        return operand, View(use.op.result, layout), sums_keys
 
 
 def _multiplies_as_kernels_do(dot: Op) -> bool:
@@ -335,7 +286,7 @@ def _past_gates(value: Value, reader: Op, scores: Scores) -> tuple[Value, list[O
 
 
 def _unshifted(exponential: Atom) -> Polynomial:
-    """A softmax is the same when each row's maximum is taken off, however often."""
+    """Return the logits from before each row's maximum was taken off, which leaves a softmax the same."""
     logits: Polynomial = exponential.parts[0]
     while shifts := [atom for atom in logits.atoms if atom.kind == "maximum"]:
         before = (shift.parts[0] for shift in shifts if logits == shift.parts[0] - Polynomial.of(shift))

@@ -11,19 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hlopass.analysis import reachable
 from hlopass.composites import Attention
 from hlopass.ir import Function, Module, Op, Region, Value, move_ops, parse_attribute
 from hlopass.jax import emit
-from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Layout, covers, cut
-from hlopass.passes.raise_attention._order import Order
-from hlopass.passes.raise_attention._proof import (
+from hlopass.passes.raise_attention._finding import (
     KEY_GRADIENT,
     OUTPUT,
     QUERY_GRADIENT,
     VALUE_GRADIENT,
-    Finding,
+    AttentionFinding,
+    Order,
 )
-from hlopass.passes.raise_attention._views import Test, View
+from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Layout, Test, View, covers, cut
 from hlopass.rewrite import in_order
 
 
@@ -34,7 +34,7 @@ class Replacer:
         self._module = module
         self._decompositions: dict[tuple[Any, ...], Function] = {}
 
-    def replace(self, finding: Finding, order: Order) -> list[Value]:
+    def replace(self, finding: AttentionFinding, order: Order) -> list[Value]:
         """Insert one forward composite, and a backward one that reads its results if there are gradients.
 
         Return the values that may now be unread.
@@ -57,7 +57,8 @@ class Replacer:
         replaced = [view.value for view in (*outputs, *gradients)]
         for old, new in zip(replaced, values, strict=True):
             old.replace_uses_with(new)
-        _move_up(values[0].region, values)
+        for value in values:
+            _move_up(values[0].region, value)
         return [*replaced, *saved, *found]
 
     def insert(self, attention: Attention, operands: Sequence[Value], before: Op) -> list[Value]:
@@ -73,12 +74,11 @@ class Replacer:
             "composite_attributes": attention.attributes(),
             "decomposition": parse_attribute(f"@{function.symbol}", self._module.context),
         }
-        return before.insert_before(
-            "stablehlo.composite", operands, function.type.results, attributes
-        ).results
+        op = before.insert_before("stablehlo.composite", operands, function.type.results, attributes)
+        return op.results
 
 
-def _attributes(finding: Finding, order: Order) -> Attention:
+def _attributes(finding: AttentionFinding, order: Order) -> Attention:
     bounds = finding.mask.highest, -finding.mask.lowest
     behind, ahead = (None if math.isinf(bound) else int(bound) for bound in bounds)
     precision = "highest" if order.is_precise else None
@@ -86,7 +86,7 @@ def _attributes(finding: Finding, order: Order) -> Attention:
     return Attention(behind, ahead, finding.cap, finding.empty_rows, precision, terms, fills)
 
 
-def _backward(forward: Attention, finding: Finding, order: Order) -> Attention:
+def _backward(forward: Attention, finding: AttentionFinding, order: Order) -> Attention:
     if not finding.bias_gradient:
         return dataclasses.replace(forward, is_backward=True)
     number, view = finding.bias_gradient
@@ -94,7 +94,9 @@ def _backward(forward: Attention, finding: Finding, order: Order) -> Attention:
     return dataclasses.replace(forward, is_backward=True, gradient_of=number, summed=summed)
 
 
-def _gradients(finding: Finding, order: Order, found: list[Value], of_sink: list[Value]) -> list[Value]:
+def _gradients(
+    finding: AttentionFinding, order: Order, found: list[Value], of_sink: list[Value]
+) -> list[Value]:
     """Emit the value for each gradient of `finding.given`, from the backward composite's results."""
     by_name = dict(zip((QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT), found))
     wanted = [(name, _Wanted.of(view), by_name[name]) for name, view in finding.results if name != OUTPUT]
@@ -116,23 +118,22 @@ def _place_after(inputs: Sequence[Value], results: Sequence[View]) -> Op:
     )
 
 
-def _move_up(region: Region, values: Sequence[Value]) -> None:
-    """Move each value, with the ops that it needs, to before its first reader.
+def _move_up(region: Region, value: Value) -> None:
+    """Move the value, with the ops that it needs, to before its first reader.
 
     One composite now gives gradients that the program computed far apart, and the first may be read early.
     """
-    for value in values:
-        first = next(iter(in_order(filter(None, map(region.op_around, value.users)))), None)
-        late, pending = set[Op](), [value]
-        while first and pending:
-            op = pending.pop().producer
-            if op == first:
-                raise first.error("an attention's gradient is computed from another of its own gradients")
-            if op and op not in late and op.region == region and first.is_before(op):
-                late.add(op)
-                pending += op.reads
-        if first:
-            move_ops(in_order(late), first)
+    if not (readers := in_order(filter(None, map(region.op_around, value.users)))):
+        return
+
+    def late_producers(values: Sequence[Value]) -> list[Op]:
+        producers = filter(None, (own.producer for own in values))
+        return [op for op in producers if op.region == region and not op.is_before(readers[0])]
+
+    late = reachable(late_producers([value]), lambda op: late_producers(op.reads))
+    if readers[0] in late:
+        raise readers[0].error("an attention's gradient is computed from another of its own gradients")
+    move_ops(in_order(late), readers[0])
 
 
 # From here on the functions are JAX's. `emit` gives them an array in the place of each view's value, and
@@ -150,7 +151,7 @@ class _Inputs(NamedTuple):
     sink: View | None
 
     @classmethod
-    def of(cls, finding: Finding) -> _Inputs:
+    def of(cls, finding: AttentionFinding) -> _Inputs:
         qkv = [finding.operands[name]._replace(scale=1.0) for name in "qkv"]
         return cls(qkv, finding.mask.tests, finding.ids, finding.term_operands, finding.factor, finding.sink)
 

@@ -167,14 +167,11 @@ class Scores:
             value = pending.pop()
             for use in value.readers:
                 op = use.op
-                if (
-                    op.name == _DOT
-                    and op.region == region
-                    and value in self.layouts
-                    and use not in self.exits
-                ):
+                if op.region != region:
+                    continue
+                if op.name == _DOT and value in self.layouts and use not in self.exits:
                     self.exits.append(use)
-                if not (op.name in _KNOWN or is_constraint(op)) or len(op.results) > 1 or op.region != region:
+                if not (op.name in _KNOWN or is_constraint(op)) or len(op.results) > 1:
                     continue
                 if len(self.derived) > _MOST_OPS:
                     raise used_elsewhere(op)
@@ -208,34 +205,20 @@ class Scores:
 
     def _summed_axis(self) -> Factor:
         axes = {
-            joined(
-                by_dimension(self.layouts[value], self.shape_of(value))[dim]
-                for dim in op.attributes["dimensions"]
-            )
+            joined(self._dims_of(value)[dim] for dim in op.attributes["dimensions"])
             for op in self.ops
             if op.name == "stablehlo.reduce" and (value := op.operands[0]) in self.layouts
         } - {()}
         if len(axes) != 1 or len(axis := axes.pop()) != 1:
-            raise next(
-                (used_elsewhere(op) for op, _ in self.leaks() if op.name not in _KNOWN),
-                Obstacle("its scores are not normalized over one axis"),
-            )
+            unknown = (used_elsewhere(op) for op, _ in self.leaks() if op.name not in _KNOWN)
+            raise next(unknown, Obstacle("its scores are not normalized over one axis"))
         if self.sink and self.sink.dims[self.sink.dim] != axis:
             raise Obstacle("its scores get one more element along an axis that is not normalized")
         return axis[0]
 
+    def _dims_of(self, value: Value) -> list[Layout]:
+        return by_dimension(self.layouts[value], self.shape_of(value))
+
     def shape_of(self, value: Value) -> Sequence[int]:
         """Return the value's shape without the sink's column."""
         return self.sink.logits.shape if self.sink and self.sink.is_wide(value) else value.shape
-
-
-def combiner_of(reduce: Op) -> str | None:
-    """Name the op that a reduction applies. torch_xla follows `and` with a select of true and false."""
-    [body] = reduce.regions
-    [value] = body.returned
-    if (select := value.produced_by("stablehlo.select")) and [
-        branch.constant for branch in select.operands[1:]
-    ] == [True, False]:
-        value = select.operands[0]
-    op = value.producer
-    return op.name.removeprefix("stablehlo.") if op and set(op.operands) == set(body.arguments) else None
