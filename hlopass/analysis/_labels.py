@@ -41,10 +41,10 @@ from hlopass.sharding import (
     GSPMD,
     MANUAL_COMPUTATION,
     SHARDY,
+    Collective,
     ManualRegion,
     Sharding,
     ShardingReader,
-    channel_of,
     dense_groups,
     is_constraint,
     names_mesh_axes,
@@ -268,7 +268,7 @@ class Labels:
     def _respell_collective(self, op: Op, attributes: dict[str, ir.Attribute]) -> None:
         context = self._module.context
         # Having a channel selects the collective's mode; the channel's number does not.
-        if attributes.pop(CHANNEL, None) is not None and channel_of(op) > 0:
+        if attributes.pop(CHANNEL, None) is not None and Collective(op).channel > 0:
             attributes[CHANNEL] = to_attribute(True, context)
         if (groups := attributes.get("replica_groups")) is not None and names_mesh_axes(groups):
             attributes["replica_groups"] = to_attribute(

@@ -16,17 +16,22 @@ from hlopass.sharding._attributes import SHARDY as SHARDY
 from hlopass.sharding._attributes import ShardingReader as ShardingReader
 from hlopass.sharding._attributes import (
     Style,
+    constrain,
+    constrain_readers,
+    declare_mesh,
     has_sharding,
     is_constraint,
     meshes_of,
+    set_device_count,
+    set_shardings,
     sharding_of,
     shardings_of,
 )
+from hlopass.sharding._attributes import insert_marker as insert_marker
 from hlopass.sharding._attributes import result_sharding_attribute as result_sharding_attribute
 from hlopass.sharding._collectives import CHANNEL as CHANNEL
 from hlopass.sharding._collectives import COLLECTIVES as COLLECTIVES
 from hlopass.sharding._collectives import Collective
-from hlopass.sharding._collectives import channel_of as channel_of
 from hlopass.sharding._collectives import dense_groups as dense_groups
 from hlopass.sharding._collectives import names_mesh_axes as names_mesh_axes
 from hlopass.sharding._dtensor import from_dtensor, from_dtensor_spec, to_dtensor, to_dtensor_spec
@@ -47,14 +52,6 @@ from hlopass.sharding._parser import parse, parse_tuple
 from hlopass.sharding._shardy import to_shardy
 from hlopass.sharding._torch_xla import from_torch_xla, from_xla_tensor, to_torch_xla
 from hlopass.sharding._torch_xla import mesh_from_torch_xla as mesh_from_torch_xla
-from hlopass.sharding._writer import (
-    constrain,
-    constrain_readers,
-    declare_mesh,
-    set_device_count,
-    set_shardings,
-)
-from hlopass.sharding._writer import insert_marker as insert_marker
 
 __all__ = [
     "Axis",

@@ -1,8 +1,8 @@
-"""Shardings as they stand on a module's ops, arguments and results."""
+"""Shardings as they stand on a module's ops, arguments and results. Only this file builds a constraint."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 
@@ -11,10 +11,11 @@ from jaxlib.mlir import ir
 from hlopass.errors import HlopassError
 from hlopass.ir import MemoryKind, Module, Op, Port, Value, leaf_types, rank_of, to_python
 from hlopass.sharding._gspmd import with_open_dims
+from hlopass.sharding._gspmd_text import open_dims_text, to_gspmd
 from hlopass.sharding._mesh import Mesh
 from hlopass.sharding._model import Sharding
 from hlopass.sharding._parser import blaming, parse_any
-from hlopass.sharding._shardy import parse_mesh, to_shardy
+from hlopass.sharding._shardy import mesh_body, parse_mesh, sharding_body, to_shardy
 
 GSPMD = "mhlo.sharding"
 SHARDY = "sdy.sharding"
@@ -55,6 +56,7 @@ class ShardingReader:
 
     def __init__(self, module: Module) -> None:
         self.meshes: dict[str, Mesh] = {}
+        self._context = module.context
         self._parsed: dict[tuple[ir.Attribute, tuple[int, ...], str], tuple[Sharding, ...]] = {}
         self._written: dict[int, tuple[Sharding, ir.Attribute]] = {}
         self._stated_device_count = module.attributes.get(NUM_PARTITIONS)
@@ -128,12 +130,21 @@ class ShardingReader:
             return None
         return next(iter(self.of_port(value.module._function(owner).input(value.index))), None)
 
-    def attribute_for(self, sharding: Sharding, context: ir.Context) -> ir.Attribute:
+    def attribute_for(self, sharding: Sharding) -> ir.Attribute:
         """Return a `#sdy.sharding` that names the mesh if the module declares it, and else spells it out."""
         if id(sharding) not in self._written:  # It goes by identity, because equal shardings differ in hints.
             text = to_shardy(sharding, self.symbols.get(sharding.mesh))
-            self._written[id(sharding)] = sharding, ir.Attribute.parse(text, context)
+            self._written[id(sharding)] = sharding, ir.Attribute.parse(text, self._context)
         return self._written[id(sharding)][1]
+
+    def per_value_attribute(self, shardings: Iterable[Sharding]) -> ir.Attribute:
+        bodies = (sharding_body(sharding, self.symbols.get(sharding.mesh)) for sharding in shardings)
+        return ir.Attribute.parse(f"#sdy.sharding_per_value<[{', '.join(bodies)}]>", self._context)
+
+    def style_of(self, sharding: Sharding) -> Style:
+        """Return the style that the sharding was read in."""
+        is_on_real_mesh = sharding.mesh in self.symbols or not sharding.mesh.is_stand_in
+        return Style.SHARDY if is_on_real_mesh or (self.meshes and not sharding.mesh.axes) else Style.GSPMD
 
 
 def shardings_of(holder: Op | Port) -> tuple[Sharding, ...]:
@@ -170,6 +181,67 @@ def is_constraint(op: Op) -> bool:
 def has_sharding(holder: Op | Port) -> bool:
     """Whether a port, or an op other than a constraint or a manual region, has a sharding written on it."""
     attributes = holder.attributes
-    return (SHARDY in attributes or GSPMD in attributes) and (
-        isinstance(holder, Port) or not is_constraint(holder)
-    )
+    is_written = SHARDY in attributes or GSPMD in attributes
+    return is_written and (isinstance(holder, Port) or not is_constraint(holder))
+
+
+def constrain(value: ir.Value, sharding: Sharding, before: Op, style: Style | None = None) -> Value:
+    """Insert a constraint on the value before an op, and return the constrained value.
+
+    The style is by default the one that the sharding was read in: GSPMD if it is on no real mesh.
+    """
+    reader = ShardingReader.of(before.module)
+    if (style or reader.style_of(sharding)) is Style.GSPMD:
+        return insert_marker(CONSTRAINT_TARGET, value, value.type, sharding, before)
+    attributes = {"sharding": reader.attribute_for(sharding.with_rank(rank_of(value.type)))}
+    return before.insert_before("sdy.sharding_constraint", [value], [value.type], attributes).result
+
+
+def constrain_readers(value: Value, sharding: Sharding) -> None:
+    """Put a Shardy constraint after the value, and have all its readers read that instead."""
+    value.wrap(lambda original, place: constrain(original, sharding, place, Style.SHARDY))
+
+
+def insert_marker(target: str, value: ir.Value, type: ir.Type, sharding: Sharding, before: Op) -> Value:
+    """Insert a custom call by which GSPMD constrains a value, or enters or leaves a manual region."""
+    attributes = {
+        "call_target_name": target,
+        "backend_config": open_dims_text(sharding),
+        GSPMD: to_gspmd(sharding),
+    }
+    return before.insert_before("stablehlo.custom_call", [value], [type], attributes).result
+
+
+def set_shardings(holder: Op | Port, shardings: Sequence[Sharding], style: Style | None = None) -> None:
+    """Write a sharding for each leaf of a port, or of an op's results. An empty list removes them.
+
+    GSPMD cannot leave a dimension open here, and Shardy cannot shard a tuple. Those need `constrain`.
+    """
+    attributes = holder.attributes
+    attributes.discard(GSPMD, SHARDY)
+    if not shardings:
+        return
+    reader = ShardingReader.of(holder.function.module if isinstance(holder, Port) else holder.module)
+    if (style or reader.style_of(shardings[0])) is Style.GSPMD:
+        types = [holder.type] if isinstance(holder, Port) else holder.result_types
+        has_tuple = any(isinstance(type, ir.TupleType) and type.num_types for type in types)
+        attributes[GSPMD] = to_gspmd(shardings if len(shardings) > 1 or has_tuple else shardings[0])
+    elif isinstance(holder, Port):
+        attributes[SHARDY] = reader.attribute_for(shardings[0].with_rank(rank_of(holder.type)))
+    elif (name := result_sharding_attribute(holder) or SHARDY) in ("sharding", "out_sharding"):
+        attributes[name] = reader.attribute_for(shardings[0])
+    else:
+        attributes[name] = reader.per_value_attribute(shardings)
+
+
+def declare_mesh(module: Module, mesh: Mesh, symbol: str | None = None, before: Op | None = None) -> None:
+    """Give a mesh a symbol, by which the Shardy shardings that are written afterwards refer to it."""
+    wanted = symbol or (f"maximal_mesh_{mesh.devices[0]}" if mesh.is_maximal else "mesh")
+    attribute = ir.Attribute.parse(f"#sdy.mesh{mesh_body(mesh)}", module.context)
+    declaration = {"sym_name": module.free_symbol(wanted), "mesh": attribute}
+    (before or module.functions[0]).insert_before("sdy.mesh", attributes=declaration)
+
+
+def set_device_count(module: Module, count: int) -> None:
+    """State for how many devices the module is, as `mhlo.num_partitions`."""
+    module.attributes[NUM_PARTITIONS] = ir.Attribute.parse(f"{count} : i32", module.context)

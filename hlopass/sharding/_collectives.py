@@ -85,11 +85,6 @@ def _parse_mesh_axes(text: str, meshes: Mapping[str, Mesh]) -> tuple[Mesh, tuple
     return mesh, tuple(scanner.items("[", axis, "]"))
 
 
-def channel_of(op: Op) -> int:
-    handle = op.attributes.raw(CHANNEL)
-    return 0 if handle is None else int(stablehlo.ChannelHandle(handle).handle)
-
-
 class Collective(NamedTuple):
     """An `op` by which devices exchange data."""
 
@@ -102,7 +97,8 @@ class Collective(NamedTuple):
     @property
     def channel(self) -> int:
         """The number of its channel, which is 0 if it has none. It may be a `send` or a `recv` too."""
-        return channel_of(self.op)
+        handle = self.op.attributes.raw(CHANNEL)
+        return 0 if handle is None else int(stablehlo.ChannelHandle(handle).handle)
 
     def set_channel(self, number: int) -> None:
         kind = stablehlo.ChannelHandle(self.op.attributes.raw(CHANNEL)).channel_type
@@ -135,10 +131,7 @@ class Collective(NamedTuple):
             self.op.raw.verify()
 
     def spell_out_groups(self) -> None:
-        """List the ids of groups that are written as mesh axes.
-
-        Lists outlive a change of mesh or of style.
-        """
+        """List the ids of groups that are written as mesh axes. Lists outlive a change of mesh or style."""
         if names_mesh_axes(self.op.attributes.raw(self._groups_attribute)):
             self.set_groups(self.groups)
 

@@ -16,7 +16,7 @@ from hlopass.errors import HlopassError
 from hlopass.sharding._mesh import Axis, Mesh, check_device_count
 from hlopass.sharding._model import Dim, Sharding
 from hlopass.sharding._scanner import Scanner
-from hlopass.sharding._shardy import REDUCTIONS, scan_axis, scan_dim
+from hlopass.sharding._shardy import REDUCTIONS, scan_axis, scan_dim, scan_mesh_axes
 from hlopass.support import MAX_NESTING
 
 _SUBGROUP_KINDS = ("manual", "unreduced", "replicated")
@@ -152,15 +152,10 @@ def _named_leaf(scanner: Scanner) -> Sharding:
 
 
 def _mesh(scanner: Scanner) -> Mesh:
-    def axis() -> tuple[str, int]:
-        name = scanner.string()
-        scanner.expect("=")
-        return name, scanner.integer()
-
     if scanner.take() == "mesh":
-        return Mesh(scanner.items("[", axis, "]"))
-    scanner.expect("[", "device_id", "=")
-    device = scanner.integer()
+        return Mesh(scan_mesh_axes(scanner))
+    scanner.expect("[", "device_id")
+    device = _device(scanner)
     scanner.expect("]")
     return Mesh((), [device])
 
@@ -177,9 +172,7 @@ def _in_order(scanner: Scanner, mesh: Mesh) -> Mesh:
 def _axis_set(scanner: Scanner, name: str, mesh: Mesh) -> dict[str, Any]:
     """Read one set of axes, as fields of a `Sharding`.
 
-    A set that lists no axes has all of them.
-
-    For `replicated`, that says no more than closed dimensions do.
+    A set that lists no axes has all of them. For `replicated`, that says no more than closed dimensions do.
     """
     has_value = scanner.accept("=")
     fields: dict[str, Any] = {}
@@ -187,12 +180,14 @@ def _axis_set(scanner: Scanner, name: str, mesh: Mesh) -> dict[str, Any]:
         fields["reduction"] = scanner.take()
     if has_value and (scanner.peek() == "{" or not fields):
         return fields | {name: tuple(scanner.items("{", lambda: scan_axis(scanner), "}"))}
-    return fields | ({} if name == "replicated" else {name: tuple(map(Axis, mesh.shape))})
+    return fields | ({} if name == "replicated" else {name: mesh.whole_axes})
 
 
 def _skip_metadata(scanner: Scanner) -> None:
     scanner.expect("=", "{")
-    scanner.enclosed("{", "}")
+    depth = 1
+    while depth:
+        depth += {"{": 1, "}": -1}.get(scanner.take(), 0)
 
 
 def _iota_devices(scanner: Scanner, count: int) -> list[int]:
@@ -207,9 +202,8 @@ def _iota_devices(scanner: Scanner, count: int) -> list[int]:
         raise HlopassError(f"the iota order T({listed}) is not a permutation of its {len(shape)} dimensions")
     wide = [dimension for dimension, size in enumerate(shape) if size > 1]  # NumPy allows only 64.
     grid = np.arange(count).reshape([shape[dimension] for dimension in wide])
-    devices: list[int] = (
-        grid.transpose([wide.index(dimension) for dimension in order if dimension in wide]).ravel().tolist()
-    )
+    turned = grid.transpose([wide.index(dimension) for dimension in order if dimension in wide])
+    devices: list[int] = turned.ravel().tolist()
     return devices
 
 

@@ -51,7 +51,7 @@ def _tiled_text(sharding: Sharding, _rank: int) -> str:
     if (replicas := mesh.size // math.prod(tiles)) > 1:
         tiles.append(replicas)
         kinds.append("replicated")
-    text = f"devices=[{_commas(tiles)}]{_devices_text(np.lexsort(keys[::-1]))}"
+    text = f"devices=[{commas(tiles)}]{_devices_text(np.lexsort(keys[::-1]))}"
     if kinds == ["replicated"]:
         return f"{text} last_tile_dim_replicate"
     return f"{text} last_tile_dims={{{', '.join(kinds)}}}" if kinds else text
@@ -60,16 +60,16 @@ def _tiled_text(sharding: Sharding, _rank: int) -> str:
 def _devices_text(devices: Integers) -> str:
     digits = digits_of(devices)
     if digits is None:
-        return _commas(devices.tolist())
+        return commas(devices.tolist())
     order = sorted(range(len(digits)), key=lambda index: -digits[index].stride)
-    transpose = f"T({_commas(order)})" if len(digits) > 1 else ""
-    return f"<=[{_commas(digit.size for digit in digits)}]{transpose}"
+    transpose = f"T({commas(order)})" if len(digits) > 1 else ""
+    return f"<=[{commas(digit.size for digit in digits)}]{transpose}"
 
 
-def _commas(numbers: Iterable[int]) -> str:
-    return ",".join(map(str, numbers))
+def commas(items: Iterable[object]) -> str:
+    return ",".join(map(str, items))
 
 
 def open_dims_text(sharding: Sharding) -> str:
     opened = [index for index, dim in enumerate(sharding.dims) if dim.is_open]
-    return f"unspecified_dims=[{_commas(opened)}]" if opened else ""
+    return f"unspecified_dims=[{commas(opened)}]" if opened else ""

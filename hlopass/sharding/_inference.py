@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from hlopass.sharding._mesh import Axis, Integers, Mesh, digits_of, linear_run, relabelled
+from hlopass.sharding._mesh import Integers, Mesh, digits_of, linear_run, relabelled
 from hlopass.sharding._model import NO_MESH, Sharding
 
 # Every subset of eight axes. Without a limit, a few groupings could have exponentially many overlaps.
@@ -30,9 +30,11 @@ def infer_mesh(shardings: Iterable[Sharding]) -> Mesh | None:
     devices = sorted(telling[0].mesh.devices)
     if any(sorted(sharding.mesh.devices) != devices for sharding in telling):
         return None
-    tilings = _coordinates(telling, [[dim.axes for dim in sharding.dims] for sharding in telling])
-    groupings = _coordinates(
-        telling, [[sharding.manual, sharding._forbidden, sharding.unreduced] for sharding in telling]
+    tilings = _distinct(sharding.mesh.coordinates(dim.axes) for sharding in telling for dim in sharding.dims)
+    groupings = _distinct(
+        sharding.mesh.coordinates(axes)
+        for sharding in telling
+        for axes in (sharding.manual, sharding._forbidden, sharding.unreduced)
     )
     # A set of axes fixes groups of devices but not their numbering, so its own is only a first guess.
     attempts: Sequence[Callable[[], list[Integers] | None]] = (
@@ -47,13 +49,8 @@ def infer_mesh(shardings: Iterable[Sharding]) -> Mesh | None:
     return None
 
 
-def _coordinates(shardings: Sequence[Sharding], axes: Sequence[Sequence[tuple[Axis, ...]]]) -> list[Integers]:
-    return _distinct(
-        sharding.mesh.coordinates(run) for sharding, runs in zip(shardings, axes) for run in runs if run
-    )
-
-
 def _distinct(coordinates: Iterable[Integers]) -> list[Integers]:
+    """Return each coordinate once, and none that is zero for all devices."""
     return list({coordinate.tobytes(): coordinate for coordinate in coordinates if coordinate.any()}.values())
 
 

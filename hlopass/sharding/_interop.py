@@ -22,12 +22,8 @@ def on_whole_axes(sharding: Sharding, library: str) -> Sharding:
     axes: list[tuple[str, int]] = []
     for name, size in sharding.mesh.axes:
         parts = [axis for axis in used if axis.name == name and axis.size]
-        cuts = {
-            1,
-            size,
-            *(cut for axis in parts for cut in (axis.pre_size, axis.pre_size * (axis.size or 1))),
-        }
-        sizes = [high // low for low, high in itertools.pairwise(sorted(cuts))]
+        cuts = {cut for axis in parts for cut in (axis.pre_size, axis.pre_size * (axis.size or 1))}
+        sizes = [high // low for low, high in itertools.pairwise(sorted({1, *cuts, size}))]
         axes += [(f"{name}_{index}", part) for index, part in enumerate(sizes)] if parts else [(name, size)]
     return sharding.on(Mesh(axes, sharding.mesh.device_ids))
 

@@ -10,7 +10,6 @@ from hlopass.sharding._attributes import ShardingReader
 from hlopass.sharding._mesh import Axis, Mesh
 from hlopass.sharding._model import NO_MESH, Sharding
 from hlopass.sharding._shardy import manual_axes_text, parse_manual_axes
-from hlopass.sharding._writer import per_value_attribute
 
 MANUAL_COMPUTATION = "sdy.manual_computation"
 
@@ -30,20 +29,18 @@ class ManualRegion(NamedTuple):
         inputs = reader.read(op, attributes["in_shardings"], types_of(op.raw.operands))
         region = cls(inputs, reader.of_results(op), ())
         # A region without a mesh has to be empty, so its axes mean nothing.
-        return region._replace(
-            axes=parse_manual_axes(str(attributes["manual_axes"])) if region.mesh.axes else ()
-        )
+        axes = parse_manual_axes(str(attributes["manual_axes"])) if region.mesh.axes else ()
+        return region._replace(axes=axes)
 
     @property
     def mesh(self) -> Mesh:
         """The mesh that the region's shardings are on."""
-        return next(
-            (sharding.mesh for sharding in (*self.inputs, *self.outputs) if sharding.mesh.axes), NO_MESH
-        )
+        meshes = (sharding.mesh for sharding in (*self.inputs, *self.outputs))
+        return next((mesh for mesh in meshes if mesh.axes), NO_MESH)
 
     def write_to(self, op: Op) -> None:
         """Make this the edge of such an op."""
-        module = op.module
-        op.attributes["in_shardings"] = per_value_attribute(self.inputs, module)
-        op.attributes["out_shardings"] = per_value_attribute(self.outputs, module)
-        op.attributes["manual_axes"] = ir.Attribute.parse(manual_axes_text(self.axes), module.context)
+        reader = ShardingReader.of(op.module)
+        op.attributes["in_shardings"] = reader.per_value_attribute(self.inputs)
+        op.attributes["out_shardings"] = reader.per_value_attribute(self.outputs)
+        op.attributes["manual_axes"] = ir.Attribute.parse(manual_axes_text(self.axes), op.module.context)

@@ -62,11 +62,8 @@ class Mesh:
         axes = []
         for entry in text.split(","):
             name, _, size = map(str.strip, entry.partition("="))
-            if (
-                not name
-                or not name.isprintable()
-                or not (size.isascii() and size.isdigit() and len(size) < 20)
-            ):
+            is_number = size.isascii() and size.isdigit() and len(size) < 20
+            if not (name and name.isprintable() and is_number):
                 raise HlopassError(f"cannot read the mesh {abridged(text)!r}; write it as data=2,model=4")
             axes.append((name, int(size)))
         return cls(axes, device_ids)

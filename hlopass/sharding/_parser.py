@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
 from hlopass.errors import HlopassError, abridged
 from hlopass.sharding._gspmd import MESH_KEYWORDS, parse_gspmd
+from hlopass.sharding._gspmd_text import commas
 from hlopass.sharding._mesh import Mesh
 from hlopass.sharding._model import Sharding
 from hlopass.sharding._shardy import REDUCTIONS, parse_shardy
@@ -58,7 +59,11 @@ def _as_text(sharding: str) -> str:
     """Return the text, or that of a serialized `OpSharding`. An empty one has every default: replicated."""
     if sharding and not _CONTROL_CHARACTER.search(sharding):
         return sharding
-    return _op_sharding_text(sharding.encode(errors="surrogateescape"))
+    data = sharding.encode(errors="surrogateescape")
+    try:
+        return _text(Message(data), 0)
+    except (ValueError, IndexError) as error:
+        raise HlopassError(f"it is neither text nor a serialized OpSharding: {error}") from None
 
 
 @contextmanager
@@ -68,13 +73,6 @@ def blaming(text: str) -> Iterator[None]:
     except HlopassError as error:
         shown = text if text.isprintable() else ascii(text)[1:-1]
         raise HlopassError(f"invalid sharding '{abridged(shown)}': {error.message}") from None
-
-
-def _op_sharding_text(data: bytes) -> str:
-    try:
-        return _text(Message(data), 0)
-    except (ValueError, IndexError) as error:
-        raise HlopassError(f"it is neither text nor a serialized OpSharding: {error}") from None
 
 
 def _text(proto: Message, depth: int) -> str:
@@ -89,10 +87,10 @@ def _text(proto: Message, depth: int) -> str:
         words.append(f"device={proto.integers(_DEVICES)[0]}")
     if kind == "devices":
         iota = _iota_text(proto.integers(_IOTA_SHAPE), proto.integers(_IOTA_ORDER))
-        devices = f"<={iota}" if iota else _commas(proto.integers(_DEVICES))
-        words = [f"devices=[{_commas(proto.integers(_TILES))}]{devices}"]
+        devices = f"<={iota}" if iota else commas(proto.integers(_DEVICES))
+        words = [f"devices=[{commas(proto.integers(_TILES))}]{devices}"]
         if subgroups := proto.integers(_SUBGROUPS):
-            words.append(f"last_tile_dims={{{_commas(_KINDS[subgroup] for subgroup in subgroups)}}}")
+            words.append(f"last_tile_dims={{{commas(_KINDS[subgroup] for subgroup in subgroups)}}}")
         elif proto.integer(_LAST_IS_REPLICATED):
             words.append("last_tile_dim_replicate")
     if proto.integer(_IS_GROUPED):
@@ -103,7 +101,7 @@ def _text(proto: Message, depth: int) -> str:
 def _named_text(proto: Message) -> str:
     mesh = proto.message(_MESH)
     axes = [(json.dumps(axis.text(1), ensure_ascii=False), axis.integer(2)) for axis in mesh.messages(1)]
-    devices = _iota_text(*map(mesh.message(3).integers, (1, 2))) or _commas(mesh.integers(2))
+    devices = _iota_text(*map(mesh.message(3).integers, (1, 2))) or commas(mesh.integers(2))
     if devices and not axes:
         return f"{{maximal device={devices}}}"
 
@@ -113,22 +111,18 @@ def _named_text(proto: Message) -> str:
 
     def dim(entry: Message) -> str:
         names, is_closed = list(map(axis, entry.messages(1))), entry.integer(2)
-        return f"{{{_commas(names if is_closed else [*names, '?'])}}}"
+        return f"{{{commas(names if is_closed else [*names, '?'])}}}"
 
-    parts = [f"mesh[{_commas(f'{name}={size}' for name, size in axes)}]"]
+    parts = [f"mesh[{commas(f'{name}={size}' for name, size in axes)}]"]
     if devices:
         parts.append(f"device_ids=({devices})")
-    parts.append(f"[{_commas(map(dim, proto.messages(_DIMS)))}]")
+    parts.append(f"[{commas(map(dim, proto.messages(_DIMS)))}]")
     for name, number in _AXIS_SETS.items():
-        if members := _commas(map(axis, proto.messages(number))):
+        if members := commas(map(axis, proto.messages(number))):
             reduction = REDUCTIONS[proto.integer(_REDUCTION)] if name == "unreduced" else ""
             parts.append(f"{name}={reduction}{{{members}}}")
     return f"{{{', '.join(parts)}}}"
 
 
 def _iota_text(shape: Sequence[int], order: Sequence[int]) -> str:
-    return f"[{_commas(shape)}]T({_commas(order)})" if shape else ""
-
-
-def _commas(items: Iterable[object]) -> str:
-    return ",".join(map(str, items))
+    return f"[{commas(shape)}]T({commas(order)})" if shape else ""

@@ -18,9 +18,7 @@ _LONGEST_INTEGER = 18
 
 class Scanner:
     def __init__(self, text: str) -> None:
-        self._tokens: list[str] = [token for token in _TOKEN.findall(text) if not token.startswith("/*")][
-            ::-1
-        ]
+        self._tokens: list[str] = [token for token in reversed(_TOKEN.findall(text)) if token[:2] != "/*"]
 
     def peek(self) -> str:
         """The next token, or "" at the end."""
@@ -61,14 +59,6 @@ class Scanner:
         if len(self.peek()) < 2 or self.peek()[0] not in "\"'":
             self.fail("a quoted name")
         return _ESCAPE.sub(_unescaped, self.take()[1:-1].encode(errors="replace")).decode(errors="replace")
-
-    def enclosed(self, opening: str, closing: str) -> str:
-        """Everything before the bracket that closes one that was just read, without white space."""
-        tokens, depth = [], 1
-        while depth:
-            tokens.append(self.take())
-            depth += {opening: 1, closing: -1}.get(tokens[-1], 0)
-        return "".join(tokens[:-1])
 
     def items(self, opening: str, item: Callable[[], T], closing: str) -> list[T]:
         """Read a list with commas between its items. `opening` is empty if the bracket was already read."""

@@ -42,18 +42,22 @@ def parse_manual_axes(text: str) -> tuple[Axis, ...]:
 
 
 def _mesh(scanner: Scanner) -> Mesh:
-    def axis() -> tuple[str, int]:
-        name = scanner.string()
-        scanner.expect("=")
-        return name, scanner.integer()
-
     scanner.expect("<")
-    axes, device_ids = scanner.items("[", axis, "]"), None
+    axes, device_ids = scan_mesh_axes(scanner), None
     if scanner.accept(","):
         scanner.expect("device_ids", "=")
         device_ids = scanner.items("[", scanner.integer, "]")
     scanner.expect(">")
     return Mesh(axes, device_ids or None)
+
+
+def scan_mesh_axes(scanner: Scanner) -> list[tuple[str, int]]:
+    def axis() -> tuple[str, int]:
+        name = scanner.string()
+        scanner.expect("=")
+        return name, scanner.integer()
+
+    return scanner.items("[", axis, "]")
 
 
 def mesh_by_symbol(scanner: Scanner, meshes: Mapping[str, Mesh]) -> Mesh:
@@ -107,10 +111,6 @@ def to_shardy(sharding: Sharding, mesh_symbol: str | None = None) -> str:
     return f"#sdy.sharding{sharding_body(sharding, mesh_symbol)}"
 
 
-def per_value_text(bodies: Iterable[str]) -> str:
-    return f"#sdy.sharding_per_value<[{', '.join(bodies)}]>"
-
-
 def sharding_body(sharding: Sharding, mesh_symbol: str | None) -> str:
     if sharding.fully_manual or sharding.manual:
         raise HlopassError("Shardy writes manual axes on an sdy.manual_computation, not in a sharding")
@@ -145,7 +145,5 @@ def _dim_text(dim: Dim) -> str:
 
 
 def _axes_text(axes: Iterable[Axis], *more: str) -> str:
-    names = (
-        quoted(axis.name) + ("" if axis.size is None else f":({axis.pre_size}){axis.size}") for axis in axes
-    )
+    names = (str(axis._replace(name=quoted(axis.name))) for axis in axes)
     return f"{{{', '.join([*names, *more])}}}"
