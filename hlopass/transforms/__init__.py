@@ -13,10 +13,10 @@ from hlopass.transforms._marks import mark_phases as mark_phases
 from hlopass.transforms._memory_kinds import normalize_memory_kinds
 from hlopass.transforms._mesh_sizes import obstacles_to_resizing as obstacles_to_resizing
 from hlopass.transforms._mesh_sizes import resize_mesh
-from hlopass.transforms._nan_instrumenter import NO_NAN as NO_NAN
-from hlopass.transforms._nan_instrumenter import add_nan_path
-from hlopass.transforms._nan_steps import NanOrigin as NanOrigin
-from hlopass.transforms._nan_steps import follow_nan_path as follow_nan_path
+from hlopass.transforms._nan_paths import NO_NAN as NO_NAN
+from hlopass.transforms._nan_paths import NanOrigin as NanOrigin
+from hlopass.transforms._nan_paths import add_nan_path
+from hlopass.transforms._nan_paths import follow_nan_path as follow_nan_path
 from hlopass.transforms._scans import expand_scans
 from hlopass.transforms.shardings import normalize_shardings
 from hlopass.transforms.splicing import splice_kernels

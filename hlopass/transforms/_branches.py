@@ -25,18 +25,19 @@ def fold_branches(module: Module) -> bool:
 
 def _fold_once(module: Module) -> bool:
     """Take the decided branches once. Callers go first, so constants pass down a whole chain of calls."""
-    constants, search, is_changed = Constants(module), _CallSearch(module), False
+    constants, answers, is_changed = Constants(module), dict[Hashable, bool](), False
     for function in reversed(Calls(module).bottom_up()):
         pending = function.find(*_BRANCHES, "func.call")[::-1]
         while pending:
             op = pending.pop()
             if op.is_erased:
                 continue
-            if op.name == "func.call" and search.decides_a_branch(op, constants):
+            if op.name == "func.call" and _decides_a_branch(op, constants, answers):
                 pending += _bring_constants_in(op, constants)[::-1]
                 is_changed = True
             elif op.name != "func.call" and (index := _branch_taken(op, constants)) is not None:
-                _take_branch(op, index)
+                taken = op.regions[index].move_to(op, []) if op.regions else [op.operands[1 + index]]
+                op.replace_with(*taken)
                 is_changed = True
     return is_changed
 
@@ -50,10 +51,6 @@ def _branch_taken(op: Op, constants: Constants) -> int | None:
     index = (int(choice) if 0 <= choice < last else last) if op.name == "stablehlo.case" else int(not choice)
     given = op.regions[index].returned if op.regions else [op.operands[1 + index]]
     return index if [value.type for value in given] == op.result_types else None  # One may be more dynamic.
-
-
-def _take_branch(op: Op, index: int) -> None:
-    op.replace_with(*(op.regions[index].move_to(op, []) if op.regions else [op.operands[1 + index]]))
 
 
 def _bring_constants_in(call: Op, constants: Constants) -> list[Op]:
@@ -72,30 +69,24 @@ def _bring_constants_in(call: Op, constants: Constants) -> list[Op]:
     return []
 
 
-class _CallSearch:
-    """Finds whether a call's constants decide a branch, in its function or in any below that."""
-
-    def __init__(self, module: Module) -> None:
-        self._module = module
-        self._answers: dict[Hashable, bool] = {}
-
-    def decides_a_branch(self, call: Op, constants: Constants) -> bool:
-        # Each entry has the keys of the calls that lead to it, since a branch that is found answers for all.
-        pending: list[tuple[Op, Constants, Any]] = [(call, constants, None)]
-        while pending:
-            op, outside, path = pending.pop()
-            arguments = outside.passed_by(op)
-            key = tuple((argument, array.tobytes()) for argument, array in arguments.items())
-            if not arguments or self._answers.get(key) is False:
-                continue
-            callee, inside = next(iter(arguments)).region.op, Constants(self._module, arguments)
-            path = (key, path)
-            if self._answers.get(key) or any(
-                _branch_taken(branch, inside) is not None for branch in callee.find(*_BRANCHES)
-            ):
-                while path:
-                    self._answers[path[0]], path = True, path[1]
-                return True
-            self._answers[key] = False
-            pending += [(nested, inside, path) for nested in callee.find("func.call")]
-        return False
+def _decides_a_branch(call: Op, constants: Constants, answers: dict[Hashable, bool]) -> bool:
+    """Whether a call's constants decide a branch in its function or below. `answers` keeps what is found."""
+    # Each entry has the keys of the calls that lead to it, since a branch that is found answers for all.
+    pending: list[tuple[Op, Constants, Any]] = [(call, constants, None)]
+    while pending:
+        op, outside, path = pending.pop()
+        arguments = outside.passed_by(op)
+        key = tuple((argument, array.tobytes()) for argument, array in arguments.items())
+        if not arguments or answers.get(key) is False:
+            continue
+        callee, inside = next(iter(arguments)).region.op, Constants(call.module, arguments)
+        path = (key, path)
+        if answers.get(key) or any(
+            _branch_taken(branch, inside) is not None for branch in callee.find(*_BRANCHES)
+        ):
+            while path:
+                answers[path[0]], path = True, path[1]
+            return True
+        answers[key] = False
+        pending += [(nested, inside, path) for nested in callee.find("func.call")]
+    return False

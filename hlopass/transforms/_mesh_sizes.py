@@ -52,10 +52,9 @@ def obstacles_to_resizing(module: Module, old: Mesh, new: Mesh) -> Iterator[Hlop
         for op in [collective.op for collective in survey.collectives] + part.find("stablehlo.partition_id"):
             yield op.error(f"this '{op.name}' numbers the devices of the mesh {old}", _REMEDY)
         for op in part.find(MANUAL_COMPUTATION):
-            region = ManualRegion.of(op)
-            if fixed := _names(region.axes) & changed:
+            if fixed := sorted(axis.name for axis in ManualRegion.of(op).axes if axis.name in changed):
                 yield op.error(
-                    f"this manual region was traced with {min(fixed)}={old.shape[min(fixed)]}", _REMEDY
+                    f"this manual region was traced with {fixed[0]}={old.shape[fixed[0]]}", _REMEDY
                 )
         for holder, shardings in survey.annotated:
             types = leaf_types([holder.type] if isinstance(holder, Port) else holder.result_types)
@@ -77,10 +76,6 @@ def _obstacles_in(
             before, after = (math.prod(mesh.shape[axis.name] for axis in dim.axes) for mesh in (old, new))
             if size % after and not size % before:
                 yield holder.error(f"{after} devices cannot share a dimension of {size} equally")
-
-
-def _names(axes: tuple[Axis, ...]) -> set[str]:
-    return {axis.name for axis in axes}
 
 
 def _redeclare(module: Module, mesh: Mesh) -> None:

@@ -107,7 +107,7 @@ def collect(survey: Survey) -> Annotations:
     lifted = lift_manual_regions(survey) if survey.manual_markers else []
     if lifted:
         survey = Survey(module)
-    region_ops = [op for op in survey.shardy_ops if op.name == MANUAL_COMPUTATION]
+    region_ops = _manual_regions(survey)
     sensitive = [*(holder for holder, _ in survey.annotated), *survey.per_device, *region_ops]
     if region_ops and copy_for_each_scope(module, sensitive, lambda op: _boundary(op, lifted).manual):
         survey = Survey(module)
@@ -121,9 +121,7 @@ def collect(survey: Survey) -> Annotations:
             regions[op] = CollectedRegion(op, _nested(op, _boundary(op, lifted), parent), parent)
         return regions[op] if op else None
 
-    found.regions = [
-        region for op in survey.shardy_ops if op.name == MANUAL_COMPUTATION if (region := region_at(op))
-    ]
+    found.regions = list(filter(None, map(region_at, _manual_regions(survey))))
     for holder, shardings in survey.annotated:
         if not (isinstance(holder, Op) and holder.name == MANUAL_COMPUTATION):
             _add(found, holder, shardings, region_at(enclosing(holder)))
@@ -131,6 +129,10 @@ def collect(survey: Survey) -> Annotations:
         if (region := region_at(enclosing(op))) and region.boundary.manual.fully_manual:
             found.per_device.append(op)
     return found
+
+
+def _manual_regions(survey: Survey) -> list[Op]:
+    return [op for op in survey.shardy_ops if op.name == MANUAL_COMPUTATION]
 
 
 def _boundary(op: Op, lifted: Sequence[Boundary]) -> Boundary:
@@ -172,7 +174,7 @@ def _add(
         (manual and region is None)
         or any(sharding.is_all_manual for sharding in shardings)
         or (region is not None and region.boundary.manual.fully_manual)
-        or (constrains and isinstance(holder, Op) and _is_in_scalar_region(holder))
+        or (constrains and isinstance(holder, Op) and holder.region.op.name in _SCALAR_REGIONS)
         or all(map(says_nothing, shardings))
     )
     if not is_void or any(sharding.unreduced or sharding.fully_unreduced for sharding in shardings):
@@ -182,10 +184,6 @@ def _add(
         holder.replace_with(*holder.operands)
     else:
         set_shardings(holder, [])
-
-
-def _is_in_scalar_region(op: Op) -> bool:
-    return op.region.op.name in _SCALAR_REGIONS
 
 
 def is_unconstrained(sharding: Sharding) -> bool:

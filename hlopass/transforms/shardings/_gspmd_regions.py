@@ -6,7 +6,7 @@ may be interleaved with others, share constants with them, and even leave and re
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from hlopass.analysis import Calls, Survey, reachable
 from hlopass.ir import Module, Op, Value, is_static, is_token, rank_of
@@ -25,7 +25,7 @@ from hlopass.transforms.shardings._region_stages import (
     BlockOrder,
     Boundary,
     Markers,
-    build_regions,
+    RegionBuilder,
 )
 
 # A call without operands may hide a `partition_id`.
@@ -45,7 +45,7 @@ def lift_manual_regions(survey: Survey) -> list[Boundary]:
         for level in sorted(levels, key=_depth, reverse=True):  # Inner regions go first.
             order = BlockOrder(region)
             for members in _PerDeviceSets(order, level, markers).components():
-                build_regions(order, members, level, markers, boundaries)
+                RegionBuilder(order, level, markers, boundaries).build(members)
     for op in survey.manual_markers:
         if not op.is_erased:
             raise op.error(f"@{op.target} has no matching @{ENTER_MANUAL} in its block")
@@ -59,10 +59,8 @@ def _inline_bodies(module: Module) -> None:
     for function in calls.bottom_up():
         for region in function.find(MANUAL_COMPUTATION):
             call, *rest = region.regions[0].ops
-            is_whole_body = (
-                BOUNDARY_INDEX in region.attributes and len(rest) == 1 and call.name == "func.call"
-            )
-            if is_whole_body and not inlining_obstacle(call):
+            is_whole_body = len(rest) == 1 and call.name == "func.call"
+            if BOUNDARY_INDEX in region.attributes and is_whole_body and not inlining_obstacle(call):
                 inlined.add(str(call.target))
                 # `inline` would verify the body, whose own regions have no shardings yet.
                 call.replace_with(*calls.functions[str(call.target)].body.copy_to(call, call.operands))
@@ -70,7 +68,7 @@ def _inline_bodies(module: Module) -> None:
     module.erase_functions([function for function in unused if function and not function.is_public])
 
 
-def manual_part(sharding: Sharding) -> Sharding:
+def _level_of(sharding: Sharding) -> Sharding:
     """Return the sharding's level, which says only which devices compute apart from one another."""
     if sharding.is_all_manual:
         return Sharding(fully_manual=True)
@@ -83,7 +81,7 @@ def _depth(level: Sharding) -> float:
 
 def _read_entry(op: Op, markers: Markers) -> None:
     [inner] = shardings_of(op)
-    if manual_part(inner) == Sharding():
+    if _level_of(inner) == Sharding():
         raise op.error(f"@{ENTER_MANUAL} needs a manual sharding, not {inner.describe()}")
     [operand] = op.operands
     outer = sharding_of(operand)
@@ -94,7 +92,7 @@ def _read_entry(op: Op, markers: Markers) -> None:
             f"cannot tell how the operand of @{ENTER_MANUAL} is sharded",
             "mark it with a sharding where it enters the manual region",
         )
-    markers.levels[op] = manual_part(inner)
+    markers.levels[op] = _level_of(inner)
     markers.entries[op] = replace(outer, manual=())
 
 
@@ -103,21 +101,16 @@ def _read_exit(op: Op, markers: Markers) -> None:
     if outer.fully_manual:
         raise op.error(f"@{LEAVE_MANUAL} cannot give a manual value")
     inner = sharding_of(op.operands[0])
-    if inner is not None and manual_part(inner) != Sharding():
-        markers.levels[op] = manual_part(inner)
+    if inner is not None and _level_of(inner) != Sharding():
+        markers.levels[op] = _level_of(inner)
     markers.exits[op] = replace(outer, manual=())
 
 
 def _absorb_constraint(marker: Op) -> None:
     """Erase the `@Sharding` before a marker, which is only how GSPMD spells the region's own sharding."""
     [operand] = marker.operands
-    producer = operand.producer
-    if (
-        producer
-        and producer.name == "stablehlo.custom_call"
-        and is_constraint(producer)
-        and len(operand.users) == 1
-    ):
+    producer = operand.produced_by("stablehlo.custom_call")
+    if producer and is_constraint(producer) and len(operand.users) == 1:
         producer.replace_with(*producer.operands)
 
 
@@ -128,26 +121,23 @@ class _PerDeviceSets:
     order: BlockOrder
     level: Sharding
     markers: Markers
-
-    def __post_init__(self) -> None:
-        self._ops = self.order.ops
-        self._leaders: dict[Op, Op] = {}
+    _leaders: dict[Op, Op] = field(default_factory=dict)
 
     def components(self) -> list[list[Op]]:
         self._trace_forward()
         self._adopt_sources()
         groups: dict[Op, list[Op]] = {}
-        for op in filter(self._leaders.__contains__, self._ops):
+        for op in filter(self._leaders.__contains__, self.order.ops):
             groups.setdefault(self._leader(op), []).append(op)
         return list(groups.values())
 
     def _trace_forward(self) -> None:
         local: dict[Value, Op] = {}
-        for op in self._ops:
+        for op in self.order.ops:
             sources = [local[value] for value in op.reads if value in local]
             if not sources and self.markers.levels.get(op) != self.level:
                 continue
-            if op == self._ops[-1]:
+            if op == self.order.ops[-1]:
                 raise op.error(f"a per-device value is returned without @{LEAVE_MANUAL}")
             if sources and op in self.markers.entries:
                 raise op.error(f"the operand of @{ENTER_MANUAL} is already per device")
@@ -159,7 +149,7 @@ class _PerDeviceSets:
         """Take in what is computed from nothing but constants, scalars and the device's own id."""
         generated: set[Op] = set()
         per_device: set[Op] = set()
-        for op in self._ops[:-1]:
+        for op in self.order.ops[:-1]:
             if op in self._leaders or op in self.markers.entries or op in self.markers.exits:
                 continue
             inputs = [value for value in op.reads if not is_token(value.type)]
@@ -170,7 +160,7 @@ class _PerDeviceSets:
                 generated.intersection(producers) or not any(producers)
             ):
                 generated.add(op)
-        for op in reversed(self._ops):
+        for op in reversed(self.order.ops):
             if op in per_device or (op in generated and op.name != "stablehlo.constant"):
                 self._adopt(op, is_per_device=op in per_device)
 

@@ -79,8 +79,7 @@ def _annotate(annotation: Annotation) -> list[Value]:
     """Write the shardings, and return the values that may have lost their only reader."""
     holder, manual = annotation.holder, annotation.region.manual_axes if annotation.region else ()
     shardings = [_under(sharding, manual) for sharding in annotation.shardings]
-    if unreduced := next((sharding for sharding in shardings if sharding.unreduced), None):
-        raise holder.error(f"GSPMD cannot express the unreduced axes of {unreduced}")
+    _require_reduced(holder, *shardings)
     telling = [None if says_nothing(sharding) else sharding for sharding in shardings]
     if isinstance(holder, Op) and (is_constraint(holder) or holder.name == "sdy.reshard"):
         [operand] = holder.operands
@@ -90,14 +89,20 @@ def _annotate(annotation: Annotation) -> list[Value]:
     is_bare_unknown = len(shardings) == 1 and is_unconstrained(shardings[0])
     # An entry's argument needs a layout, so it closes.
     is_argument = isinstance(holder, Port) and holder.is_input and holder.function.is_public
-    needs_constraints = any(sharding.is_open for sharding in shardings) and not (
-        is_bare_unknown or is_argument
-    )
-    is_stated = any(telling) and not needs_constraints
-    set_shardings(holder, list(map(_as_unknown, shardings)) if is_stated else [], Style.GSPMD)
-    if needs_constraints and any(telling):
+    if not any(telling):
+        set_shardings(holder, [])
+    elif any(sharding.is_open for sharding in shardings) and not (is_bare_unknown or is_argument):
+        set_shardings(holder, [])
         constrain_holder(holder, telling, _constrain)
+    else:
+        set_shardings(holder, list(map(_as_unknown, shardings)), Style.GSPMD)
     return []
+
+
+def _require_reduced(holder: Op | Port, *shardings: Sharding) -> None:
+    for sharding in shardings:
+        if sharding.unreduced:
+            raise holder.error(f"GSPMD cannot express the unreduced axes of {sharding}")
 
 
 def _as_unknown(sharding: Sharding) -> Sharding:
@@ -106,16 +111,13 @@ def _as_unknown(sharding: Sharding) -> Sharding:
 
 
 def _constrain(value: Value, sharding: Sharding, before: Op) -> Value:
-    if sharding.unreduced:
-        raise before.error(f"GSPMD cannot express the unreduced axes of {sharding}")
-    return constrain(
-        value, sharding if sharding.group is None else _as_unknown(sharding), before, Style.GSPMD
-    )
+    _require_reduced(before, sharding)
+    stated = sharding if sharding.group is None else _as_unknown(sharding)
+    return constrain(value, stated, before, Style.GSPMD)
 
 
 def _under(sharding: Sharding, manual: tuple[Axis, ...]) -> Sharding:
-    """Return the sharding of a value inside a region with these manual axes, without Shardy's
-    `replicated`."""
+    """Return the sharding inside a region with these manual axes, without Shardy's `replicated`."""
     if not manual or sharding.mesh.is_maximal:
         return replace(sharding, replicated=()) if sharding.replicated else sharding
     if len(manual) == len(sharding.mesh.axes):
@@ -144,23 +146,16 @@ def _write_region(region: CollectedRegion) -> None:
     def cross(target: str, value: Value, type: ir.Type, sharding: Sharding) -> Value:
         if not is_tensor(type):
             return value
-        enters = target == ENTER_MANUAL
-        sharding = _evenly_tiled(sharding, value.type if enters else type, inner)
-        if sharding.unreduced:
-            raise op.error(f"GSPMD cannot express the unreduced axes of {sharding}")
-        before, after = (outer, inner) if enters else (inner, outer)
-        return insert_marker(
-            target, _constrain(value, _under(sharding, before), op), type, _under(sharding, after), op
-        )
+        whole, before, after = (value.type, outer, inner) if target == ENTER_MANUAL else (type, inner, outer)
+        sharding = _evenly_tiled(sharding, whole, inner)
+        _require_reduced(op, sharding)
+        stated = _constrain(value, _under(sharding, before), op)
+        return insert_marker(target, stated, type, _under(sharding, after), op)
 
-    entering = zip(op.operands, op.regions[0].arguments, region.inputs())
-    operands = [
-        cross(ENTER_MANUAL, operand, argument.type, sharding) for operand, argument, sharding in entering
-    ]
-    leaving = zip(_call_body(op, operands), op.results, region.outputs())
-    op.replace_with(
-        *(cross(LEAVE_MANUAL, local, result.type, sharding) for local, result, sharding in leaving)
-    )
+    local_types = [argument.type for argument in op.regions[0].arguments]
+    operands = list(map(partial(cross, ENTER_MANUAL), op.operands, local_types, region.inputs()))
+    returned = _call_body(op, operands)
+    op.replace_with(*map(partial(cross, LEAVE_MANUAL), returned, op.result_types, region.outputs()))
 
 
 def _call_body(op: Op, operands: list[Value]) -> list[Value]:
@@ -201,9 +196,8 @@ def _dissolve(region: CollectedRegion) -> list[Value]:
 
 def _replace_shardy_op(op: Op) -> None:
     if op.name == "sdy.constant":
-        op.replace_with(
-            op.insert_before("stablehlo.constant", (), op.result_types, op.attributes.raw_items()).result
-        )
+        constant = op.insert_before("stablehlo.constant", (), op.result_types, op.attributes.raw_items())
+        op.replace_with(constant.result)
     elif op.name == "sdy.propagation_barrier":  # It is only a hint.
         op.replace_with(*op.operands)
     else:

@@ -14,7 +14,7 @@ from typing import Any
 from hlopass.analysis import Calls, Survey
 from hlopass.dialects import ir
 from hlopass.errors import HlopassError, abridged
-from hlopass.ir import Function, Module, Op, Port, Value, leaf_types, pack, parse_attribute, unpack
+from hlopass.ir import Function, Module, Op, Port, entries_of, leaf_types, pack, parse_attribute, unpack
 from hlopass.rewrite import erase_unused_functions
 from hlopass.sharding import (
     GSPMD,
@@ -79,15 +79,9 @@ def _read_shardings(holder: Op | Port, entries: Carried, meshes: Mapping[str, Me
             entries[key] = parse_tuple(entries[key], meshes)
         except HlopassError as error:
             raise holder.error(error.message) from None
-    if "manual_axes" in entries:
-        entries["manual_axes"] = tuple(
-            Axis(name.value) for name in _manual_axes(holder, entries["manual_axes"])
-        )
-
-
-def _manual_axes(holder: Op | Port, text: str) -> ir.Attribute:
-    """Return the names between the braces, which MLIR reads once they stand in a list."""
-    return _attribute(holder, f"[{text.partition('{')[2].rpartition('}')[0]}]")
+    if "manual_axes" in entries:  # MLIR reads the names between the braces once they stand in a list.
+        names = entries["manual_axes"].partition("{")[2].rpartition("}")[0]
+        entries["manual_axes"] = tuple(Axis(name.value) for name in _attribute(holder, f"[{names}]"))
 
 
 def _attribute(holder: Op | Port, text: str) -> ir.Attribute:
@@ -98,11 +92,8 @@ def _attribute(holder: Op | Port, text: str) -> ir.Attribute:
 
 
 def _is_named(holder: Op | Port, shardings: Sequence[Sharding]) -> bool:
-    return (
-        GSPMD in holder.attributes
-        and SHARDY not in holder.attributes
-        and any(not sharding.mesh.is_stand_in for sharding in shardings)
-    )
+    is_gspmd = GSPMD in holder.attributes and SHARDY not in holder.attributes
+    return is_gspmd and any(not sharding.mesh.is_stand_in for sharding in shardings)
 
 
 def _take_named_shardings(
@@ -114,20 +105,15 @@ def _take_named_shardings(
         if target == _CARRIED_ENTER or _is_manual_body(target or ""):
             entries.setdefault("manual_axes", shardings[0].manual)
         else:
-            entries.setdefault(
-                "out_shardings" if target == _CARRIED_LEAVE else "sharding", _on_one_mesh(shardings)
-            )
+            key = "out_shardings" if target == _CARRIED_LEAVE else "sharding"
+            entries.setdefault(key, _on_one_mesh(shardings))
         set_shardings(holder, [])
     for entry in [op for op in named if isinstance(op, Op) and op.target == _CARRIED_ENTER]:
         # The `@Sharding` before each operand only spells the region's own input sharding.
-        constraints = [
-            operand.producer for operand in entry.operands if operand.producer and operand.producer in named
-        ]
+        constraints = [op for operand in entry.operands if (op := operand.producer) and op in named]
         if len(constraints) != len(entry.operands):
             raise entry.error(f"cannot tell how the operands of @{_CARRIED_ENTER} are sharded")
-        carried[entry].setdefault(
-            "in_shardings", tuple(carried[constraint]["sharding"][0] for constraint in constraints)
-        )
+        carried[entry].setdefault("in_shardings", tuple(carried[op]["sharding"][0] for op in constraints))
         for constraint in dict.fromkeys(constraints):
             if is_constraint(constraint) and constraint.result.users == [entry]:
                 constraint.replace_with(*constraint.operands)
@@ -158,21 +144,17 @@ def _discard_stand_ins(module: Module, carried: dict[Op | Port, Carried]) -> Non
 def _restore_meshes(survey: Survey, text: str) -> None:
     module = survey.module
     attribute = _attribute(module.op, text)
-    entries = (
-        [attribute[index] for index in range(len(attribute))] if isinstance(attribute, ir.DictAttr) else None
-    )
-    if entries is None or not all(str(entry.attr).startswith("#sdy.mesh<") for entry in entries):
+    carried = entries_of(attribute) if isinstance(attribute, ir.DictAttr) else None
+    if carried is None or not all(str(mesh).startswith("#sdy.mesh<") for mesh in carried.values()):
         raise module.op.error(f"{_PREFIX}meshes must be a dictionary of meshes")
-    declared, meshes = (
-        {op.attributes["sym_name"]: op for op in module.children("sdy.mesh")},
-        meshes_of(module),
-    )
-    for symbol, mesh in ((entry.name, entry.attr) for entry in entries if module.functions):
+    if not module.functions:
+        return
+    meshes = meshes_of(module)
+    declared = {op.attributes["sym_name"]: op for op in module.children("sdy.mesh")}
+    for symbol, mesh in carried.items():
         if old := declared.get(symbol):
-            if (
-                any(sharding.mesh is meshes[symbol] for sharding in survey.shardings)
-                and old.attributes.raw("mesh") != mesh
-            ):
+            is_used = any(sharding.mesh is meshes[symbol] for sharding in survey.shardings)
+            if is_used and old.attributes.raw("mesh") != mesh:
                 raise old.error(f"{_PREFIX}meshes has another mesh called @{symbol}")
             old.erase()
         module.functions[0].insert_before("sdy.mesh", attributes={"sym_name": symbol, "mesh": mesh})
@@ -205,18 +187,16 @@ def _restore_op(op: Op, entries: Carried) -> None:
     if "sharding_rule" in entries:
         op.attributes["sdy.sharding_rule"] = _attribute(op, entries["sharding_rule"])
     if target == "xla.sdy.ShardingGroup" and "sharding_group_id" in entries:
-        op.insert_before(
-            SHARDING_GROUP, op.operands, (), {"group_id": _attribute(op, entries["sharding_group_id"])}
-        )
+        group = {"group_id": _attribute(op, entries["sharding_group_id"])}
+        op.insert_before(SHARDING_GROUP, op.operands, (), group)
         op.erase()
     elif target == "xla.sdy.PropagationBarrier" and "allowed_direction" in entries:
         direction = {"allowed_direction": _attribute(op, entries["allowed_direction"])}
-        op.replace_with(
-            op.insert_before("sdy.propagation_barrier", op.operands, op.result_types, direction).result
-        )
+        barrier = op.insert_before("sdy.propagation_barrier", op.operands, op.result_types, direction)
+        op.replace_with(barrier.result)
     elif "sharding" not in entries or target in (_CARRIED_ENTER, _CARRIED_LEAVE):
         return
-    elif target == "xla.sdy.FuncResultSharding" and (ports := _ports_returning(op.result)):
+    elif target == "xla.sdy.FuncResultSharding" and (ports := _ports_returning(op)):
         for port in ports:
             _restore_port(port, entries["sharding"])
         op.replace_with(*op.operands)
@@ -228,8 +208,9 @@ def _restore_op(op: Op, entries: Carried) -> None:
         set_shardings(with_flat_results(op) if target else op, entries["sharding"], Style.SHARDY)
 
 
-def _ports_returning(value: Value) -> list[Port]:
-    return [op.function.outputs[position] for op, position in value.readers if op.name == "func.return"]
+def _ports_returning(op: Op) -> list[Port]:
+    returns = (use for use in op.result.readers if use.op.name == "func.return")
+    return [end.function.outputs[position] for end, position in returns]
 
 
 def _is_manual_body(symbol: str) -> bool:
@@ -256,14 +237,12 @@ def _restore_region(call: Op, function: Function, carried: Mapping[Op | Port, Ca
         )
     types, at = leaf_types(leave.result_types) if leave else [], leave or call
     region = at.insert_before(MANUAL_COMPUTATION, enter.operands if enter else (), types, regions=1)
-    ManualRegion(
-        *(entries.get(key, ()) for key in ("in_shardings", "out_shardings", "manual_axes"))
-    ).write_to(region)
+    edge = ManualRegion(*(entries.get(key, ()) for key in ("in_shardings", "out_shardings", "manual_axes")))
+    edge.write_to(region)
     [body] = region.regions
     arguments = body.create_body(function.type.inputs)
-    body.set_returned(
-        unpack(function.body.copy_to(body.terminator, arguments), body.terminator)[: len(types)]
-    )
+    returned = unpack(function.body.copy_to(body.terminator, arguments), body.terminator)
+    body.set_returned(returned[: len(types)])
     leaves = iter(region.results)
     if leave:
         for result in leave.results:
@@ -278,11 +257,8 @@ def _marker_beside(op: Op, target: str) -> Op | None:
     else:
         neighbours = [user for result in op.results for user in result.users]
     for neighbour in neighbours:
-        marker = (
-            _marker_beside(neighbour, target)
-            if neighbour.name == "stablehlo.get_tuple_element"
-            else neighbour
-        )
+        is_between = neighbour.name == "stablehlo.get_tuple_element"
+        marker = _marker_beside(neighbour, target) if is_between else neighbour
         if marker and marker.target == target:
             return marker
     return None

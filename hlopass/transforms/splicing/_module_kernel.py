@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hlopass.errors import HlopassError, suggestion
 from hlopass.ir import (
+    Array,
     CallingConvention,
     Function,
     Module,
@@ -50,52 +51,42 @@ class ModuleKernel:
             _restore_unused_arguments(kernel.main, kept, request)
         return kernel
 
-    def _constants(self, main: Function, request: KernelRequest) -> dict[int, NDArray[Any]]:
-        statics = {
-            port.index: (port, port.attributes[STATIC]) for port in main.inputs if STATIC in port.attributes
-        }
-        for port, name in statics.values():
+    def _constants(self, main: Function, request: KernelRequest) -> dict[int, Array]:
+        statics = {port: port.attributes[STATIC] for port in main.inputs if STATIC in port.attributes}
+        for port, name in statics.items():
             if not isinstance(name, str):
                 raise port.error(f"{STATIC} must be a string, the static argument's name")
-        names = {name for _, name in statics.values()}
+        names = set(statics.values())
         for name in sorted(request.statics.keys() - names):
             raise self._mismatch(f"has no static argument '{name}'{suggestion(name, names)}", main)
         for name in sorted(names - request.statics.keys()):
             raise self._mismatch(
                 f"needs the static argument '{name}', which this call site does not give", main
             )
-        constants = {
-            index: self._array(request.statics[name], port) for index, (port, name) in statics.items()
-        }
+        constants = {port.index: self._array(request.statics[name], port) for port, name in statics.items()}
         convention = CallingConvention.of(self.module)
         if convention.platforms and (index := convention.platform_port(main)):
             constants[index.index] = np.array(convention.platform_index(self.platform), index.value.dtype)
         return constants
 
-    def _array(self, value: Any, port: Port) -> NDArray[Any]:
+    def _array(self, value: Any, port: Port) -> Array:
         """Return a static in the port's type. An integer may become a float; refuse any loss but rounding."""
         dtype = port.value.dtype
         accepted = "b" if dtype == np.bool_ else "iu" if "int" in dtype.name else "iuf"
-        try:
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
             given = np.array(value)
             with np.errstate(all="ignore"):
                 array = given.astype(dtype)
             is_kept = array == given
             if "f" in accepted:
                 is_kept = (np.isinf(array) == np.isinf(given)) & (np.isnan(array) == np.isnan(given))
-            fits = (
-                (given.dtype.kind in accepted or not given.size)
-                and given.shape == port.value.shape
-                and is_kept.all()
-            )
-        except (ValueError, TypeError, OverflowError):
-            fits = False
-        if not fits:
-            problem = (
-                f"takes the static '{port.attributes[STATIC]}' as a {port.type}, which cannot hold {value!r}"
-            )
-            raise self._mismatch(problem, port.function)
-        return array
+            is_of_kind = given.dtype.kind in accepted or not given.size
+            if is_of_kind and given.shape == port.value.shape and is_kept.all():
+                return array
+        problem = (
+            f"takes the static '{port.attributes[STATIC]}' as a {port.type}, which cannot hold {value!r}"
+        )
+        raise self._mismatch(problem, port.function)
 
     def _kept_operands(self, ports: list[Port], request: KernelRequest) -> list[int]:
         """Return the numbers of the operands that the entry takes. `jax.export` drops those it ignores."""
@@ -105,10 +96,9 @@ class ModuleKernel:
         counts_agree = (count, len(kept)) == (len(given), len(ports))
         if counts_agree and all(is_instance_of(given[index], port.type) for index, port in zip(kept, ports)):
             return kept
-        takes = describe_types(port.type for port in ports) + (
-            f" of {count} operands" if count != len(ports) else ""
-        )
-        raise HlopassError(f"takes {takes}, but this call site passes {describe_types(given)}")
+        takes = describe_types(port.type for port in ports)
+        among = f" of {count} operands" if count != len(ports) else ""
+        raise HlopassError(f"takes {takes}{among}, but this call site passes {describe_types(given)}")
 
     def _mismatch(self, problem: str, main: Function) -> HlopassError:
         parameters = (

@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,17 +15,7 @@ import numpy as np
 from hlopass.analysis import Calls, ManualScopes, OpIndex, Survey
 from hlopass.dialects import ir
 from hlopass.errors import HlopassError, suggestion
-from hlopass.ir import (
-    Function,
-    MemoryKind,
-    Module,
-    Op,
-    PallasKernel,
-    describe_types,
-    leaf_types,
-    pack,
-    unpack,
-)
+from hlopass.ir import Function, Module, Op, PallasKernel, describe_types, leaf_types, pack, unpack
 from hlopass.pipeline import Kernel, KernelRequest
 from hlopass.rewrite import (
     copy_for_each_scope,
@@ -35,7 +25,7 @@ from hlopass.rewrite import (
     replace_op,
     take_tuples_apart,
 )
-from hlopass.sharding import MANUAL_COMPUTATION, Collective, ManualRegion, Mesh, Style
+from hlopass.sharding import COLLECTIVES, MANUAL_COMPUTATION, Collective, ManualRegion, Mesh, Style
 from hlopass.transforms._memory_kinds import normalize_memory_kinds
 from hlopass.transforms.shardings import normalize_shardings
 from hlopass.transforms.splicing._mesh_bridge import place_kernel
@@ -107,11 +97,8 @@ class Splicer:
 
     @cached_property
     def _free_channels(self) -> Iterator[int]:
-        users = [
-            *Collective.all_in(self.host),
-            *map(Collective, self.host.find("stablehlo.send", "stablehlo.recv")),
-        ]
-        return itertools.count(max((user.channel for user in users), default=0) + 1)
+        users = self.host.find(*COLLECTIVES, "stablehlo.send", "stablehlo.recv")
+        return itertools.count(max((Collective(op).channel for op in users), default=0) + 1)
 
     def _splice(self, module: Module, outer: Mapping[str, _Binding], place: _Partitioning) -> None:
         nested = {view.name: view for view in module.nested_modules if view.name}
@@ -126,19 +113,15 @@ class Splicer:
         scope.update({name: _Binding(name, kernel, scope) for name, kernel in defined.items()})
         found = OpIndex.of(module).find(*SITE_OPS, MANUAL_COMPUTATION)
         self.targets_seen.update(filter(None, (op.target for op in found)))
-        if any(op.target in scope for op in found):
-            self._replace_sites(module, found, scope, place)
+        if sites := [op for op in found if op.target in scope]:
+            if any(op.name == MANUAL_COMPUTATION for op in found):
+                copy_for_each_scope(module, sites, lambda op: _inside(op, place))
+            self._replace_sites(module, scope, place)
         for op in module.children("builtin.module"):
             if op.attributes.get("sym_name") in nested:
                 op.erase()
 
-    def _replace_sites(
-        self, module: Module, found: Sequence[Op], scope: Mapping[str, _Binding], outer: _Partitioning
-    ) -> None:
-        if any(op.name == MANUAL_COMPUTATION for op in found):
-            copy_for_each_scope(
-                module, [op for op in found if op.target in scope], lambda op: _inside(op, outer)
-            )
+    def _replace_sites(self, module: Module, scope: Mapping[str, _Binding], outer: _Partitioning) -> None:
         scopes = ManualScopes.of(module)
         functions: dict[Module, Function] = {}
         by_spelling: dict[Hashable, Function] = {}
@@ -189,7 +172,7 @@ def _instantiate(binding: _Binding, request: KernelRequest, site: Op) -> Module:
     kernel = binding.kernel
     try:
         instance = place_kernel(kernel.instantiate(request), request, is_traced=kernel.is_traced)
-        normalize_memory_kinds(instance, MemoryKind.DEVICE)
+        normalize_memory_kinds(instance)
     except HlopassError as error:
         inner = f"is invalid: {error.location}: {error.message}" if error.location else error.message
         notes = [*error.notes, _provenance(kernel, request)]
