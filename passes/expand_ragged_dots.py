@@ -39,7 +39,7 @@ def _dimensions(op: Op) -> chlo.RaggedDotDimensionNumbers:
 
 
 def _expanded(op: Op) -> ir.Value:
-    """The masked copies are stacked in a new first dimension, which is summed if the right has groups."""
+    """Return the matmul of masked copies. Their new first dimension is summed if the right has groups."""
     (left, right, sizes), dims = op.operands, _dimensions(op)
     shape, [ragged] = (*sizes.shape, *left.shape), dims.lhs_ragged_dimensions
     copies = stablehlo.broadcast_in_dim(with_shape(left.type, shape), left, [1, 2])
@@ -65,7 +65,7 @@ def _is_in_group(op: Op, sizes: Value, count: int) -> ir.Value:
     positions = stablehlo.iota(whole, 1)
 
     def compared(direction: str, diagonal: int) -> ir.Value:
-        """A triangle of ones times the sizes gives where each group starts, or where it ends."""
+        """Compare with where each group starts or ends, which is a triangle of ones times the sizes."""
         ones = op.insert_constant(np.tri(sizes.shape[0], k=diagonal, dtype=sizes.dtype))
         bounds = stablehlo.dot_general(
             sizes.type, ones, sizes, stablehlo.DotDimensionNumbers.get([], [], [1], [0])

@@ -7,7 +7,6 @@ from hlopass.dialects import ir
 from hlopass.ir import Function, Module, Op, Port, Value, is_static, move_ops, with_shape
 from hlopass.pipeline import Context, Pass, Requires
 from hlopass.sharding import (
-    Axis,
     Collective,
     ManualRegion,
     Mesh,
@@ -53,11 +52,9 @@ class StackRanks(Pass):
         set_device_count(module, mesh.size)
         if mesh not in survey.named_meshes:
             declare_mesh(module, mesh)
-        inputs, outputs = (
-            tuple(_by_rank(port, mesh) for port in ports) for ports in (main.inputs, main.outputs)
-        )
-        region = _wrap_body(main, mesh.size)
-        ManualRegion(inputs, outputs, tuple(map(Axis, mesh.shape))).write_to(region)
+        inputs = tuple(_by_rank(port, mesh) for port in main.inputs)
+        outputs = tuple(_by_rank(port, mesh) for port in main.outputs)
+        ManualRegion(inputs, outputs, mesh.whole_axes).write_to(_wrap_body(main, mesh.size))
         with main.batch():
             for port, sharding in zip(main.ports, (*inputs, *outputs)):
                 set_shardings(port, [sharding], Style.SHARDY)

@@ -16,7 +16,7 @@ from jax._src.cudnn import fused_attention_stablehlo as fused
 _SEED = 42
 
 
-class Mask(NamedTuple):
+class Masking(NamedTuple):
     """The fields are the arguments of `hlopass.jax.cudnn_attention`."""
 
     is_causal: bool
@@ -25,17 +25,17 @@ class Mask(NamedTuple):
     starts: tuple[Any, Any] | None
 
 
-def forward(q: Any, k: Any, v: Any, mask: Mask) -> Any:
+def forward(q: Any, k: Any, v: Any, mask: Masking) -> Any:
     operands = _optional_operands(q, k, mask)
     return fused._dot_product_attention_fwd_p.bind(q, k, v, *operands, **_settings(mask), is_training=True)
 
 
-def backward(q: Any, k: Any, v: Any, mask: Mask, *residuals: Any) -> Any:
+def backward(q: Any, k: Any, v: Any, mask: Masking, *residuals: Any) -> Any:
     operands = _optional_operands(q, k, mask)
     return fused._dot_product_attention_bwd_p.bind(q, k, v, *operands, *residuals, **_settings(mask))
 
 
-def _optional_operands(q: Any, k: Any, mask: Mask) -> list[Any]:
+def _optional_operands(q: Any, k: Any, mask: Masking) -> list[Any]:
     """Return the bias, two of lengths, two of offsets and two page tables. An empty array stands for none."""
     absent = [jnp.zeros(0, q.dtype)] * 2
     if mask.lengths is None or mask.starts is None:
@@ -51,7 +51,7 @@ def _offsets(starts: Any, array: Any) -> Any:
     return (padded * math.prod(rest)).reshape(examples, -1)
 
 
-def _settings(mask: Mask) -> dict[str, Any]:
+def _settings(mask: Masking) -> dict[str, Any]:
     taken = inspect.signature(fused._dot_product_attention_fwd_cuda_lowering).parameters
     kinds = ("NO_MASK", "CAUSAL") if mask.lengths is None else ("PADDING", "PADDING_CAUSAL")
     return {name: None for name in ("score_mod_name", "score_mod_jaxpr") if name in taken} | {

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hlopass.composites._attention import Attention
 
 
-class _Step(NamedTuple):
+class _LogitTerm(NamedTuple):
     """One term of the logits. Where the mask holds, the bias is added, or with none they are kept."""
 
     mask: Any
@@ -53,11 +53,8 @@ class _Scores:
         self._attention, self._batch = attention, tuple(range(k.ndim - 2))
         scores = self.over_features(q, k)
         self._capped = scores if attention.cap is None else attention.cap * lax.tanh(scores / attention.cap)
-        self._steps, self._factors, operands = (
-            list[_Step](),
-            list[Any](),
-            (_by_key(term, scores.shape) for term in terms),
-        )
+        self._terms, self._factors = list[_LogitTerm](), list[Any]()
+        operands = (_by_key(term, scores.shape) for term in terms)
         for term, fill in zip(attention.terms, attention.fills):
             if term is Term.DRAW:
                 self._factors.append(draw(*itertools.islice(operands, 3)))
@@ -65,9 +62,9 @@ class _Scores:
                 self._factors.append(next(operands))
             else:
                 mask = None if term is Term.ADD else next(operands)
-                self._steps.append(_Step(mask, None if term is Term.KEEP else next(operands), fill))
+                self._terms.append(_LogitTerm(mask, None if term is Term.KEEP else next(operands), fill))
         logits = self._capped
-        for mask, bias, fill in self._steps:
+        for mask, bias, fill in self._terms:
             if bias is None:
                 logits = _where(mask, logits, fill)
             else:
@@ -103,7 +100,7 @@ class _Scores:
 
     def weights(self, logsumexp: Any) -> Any:
         """Return the weights. A row's log-sum-exp gives them, unless a huge penalty may have swallowed it."""
-        if not self._steps and self._attention.empty_rows in (EmptyRows.IMPOSSIBLE, EmptyRows.ZERO):
+        if not self._terms and self._attention.empty_rows in (EmptyRows.IMPOSSIBLE, EmptyRows.ZERO):
             return lax.exp(self._logits - logsumexp[..., None])
         exponentials, total, _ = self.softmax()
         return exponentials / total
@@ -119,7 +116,7 @@ class _Scores:
         attention, of_bias = self._attention, []
         if attention.empty_rows in (EmptyRows.MEAN, EmptyRows.GATED_NAN):
             pulled = _where(self._seen, pulled, 0)
-        for number, (mask, bias, _) in reversed([*enumerate(self._steps)]):
+        for number, (mask, bias, _) in reversed([*enumerate(self._terms)]):
             if number == attention.gradient_of:
                 of_bias.append(_where(mask, pulled, 0).sum(attention.summed, keepdims=True))
             if bias is None:

@@ -28,7 +28,7 @@ def cudnn_attention(
     """
     from hlopass.compat import cudnn
 
-    output, logsumexp = cudnn.forward(q, k, v, cudnn.Mask(is_causal, window, lengths, starts))
+    output, logsumexp = cudnn.forward(q, k, v, cudnn.Masking(is_causal, window, lengths, starts))
     return output, logsumexp
 
 
@@ -48,7 +48,7 @@ def cudnn_gradients(
     """Return the gradients of q, k and v, from the results of an earlier `cudnn_attention`."""
     from hlopass.compat import cudnn
 
-    mask = cudnn.Mask(is_causal, window, lengths, starts)
+    mask = cudnn.Masking(is_causal, window, lengths, starts)
     dq, dk, dv = cudnn.backward(q, k, v, mask, logsumexp, output, output_gradient)
     return dq, dk, dv
 

@@ -75,15 +75,15 @@ class Blocks:
         if behind < queries or ahead < keys:
             most = min(most, max(_FEWEST_ROWS, queries // self.stages))
         count = math.ceil(queries / most)
-        rows = _rounded_up(queries, count * _SUBLANES) // count if queries % count else queries // count
+        rows = rounded_up(queries, count * _SUBLANES) // count if queries % count else queries // count
         widths = {
             first: max(1, min(keys, first + rows + ahead) - max(0, first - behind))
             for first in range(0, queries, rows)
         }
-        widest, step = max(widths.values()), _rounded_up(math.ceil(keys / self.stages), rows)
+        widest, step = max(widths.values()), rounded_up(math.ceil(keys / self.stages), rows)
 
         def shape_at(first: int) -> tuple[int, int]:
-            return min(rows, queries - first), min(widest, _rounded_up(widths[first], step))
+            return min(rows, queries - first), min(widest, rounded_up(widths[first], step))
 
         for shape, group in itertools.groupby(widths, shape_at):
             firsts = list(group)
@@ -155,5 +155,5 @@ def _largest_tile(shape: Sequence[int], most: int) -> list[int]:
     return tile
 
 
-def _rounded_up(size: int, multiple: int) -> int:
+def rounded_up(size: int, multiple: int) -> int:
     return math.ceil(size / multiple) * multiple

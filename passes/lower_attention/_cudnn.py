@@ -120,22 +120,18 @@ class CudnnOnSequences:
         counts, slots = sequences.of_keys.max(1) + 1, _SLOTS_PER_EXAMPLE * len(sequences.of_keys)
         # An offset counts elements, in 32 bits.
         if not self.takes_offsets or slots > MOST_SEQUENCES or results[0].size > jnp.iinfo(jnp.int32).max:
-            return _loop(
-                counts.max(),
-                lambda number, results: call(*(Gathered(numbers, number) for numbers in both), results),
-                results,
-                expected_trips=1,
-            )
+
+            def with_one_of_each(number: Any, results: list[Any]) -> list[Any]:
+                return call(*(Gathered(numbers, number) for numbers in both), results)
+
+            return _loop(counts.max(), with_one_of_each, results, expected_trips=1)
         earlier = (jnp.cumsum(counts) - counts)[:, None]
         overall = [jnp.where(numbers == NO_SEQUENCE, NO_SEQUENCE, numbers + earlier) for numbers in both]
-        return _loop(
-            (counts.sum() + slots - 1) // slots,
-            lambda trip, results: call(
-                *(InPlace(numbers, trip * slots, slots) for numbers in overall), results
-            ),
-            results,
-            expected_trips=1,
-        )
+
+        def with_next_slots(trip: Any, results: list[Any]) -> list[Any]:
+            return call(*(InPlace(numbers, trip * slots, slots) for numbers in overall), results)
+
+        return _loop((counts.sum() + slots - 1) // slots, with_next_slots, results, expected_trips=1)
 
 
 def _with_irregular(
@@ -155,7 +151,7 @@ def _with_irregular(
 
 
 def _loop(trips: Any, body: Callable[..., list[Any]], state: list[Any], *, expected_trips: int) -> list[Any]:
-    """`estimate` cannot know the number of trips, and counts the expected one."""
+    """Run a loop of a run-time length. `estimate` cannot know that, and counts the expected trips."""
     return list(set_xla_metadata(lax.fori_loop(0, trips, body, state), expected_trips=expected_trips))
 
 
@@ -180,7 +176,7 @@ def _where(by_token: Any, chosen: Any, other: Any) -> Any:
 
 
 def _batch_rank(k: Any) -> int:
-    """Of the dimensions that queries and keys share, the last counts as the heads."""
+    """Return how many dimensions are the batch. Of those that queries and keys share, the last is heads."""
     return max(0, int(k.ndim) - 3)
 
 

@@ -38,7 +38,7 @@ class WithEmptyRows:
         return output.reshape(*rows, -1), normalizer.reshape(rows)
 
     def pull_back(self, attention: Attention, *arrays: Any) -> Sequence[Any]:
-        """The kernel sees zeros in the place of each empty row, and those rows' share is added."""
+        """Return the kernel's gradients for zeros in the place of each empty row, plus those rows' share."""
         q, k, v, *real, output, normalizer, gradient = _as_a_list(*arrays)
         is_empty, saved = normalizer[..., None] < _EMPTY_BELOW, [output, normalizer[..., None], gradient]
         if attention.empty_rows is not EmptyRows.IMPOSSIBLE:

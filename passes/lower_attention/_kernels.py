@@ -62,7 +62,7 @@ def _cudnn(attention: Attention, context: Context, _: int | None) -> DeviceKerne
 
 
 def _blocks(attention: Attention, context: Context, _: int | None) -> DeviceKernel:
-    """Empty rows that are not zero are computed apart, so that blocks can skip the keys outside a band."""
+    """Build `blocks`. Empty rows that are not zero are computed apart, so that it can skip unseen keys."""
     from hlopass.passes.lower_attention._empty_rows import WithEmptyRows
 
     is_plain = attention.empty_rows in (EmptyRows.IMPOSSIBLE, EmptyRows.ZERO)
@@ -70,7 +70,7 @@ def _blocks(attention: Attention, context: Context, _: int | None) -> DeviceKern
 
 
 def _tiling(context: Context) -> Blocks:
-    """A CPU's blocks stay in its caches, and an accelerator's are large enough to keep it busy."""
+    """Size the blocks. A CPU's stay in its caches, and an accelerator's are large enough to keep it busy."""
     from hlopass.passes.lower_attention._blocks import Blocks
 
     return Blocks(1 << 20, widens=True) if context.platform == "cpu" else Blocks(1 << 24)
@@ -82,18 +82,16 @@ def _card(context: Context) -> Gpu:
     return chip.gpu
 
 
+def _objection_of_splash(site: Op, context: Context) -> str | None:
+    return "splash has no masks, biases or dropout as data" if Attention.of(site).terms else None
+
+
+def _objection_of_cudnn(site: Op, context: Context) -> str | None:
+    return _cudnn_limits.objection(site, _card(context))
+
+
 KERNELS = (
-    KernelRow(
-        "splash",
-        ("tpu",),
-        lambda site, _: (
-            "splash has no masks, biases or dropout as data" if Attention.of(site).terms else None
-        ),
-        _splash,
-        interpreted_on=("cpu",),
-    ),
-    KernelRow(
-        "cudnn", ("cuda",), lambda site, context: _cudnn_limits.objection(site, _card(context)), _cudnn
-    ),
+    KernelRow("splash", ("tpu",), _objection_of_splash, _splash, interpreted_on=("cpu",)),
+    KernelRow("cudnn", ("cuda",), _objection_of_cudnn, _cudnn),
     KernelRow("blocks", ("cpu", "cuda", "tpu"), lambda *_: None, _blocks),
 )

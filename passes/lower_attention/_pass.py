@@ -63,10 +63,9 @@ class LowerAttention(Pass):
             report(site, f"took the kernel {row.name}" + (f", since {reason}" if reason else ""))
             heads = site.operands[0].shape[:-2]
             axes = None if mesh is None or scopes.manual_axes(site) else _splits(heads, mesh, batch_axes)
+            kernel = row.build(attention, context, self.block)
             with site.building():
-                results = emit(
-                    spread, row.build(attention, context, self.block), attention, axes, *site.operands
-                )
+                results = emit(spread, kernel, attention, axes, *site.operands)
             unread += filter(None, (value.producer for value in replace_op(site, results)))
         erase_if_dead(unread)
 
@@ -94,9 +93,7 @@ def _upgraded(biased: Op) -> Op:
     attributes = {
         "name": Attention.names[_BIASED_NAMES.index(str(biased.target))],
         "composite_attributes": given,
-        "decomposition": biased.attributes.raw(
-            "decomposition"
-        ),  # It is lowered at once, so this is not read.
+        "decomposition": biased.attributes.raw("decomposition"),  # It is lowered at once, and so never read.
     }
     op = biased.insert_before("stablehlo.composite", [q, k, v, *real, *rest], biased.result_types, attributes)
     biased.replace_with(*op.results)

@@ -6,7 +6,7 @@ A `Side` puts sequences into one call of cuDNN, in one of two ways. All arrays a
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,45 +69,30 @@ def _previous(ids: Any) -> Any:
     return jnp.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=NO_KEY)
 
 
-class Side(Protocol):
-    """The queries, or the keys, of one call. What cuDNN gives past a sequence's end is never used."""
-
-    holds: Any
-    """Whether each token is in the call."""
-    lengths: Any
-    starts: Any
-
-    def there(self, array: Any) -> Any:
-        """Move each token to where cuDNN expects it."""
-
-    def back(self, array: Any) -> Any:
-        """Move each token of the call to its own place again."""
-
-    def normalizer_there(self, normalizer: Any) -> Any:
-        """Turn `[examples, tokens, heads]` into cuDNN's `[sequences, heads, tokens]`."""
-
-    def normalizer_back(self, normalizer: Any) -> Any: ...
-
-
 class Gathered:
     """One sequence of each example, moved to the example's front. Every card with cuDNN takes that."""
 
     starts = None
 
     def __init__(self, numbers: Any, number: Any) -> None:
-        self.holds, count = numbers == number, numbers.shape[1]
+        count = numbers.shape[1]
+        self.holds = numbers == number
+        """Whether each token is in the call."""
         # cuDNN gives NaN for a sequence with no keys, so an example with no such sequence gets one of zeros.
         self.lengths = jnp.maximum(1, self.holds.sum(1, jnp.int32))
         self._places = jnp.where(self.holds, jnp.cumsum(self.holds, 1, jnp.int32) - 1, count)
         self._sources = jax.vmap(lambda places: _inverse(places, count, count))(self._places)
 
     def there(self, array: Any) -> Any:
+        """Move each token to where cuDNN expects it."""
         return jax.vmap(_taken)(array, self._sources)
 
     def back(self, array: Any) -> Any:
+        """Move each token of the call to its own place again."""
         return jax.vmap(_taken)(array, self._places)
 
     def normalizer_there(self, normalizer: Any) -> Any:
+        """Turn `[examples, tokens, heads]` into cuDNN's `[sequences, heads, tokens]`."""
         return self.there(normalizer).swapaxes(1, 2)
 
     def normalizer_back(self, normalizer: Any) -> Any:
@@ -144,13 +129,14 @@ class InPlace:
         return normalizer.at[self._slots, :, places].get(mode="clip")
 
 
+Side = Gathered | InPlace
+"""The queries, or the keys, of one call. What cuDNN gives past a sequence's end is never used."""
+
+
 def _inverse(places: Any, count: int, default: int) -> Any:
     """Return, for each of `count` places, the index at which `places` has it, or else the `default`."""
-    return (
-        jnp.full(count, default, jnp.int32)
-        .at[places]
-        .set(jnp.arange(len(places), dtype=jnp.int32), mode="drop")
-    )
+    defaults = jnp.full(count, default, jnp.int32)
+    return defaults.at[places].set(jnp.arange(len(places), dtype=jnp.int32), mode="drop")
 
 
 def _taken(array: Any, indices: Any) -> Any:

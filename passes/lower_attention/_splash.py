@@ -14,6 +14,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from hlopass.composites import Attention, EmptyRows
 from hlopass.jax import splash_gradients
+from hlopass.passes.lower_attention._blocks import rounded_up
 from hlopass.passes.lower_attention._sequences import NO_KEY, NO_QUERY, as_ids
 
 _LANES = 128
@@ -53,7 +54,7 @@ class _LocalMask(_ByDiagonal, splash.LocalMask):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class Splash:
-    """It takes a list of heads of keys, and maps the kernel for one head and its group over that."""
+    """The kernel for a list of heads of keys. It maps that for one head and its group over them."""
 
     interprets: bool
     largest_block: int
@@ -89,11 +90,8 @@ class Splash:
         else:
             mask = splash.FullMask(shape) if attention.ahead is None else _CausalMask(shape, attention.ahead)
         is_slim = q.dtype == jnp.bfloat16 and q.shape[-1] <= _LANES
-        is_large = (
-            is_slim
-            and self.largest_block > _BLOCKS[0]
-            and not any(size % self.largest_block for size in shape)
-        )
+        divides = self.largest_block > _BLOCKS[0] and not any(size % self.largest_block for size in shape)
+        is_large = is_slim and divides
         # With large blocks, one backward kernel gives all three gradients, and so computes the scores once.
         backward = ["q_dkv", "kv_dkv", "kv_dkv_compute", *([] if is_large else ["q_dq", "kv_dq"])]
         sizes: dict[str, Any] = {"use_fused_bwd_kernel": is_large and not is_forward}
@@ -110,16 +108,12 @@ class Splash:
 
 
 def _block(length: int) -> int:
-    fitting = (size for size in _BLOCKS if _rounded_up(length, size) <= _MOST_PADDING * length)
+    fitting = (size for size in _BLOCKS if rounded_up(length, size) <= _MOST_PADDING * length)
     return next(fitting, _BLOCKS[-1])
 
 
-def _rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _padded_length(length: int) -> int:
-    return _rounded_up(length, _block(length))
+    return rounded_up(length, _block(length))
 
 
 def _padded(array: Any) -> Any:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from hlopass.ir import Value
 from hlopass.matching import Expression, Match, value
 from hlopass.passes.simplify._expressions import X, Y, inner, root, splat
 from hlopass.rewrite import Pattern, rule
@@ -24,26 +23,19 @@ def _exactly(number: float, kinds: str = "biufcV", capture: str | None = None) -
     )
 
 
-def _is_x(name: str, expression: Expression, **more: Any) -> type[Pattern]:
+def _is_x(name: str, expression: Expression, where: Callable[[Match], bool] | None = None) -> type[Pattern]:
     """Make the rule that replaces the expression with what it captures as `x`."""
-
-    def captured(match: Match) -> Value:
-        found: Value = match["x"]
-        return found
-
-    return rule(expression, name=f"_{name}", **more)(captured)
+    return rule(expression, name=f"_{name}", where=where)(lambda match: match["x"])
 
 
 def _comes_back_whole(match: Match) -> bool:
     """Whether the wide type holds every narrow value. NumPy calls int64 to float64 safe, so compare kinds."""
     narrow, wide = match["x"].dtype, match.root.operands[0].dtype
+    if match["x"].type != match.root.result.type:
+        return False
     if narrow.name in ("float16", "bfloat16", "float32"):
-        return _keeps_type(match) and wide.name in ("float32", "float64")
-    return _keeps_type(match) and narrow.kind in "biu" and wide.kind in "iu" and np.can_cast(narrow, wide)
-
-
-def _keeps_type(match: Match) -> bool:
-    return bool(match["x"].type == match.root.result.type)
+        return wide.name in ("float32", "float64")
+    return narrow.kind in "biu" and wide.kind in "iu" and np.can_cast(narrow, wide)
 
 
 _TRUE, _FALSE = splat(bool), splat(np.logical_not)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from hlopass.dialects import stablehlo
+from hlopass.dialects import ir, stablehlo
 from hlopass.ir import Value
 from hlopass.matching import Expression, Match, op, value
 from hlopass.passes.simplify._expressions import X, Y, element_of, inner, root, splat
@@ -32,13 +30,10 @@ _CHOICE = inner("convert", _flag("flag")) | inner("select", value("flag"), _bit(
 
 
 @rule(root("compare", _CHOICE, _bit("compared")))
-def _recover_condition(match: Match) -> Any:
+def _recover_condition(match: Match) -> ir.Value | None:
     attributes, flag = match.root.attributes, match["flag"]
-    if_true, if_false = (
-        (element_of(match["if_true"]), element_of(match["if_false"]))
-        if "if_true" in match.captures
-        else (1, 0)
-    )
+    is_select = "if_true" in match.captures
+    if_true, if_false = (element_of(match["if_true"]), element_of(match["if_false"])) if is_select else (1, 0)
     direction = attributes["comparison_direction"]
     # In a total order the two zeros differ.
     is_equality = direction in ("EQ", "NE") and attributes.get("compare_type") != "TOTALORDER"
@@ -48,7 +43,7 @@ def _recover_condition(match: Match) -> Any:
 
 
 @rule(root("and", inner("convert", _flag(), capture="number"), _ONE))
-def _keep_lowest_bit(match: Match) -> Any:
+def _keep_lowest_bit(match: Match) -> ir.Value:
     return match["number"]
 
 
@@ -59,12 +54,12 @@ def _narrow_logic(match: Match) -> Value:
 
 
 @rule(op("select", inner("not", value("flag")), X, Y))
-def _swap_branches(match: Match) -> Any:
+def _swap_branches(match: Match) -> ir.Value:
     return stablehlo.select(match["flag"], match["y"], match["x"])
 
 
 @rule(op("multiply", _indicator("x", "zeros"), _indicator("y")))
-def _join_indicators(match: Match) -> Any:
+def _join_indicators(match: Match) -> ir.Value | None:
     """Write a product of two indicators as a select: it is the second wherever the first is 1."""
     is_by_element = match["x"].shape == match["y"].shape == match.root.result.shape
     return stablehlo.select(match["x"], match.root.operands[1], match["zeros"]) if is_by_element else None

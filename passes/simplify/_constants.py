@@ -6,7 +6,7 @@ import numpy as np
 
 from hlopass.analysis import Constants
 from hlopass.ir import Op, Value, byte_size
-from hlopass.passes.simplify._expressions import element_of, is_integer, is_simple, plain
+from hlopass.passes.simplify._expressions import element_of, is_simple, plain
 from hlopass.rewrite import pattern
 
 _FOLDED = """
@@ -19,7 +19,7 @@ _FOLDED = """
 def _fold_constants(op: Op) -> Value | None:
     operands = op.operands
     # Indices are often too large to fold step by step, and yet compare alike everywhere.
-    is_test_of_indices = op.name == "stablehlo.compare" and is_simple(op) and is_integer(operands[0])
+    is_test_of_indices = op.name == "stablehlo.compare" and is_simple(op) and "int" in operands[0].dtype.name
     sources = operands[:1] if op.name == "stablehlo.gather" else operands
     if not is_test_of_indices and not all(plain(source, "constant", "iota") for source in sources):
         return None

@@ -10,8 +10,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
-from hlopass.dialects import stablehlo
-from hlopass.ir import DotSide, Op, Value, with_shape
+from hlopass.ir import DotDimensions, DotSide, Op, Value, with_shape
 from hlopass.matching import Match, op
 from hlopass.passes.simplify._expressions import inner, is_only_read_by_root, plain, without_shape_notes
 from hlopass.rewrite import pattern, rule
@@ -99,9 +98,7 @@ def _parts(value: Value) -> list[list[int]]:
 def _dot(model: Op, left: DotSide, right: DotSide) -> Value:
     shape = [left.value.shape[dim] for dim in (*left.batch, *left.free)]
     type = with_shape(model.result.type, shape + [right.value.shape[dim] for dim in right.free])
-    numbers = stablehlo.DotDimensionNumbers.get(
-        *map(list, (left.batch, right.batch, left.summed, right.summed))
-    )
+    numbers = DotDimensions(*map(tuple, (left.batch, right.batch, left.summed, right.summed)))
     attributes = without_shape_notes(model) | {"dot_dimension_numbers": numbers}
     return model.insert_before(model.name, [left.value, right.value], [type], attributes).result
 

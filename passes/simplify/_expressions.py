@@ -15,9 +15,9 @@ from hlopass.sharding import has_sharding
 X, Y = value("x"), value("y")
 
 
-def root(names: str, *operands: Expression, **attributes: Any) -> Expression:
+def root(names: str, *operands: Expression) -> Expression:
     """Match the op that a rule replaces. Its sharding and its frontend attributes go to the replacement."""
-    return op(names.split(), *operands, where=is_simple, **attributes)
+    return op(names.split(), *operands, where=is_simple)
 
 
 def inner(names: str, *operands: Expression, capture: str | None = None) -> Expression:
@@ -62,14 +62,7 @@ def element_of(value: Value) -> NDArray[Any] | None:
     return Constants(value.module).element(value) if plain(value, "constant") else None
 
 
-def is_integer(value: Value) -> bool:
-    return "int" in value.dtype.name
-
-
 def without_shape_notes(op: Op) -> dict[str, Any]:
     """Return the op's attributes for a copy of another shape. torch_xla's notes are about the old one."""
-    return {
-        name: attribute
-        for name, attribute in op.attributes.raw_items().items()
-        if name not in ("xla_shape", "result_layout")
-    }
+    attributes = op.attributes.raw_items()
+    return {name: attributes[name] for name in attributes if name not in ("xla_shape", "result_layout")}

@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from hlopass.analysis import Trait, ops_with, result_dimensions
-from hlopass.dialects import stablehlo
+from hlopass.dialects import ir, stablehlo
 from hlopass.ir import Op, Value, with_shape
 from hlopass.matching import Match, op
 from hlopass.passes.simplify._expressions import (
@@ -46,12 +45,11 @@ def _is_reshape(op: Op) -> bool:
     """Whether the op leaves the elements as they lie, whatever it is called."""
     if op.name == "stablehlo.reshape":
         return True
-    return math.prod(op.operands[0].shape) == math.prod(op.result.shape) and _keeps_order(
-        _placement(op) or []
-    )
+    keeps_size = math.prod(op.operands[0].shape) == math.prod(op.result.shape)
+    return keeps_size and _keeps_order(_placement(op) or [])
 
 
-def _placed(value: Value, placement: Sequence[int | None], like: Op) -> Value | None:
+def _placed(value: Value, placement: Sequence[int | None], like: Op) -> ir.Value | None:
     """Return the one op that puts the value's dimensions at these places of the result of `like`."""
     shape, type = like.result.shape, like.result.type
     keeps_size = math.prod(value.shape) == math.prod(shape)
@@ -63,14 +61,10 @@ def _placed(value: Value, placement: Sequence[int | None], like: Op) -> Value | 
     free = iter(sorted(set(range(len(shape))) - set(placement), key=lambda dim: (shape[dim] != 1, dim)))
     dims = [next(free) if dim is None else dim for dim in placement]
     if keeps_size and len(dims) == len(shape):
-        return like.insert_before(
-            "stablehlo.transpose", [value], [type], {"permutation": np.argsort(dims).tolist()}
-        ).result
+        return stablehlo.transpose(value, np.argsort(dims).tolist())
     if dims != sorted(dims):  # XLA would split such a broadcast in two again.
         return None
-    return like.insert_before(
-        "stablehlo.broadcast_in_dim", [value], [type], {"broadcast_dimensions": dims}
-    ).result
+    return stablehlo.broadcast_in_dim(type, value, dims)
 
 
 def _reshaped(value: Value, like: Op) -> Value:
@@ -84,7 +78,7 @@ def _drop_idle_rearrangement(op: Op) -> Value | None:
 
 
 @rule(root(_REARRANGING, inner(_REARRANGING, X)), where=lambda match: 0 not in match.root.result.shape)
-def _join_rearrangements(match: Match) -> Value | None:
+def _join_rearrangements(match: Match) -> ir.Value | None:
     last, first = match.ops
     if _is_reshape(last) and _is_reshape(first):
         return _reshaped(match["x"], last)
@@ -113,12 +107,12 @@ def _cancel_reshapes(match: Match) -> Value | None:
     return _redone(inner, operands, op)
 
 
-def _redone(model: Op, operands: Sequence[Any], like: Op) -> Value:
+def _redone(model: Op, operands: Sequence[ir.Value], like: Op) -> Value:
     return like.insert_before(model.name, operands, like.result_types, without_shape_notes(model)).result
 
 
 @rule(root("broadcast_in_dim", inner("iota")), where=is_only_read_by_root)
-def _widen_iota(match: Match) -> Any:
+def _widen_iota(match: Match) -> ir.Value | None:
     dim = (_placement(match.root) or [])[match.ops[1].attributes["iota_dimension"]]
     return None if dim is None else stablehlo.iota(match.root.result.type, dim)
 
@@ -129,28 +123,26 @@ def _drop_idle_op(op: Op) -> Value | None:
 
 
 @rule(root("slice", inner("slice")), where=lambda match: 0 not in match.root.result.shape)
-def _join_slices(match: Match) -> Value:
+def _join_slices(match: Match) -> ir.Value:
     op, inner = match.ops
     first, step = (np.array(inner.attributes[name]) for name in ("start_indices", "strides"))
     start, strides = first + step * op.attributes["start_indices"], step * op.attributes["strides"]
     limit = start + strides * (np.array(op.result.shape) - 1) + 1
-    return op.module.value(
-        stablehlo.slice(inner.operands[0], start.tolist(), limit.tolist(), strides.tolist())
-    )
+    return stablehlo.slice(inner.operands[0], start.tolist(), limit.tolist(), strides.tolist())
 
 
 @pattern("stablehlo.concatenate")
 def _drop_empty_pieces(op: Op) -> Value | None:
-    pieces = (
-        [piece for piece in op.operands if piece.shape[op.attributes["dimension"]]] if is_simple(op) else []
-    )
+    if not is_simple(op):
+        return None
+    pieces = [piece for piece in op.operands if piece.shape[op.attributes["dimension"]]]
     if len(pieces) == 1:
         return pieces[0]
     return _redone(op, pieces, op) if 0 < len(pieces) < len(op.operands) else None
 
 
 @pattern("stablehlo.concatenate")
-def _rejoin_slices(op: Op) -> Any:
+def _rejoin_slices(op: Op) -> ir.Value | None:
     """Replace consecutive slices of one value with one slice of it."""
     if not is_simple(op):
         return None
@@ -163,7 +155,7 @@ def _rejoin_slices(op: Op) -> Any:
     if len(runs) == len(op.operands):
         return None
 
-    def joined(run: list[Value]) -> Any:
+    def joined(run: list[Value]) -> ir.Value:
         first, last = plain(run[0], "slice"), plain(run[-1], "slice")
         if not first or not last or first == last:
             return run[0]
