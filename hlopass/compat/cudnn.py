@@ -11,6 +11,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 _SEED = 42
@@ -21,21 +22,21 @@ class Masking(NamedTuple):
 
     is_causal: bool
     window: int | None
-    lengths: tuple[Any, Any] | None
-    starts: tuple[Any, Any] | None
+    lengths: tuple[Array, Array] | None
+    starts: tuple[Array, Array] | None
 
 
-def forward(q: Any, k: Any, v: Any, mask: Masking) -> Any:
+def forward(q: Array, k: Array, v: Array, mask: Masking) -> Any:
     operands = _optional_operands(q, k, mask)
     return fused._dot_product_attention_fwd_p.bind(q, k, v, *operands, **_settings(mask), is_training=True)
 
 
-def backward(q: Any, k: Any, v: Any, mask: Masking, *residuals: Any) -> Any:
+def backward(q: Array, k: Array, v: Array, mask: Masking, *residuals: Array) -> Any:
     operands = _optional_operands(q, k, mask)
     return fused._dot_product_attention_bwd_p.bind(q, k, v, *operands, *residuals, **_settings(mask))
 
 
-def _optional_operands(q: Any, k: Any, mask: Masking) -> list[Any]:
+def _optional_operands(q: Array, k: Array, mask: Masking) -> list[Array]:
     """Return the bias, two of lengths, two of offsets and two page tables. An empty array stands for none."""
     absent = [jnp.zeros(0, q.dtype)] * 2
     if mask.lengths is None or mask.starts is None:
@@ -44,7 +45,7 @@ def _optional_operands(q: Any, k: Any, mask: Masking) -> list[Any]:
     return [absent[0], *lengths, *map(_offsets, mask.starts, (q, k)), *absent]
 
 
-def _offsets(starts: Any, array: Any) -> Any:
+def _offsets(starts: Array, array: Array) -> Array:
     """cuDNN reads one flat list of elements' offsets, and the end. JAX infers their count from the shape."""
     examples, tokens, *rest = array.shape
     padded = jnp.pad(starts, (0, examples), constant_values=examples * tokens)

@@ -10,10 +10,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from hlopass.composites import Attention, EmptyRows
 
@@ -39,13 +39,13 @@ class Blocks:
     widens: bool = False
     """Whether all results are gathered in float32. A CPU may widen a whole array to update a part."""
 
-    def attend(self, attention: Attention, q: Any, k: Any, v: Any, *rest: Any) -> Sequence[Any]:
+    def attend(self, attention: Attention, q: Array, k: Array, v: Array, *rest: Array) -> Sequence[Array]:
         zero = zero_after(q)
         output = jnp.full((*q.shape[:-1], v.shape[-1]), zero, jnp.float32 if self.widens else v.dtype)
         output, logsumexp = self._filled(attention, [q, k, v, *rest], [output, jnp.full(q.shape[:-1], zero)])
         return output.astype(v.dtype), logsumexp
 
-    def pull_back(self, attention: Attention, *arrays: Any) -> Sequence[Any]:
+    def pull_back(self, attention: Attention, *arrays: Array) -> Sequence[Array]:
         q, k, v, _, _, _, _, gradient, *_ = arrays
         zero = zero_after(gradient)
         results = [jnp.full(q.shape, zero, jnp.float32 if self.widens else q.dtype)]
@@ -57,7 +57,7 @@ class Blocks:
         dq, dk, dv, *of_bias = self._filled(attention, arrays, results)
         return [dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), *of_bias]
 
-    def _filled(self, attention: Attention, arrays: Sequence[Any], results: list[Any]) -> list[Any]:
+    def _filled(self, attention: Attention, arrays: Sequence[Array], results: list[Array]) -> list[Array]:
         (*heads, queries, _), keys = arrays[0].shape, arrays[1].shape[-2]
         # A row that sees no key may give weight to all of them, and then none can be skipped.
         skips = attention.empty_rows in (EmptyRows.IMPOSSIBLE, EmptyRows.ZERO)
@@ -90,7 +90,7 @@ class Blocks:
             yield _Run(range(firsts[0], firsts[-1] + 1, rows), *shape)
 
 
-def zero_after(array: Any) -> Any:
+def zero_after(array: Array) -> Array:
     """Return a float32 zero that exists only once the array does, for a loop's results to start as.
 
     With a constant, XLA may fill the results of all layers at the outset. A barrier would do too, but
@@ -100,14 +100,19 @@ def zero_after(array: Any) -> Any:
 
 
 def _with_run(
-    attention: Attention, run: _Run, shape: list[int], behind: int, arrays: Sequence[Any], results: list[Any]
-) -> list[Any]:
+    attention: Attention,
+    run: _Run,
+    shape: list[int],
+    behind: int,
+    arrays: Sequence[Array],
+    results: list[Array],
+) -> list[Array]:
     """Put the run's blocks, which have these sizes of the composite's dimensions, into the results."""
     operand_dims, result_dims = attention.dimensions([array.shape for array in arrays])
     counts = [whole // size for whole, size in zip(arrays[0].shape[:-2], shape)] + [len(run.firsts)]
     spare_keys = arrays[1].shape[-2] - run.width
 
-    def with_block(number: Any, results: list[Any]) -> list[Any]:
+    def with_block(number: Array | int, results: list[Array]) -> list[Array]:
         *tile, row = _digits(number, counts)
         first_query = run.firsts.start + row * run.firsts.step
         first_key = (
@@ -116,14 +121,14 @@ def _with_run(
         corner = [*(index * size for index, size in zip(tile, shape)), first_query, first_key]
         corner.append(first_key - first_query + arrays[0].shape[-2] - run.rows)  # It is the least distance.
 
-        def starts(dims: Sequence[int | None]) -> list[Any]:
+        def starts(dims: Sequence[int | None]) -> list[Array]:
             return [jnp.int32(0 if dim is None else corner[dim]) for dim in dims]
 
-        def part(array: Any, dims: Sequence[int | None]) -> Any:
+        def part(array: Array, dims: Sequence[int | None]) -> Array:
             sizes = [size if dim is None else shape[dim] for dim, size in zip(dims, array.shape)]
             return lax.dynamic_slice(array, starts(dims), sizes, allow_negative_indices=False)
 
-        def put(result: Any, block: Any, dims: Sequence[int | None]) -> Any:
+        def put(result: Array, block: Array, dims: Sequence[int | None]) -> Array:
             is_shared = attention.is_backward and dims is not result_dims[0]  # Only dq has a block to itself.
             block = part(result, dims) + block if is_shared else block.astype(result.dtype)
             return lax.dynamic_update_slice(result, block, starts(dims), allow_negative_indices=False)
@@ -137,7 +142,7 @@ def _with_run(
     return list(lax.fori_loop(jnp.int32(0), jnp.int32(trips), with_block, results))
 
 
-def _digits(number: Any, counts: Sequence[int]) -> list[Any]:
+def _digits(number: Array | int, counts: Sequence[int]) -> list[Array | int]:
     """Return the index that has this number in an array of the shape `counts`."""
     strides = [math.prod(counts[dim + 1 :]) for dim in range(len(counts))]
     return [

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from hlopass.composites import Attention
@@ -40,14 +40,14 @@ _WEIGHTLESS = 1e30
 class Cudnn:
     """The kernel for an attention with no padding and no packing."""
 
-    def attend(self, attention: Attention, q: Any, k: Any, v: Any, *_: Any) -> tuple[Any, Any]:
+    def attend(self, attention: Attention, q: Array, k: Array, v: Array, *_: Array) -> tuple[Array, Array]:
         rank, width = _batch_rank(k), padded_width(q, v)
         output, normalizer = cudnn_attention(
             *(_by_token(array, rank, width) for array in (q, k, v)), **_band(attention)
         )
         return _by_head(output, rank, (*q.shape[:-1], v.shape[-1])), normalizer.reshape(q.shape[:-1])
 
-    def pull_back(self, attention: Attention, *arrays: Any) -> list[Any]:
+    def pull_back(self, attention: Attention, *arrays: Array) -> list[Array]:
         q, k, v, _, _, output, normalizer, gradient = arrays
         rank, width = _batch_rank(k), padded_width(q, v)
         found = cudnn_gradients(
@@ -71,11 +71,11 @@ class CudnnOnSequences:
     takes_offsets: bool
     blocks: Blocks
 
-    def attend(self, attention: Attention, q: Any, k: Any, v: Any, *real: Any) -> Sequence[Any]:
+    def attend(self, attention: Attention, q: Array, k: Array, v: Array, *real: Array) -> Sequence[Array]:
         sequences, width = sequences_of(attention, *real), padded_width(q, v)
         by_token = [_by_token(array, 1, width) for array in (q, k, v)]
 
-        def call(queries: Side, keys: Side, results: Sequence[Any]) -> list[Any]:
+        def call(queries: Side, keys: Side, results: Sequence[Array]) -> list[Array]:
             moved = _there(queries, keys, *by_token)
             output, normalizer = cudnn_attention(*moved, **_mask(attention, queries, keys))
             found = queries.back(output), queries.normalizer_back(normalizer)
@@ -87,14 +87,14 @@ class CudnnOnSequences:
         results = [_by_head(output, 1, (*q.shape[:-1], v.shape[-1])), normalizer.swapaxes(1, 2)]
         return _with_irregular(partial(self.blocks.attend, attention), sequences, [q, k, v, *real], results)
 
-    def pull_back(self, attention: Attention, *arrays: Any) -> Sequence[Any]:
+    def pull_back(self, attention: Attention, *arrays: Array) -> Sequence[Array]:
         q, k, v, *real, output, normalizer, gradient = arrays
         sequences, width = sequences_of(attention, *real), padded_width(q, v)
         by_token = [_by_token(array, 1, width) for array in (q, k, v)]
         normalizer = _where(sequences.sees, normalizer.swapaxes(1, 2), _WEIGHTLESS)
         output, gradient = (_by_token(array, 1, width) for array in (output, gradient))
 
-        def call(queries: Side, keys: Side, results: Sequence[Any]) -> list[Any]:
+        def call(queries: Side, keys: Side, results: Sequence[Array]) -> list[Array]:
             sides = queries, keys, keys
             found = cudnn_gradients(
                 *_there(queries, keys, *by_token),
@@ -111,8 +111,12 @@ class CudnnOnSequences:
         return _with_irregular(partial(self.blocks.pull_back, attention), sequences, arrays, results)
 
     def _in_calls(
-        self, call: Callable[..., list[Any]], sequences: Sequences, is_only_padded: bool, results: list[Any]
-    ) -> list[Any]:
+        self,
+        call: Callable[..., list[Array]],
+        sequences: Sequences,
+        is_only_padded: bool,
+        results: list[Array],
+    ) -> list[Array]:
         """Let `call` fill in the `results` for some sequences at a time, until it has had them all."""
         both = sequences.of_queries, sequences.of_keys
         if is_only_padded:
@@ -121,28 +125,31 @@ class CudnnOnSequences:
         # An offset counts elements, in 32 bits.
         if not self.takes_offsets or slots > MOST_SEQUENCES or results[0].size > jnp.iinfo(jnp.int32).max:
 
-            def with_one_of_each(number: Any, results: list[Any]) -> list[Any]:
+            def with_one_of_each(number: Array, results: list[Array]) -> list[Array]:
                 return call(*(Gathered(numbers, number) for numbers in both), results)
 
             return _loop(counts.max(), with_one_of_each, results, expected_trips=1)
         earlier = (jnp.cumsum(counts) - counts)[:, None]
         overall = [jnp.where(numbers == NO_SEQUENCE, NO_SEQUENCE, numbers + earlier) for numbers in both]
 
-        def with_next_slots(trip: Any, results: list[Any]) -> list[Any]:
+        def with_next_slots(trip: Array, results: list[Array]) -> list[Array]:
             return call(*(InPlace(numbers, trip * slots, slots) for numbers in overall), results)
 
         return _loop((counts.sum() + slots - 1) // slots, with_next_slots, results, expected_trips=1)
 
 
 def _with_irregular(
-    function: Callable[..., Sequence[Any]], sequences: Sequences, arrays: Sequence[Any], results: list[Any]
-) -> list[Any]:
+    function: Callable[..., Sequence[Array]],
+    sequences: Sequences,
+    arrays: Sequence[Array],
+    results: list[Array],
+) -> list[Array]:
     """Replace the results of each irregular example by what `function` gives for it."""
     if sequences.is_irregular is None:
         return results
     counts = jnp.cumsum(sequences.is_irregular)
 
-    def replace(trip: Any, results: list[Any]) -> list[Any]:
+    def replace(trip: Array, results: list[Array]) -> list[Array]:
         example = (counts <= trip).sum()
         found = function(*(array[example] for array in arrays))
         return [lax.dynamic_update_index_in_dim(old, new, example, 0) for old, new in zip(results, found)]
@@ -150,7 +157,9 @@ def _with_irregular(
     return _loop(counts[-1], replace, results, expected_trips=0)
 
 
-def _loop(trips: Any, body: Callable[..., list[Any]], state: list[Any], *, expected_trips: int) -> list[Any]:
+def _loop(
+    trips: Array, body: Callable[..., list[Array]], state: list[Array], *, expected_trips: int
+) -> list[Array]:
     """Run a loop of a run-time length. `estimate` cannot know that, and counts the expected trips."""
     return list(set_xla_metadata(lax.fori_loop(0, trips, body, state), expected_trips=expected_trips))
 
@@ -162,7 +171,7 @@ def _band(attention: Attention) -> dict[str, Any]:
     }
 
 
-def _there(queries: Side, keys: Side, q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+def _there(queries: Side, keys: Side, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
     return queries.there(q), keys.there(k), keys.there(v)
 
 
@@ -171,22 +180,22 @@ def _mask(attention: Attention, queries: Side, keys: Side) -> dict[str, Any]:
     return _band(attention) | {"lengths": (queries.lengths, keys.lengths), "starts": starts}
 
 
-def _where(by_token: Any, chosen: Any, other: Any) -> Any:
+def _where(by_token: Array, chosen: Array, other: Array | float) -> Array:
     return jnp.where(jnp.expand_dims(by_token, range(2, chosen.ndim)), chosen, other)
 
 
-def _batch_rank(k: Any) -> int:
+def _batch_rank(k: Array) -> int:
     """Return how many dimensions are the batch. Of those that queries and keys share, the last is heads."""
     return max(0, int(k.ndim) - 3)
 
 
-def _by_token(array: Any, rank: int, width: int) -> Any:
+def _by_token(array: Array, rank: int, width: int) -> Array:
     """Return `[batch, length, heads, width]`. Features of zero change neither the scores nor the output."""
     length, features = array.shape[-2:]
     array = jnp.moveaxis(array, -2, rank).reshape(math.prod(array.shape[:rank]), length, -1, features)
     return jnp.pad(array, [(0, 0)] * 3 + [(0, width - features)]) if width > features else array
 
 
-def _by_head(array: Any, rank: int, shape: tuple[int, ...]) -> Any:
+def _by_head(array: Array, rank: int, shape: tuple[int, ...]) -> Array:
     by_token = array[..., : shape[-1]].reshape(*shape[:rank], shape[-2], *shape[rank:-2], shape[-1])
     return jnp.moveaxis(by_token, rank, -2)

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from hlopass.composites import Attention, EmptyRows
 from hlopass.passes.lower_attention._shard_map import DeviceKernel
@@ -29,7 +29,7 @@ class WithEmptyRows:
 
     heads: DeviceKernel
 
-    def attend(self, attention: Attention, *arrays: Any) -> Sequence[Any]:
+    def attend(self, attention: Attention, *arrays: Array) -> Sequence[Array]:
         rows, listed = arrays[0].shape[:-1], _as_a_list(*arrays)
         output, normalizer = self.heads.attend(_with_zero_rows(attention), *listed)
         if attention.empty_rows is not EmptyRows.IMPOSSIBLE:
@@ -37,7 +37,7 @@ class WithEmptyRows:
             output = jnp.where(normalizer[..., None] < _EMPTY_BELOW, jnp.asarray(fill, output.dtype), output)
         return output.reshape(*rows, -1), normalizer.reshape(rows)
 
-    def pull_back(self, attention: Attention, *arrays: Any) -> Sequence[Any]:
+    def pull_back(self, attention: Attention, *arrays: Array) -> Sequence[Array]:
         """Return the kernel's gradients for zeros in the place of each empty row, plus those rows' share."""
         q, k, v, *real, output, normalizer, gradient = _as_a_list(*arrays)
         is_empty, saved = normalizer[..., None] < _EMPTY_BELOW, [output, normalizer[..., None], gradient]
@@ -58,7 +58,7 @@ def _with_zero_rows(attention: Attention) -> Attention:
     return replace(attention, empty_rows=EmptyRows.ZERO) if is_possible else attention
 
 
-def _as_a_list(q: Any, k: Any, *others: Any) -> list[Any]:
+def _as_a_list(q: Array, k: Array, *others: Array) -> list[Array]:
     """Return the operands with one dimension for the batch and the heads of keys, and one for the groups."""
     rank, heads = k.ndim - 2, math.prod(k.shape[:-2])
     q, *saved = (array.reshape(heads, -1, *array.shape[q.ndim - 2 :]) for array in (q, *others[3:]))
@@ -66,8 +66,8 @@ def _as_a_list(q: Any, k: Any, *others: Any) -> list[Any]:
 
 
 def _through_empty_rows(
-    attention: Attention, is_empty: Any, q: Any, k: Any, v: Any, gradient: Any
-) -> tuple[Any, ...]:
+    attention: Attention, is_empty: Array, q: Array, k: Array, v: Array, gradient: Array
+) -> tuple[Array | int, ...]:
     """Return the empty rows' share of a head's gradients. It needs no scores, as all weights are equal."""
     if attention.empty_rows is EmptyRows.NAN:
         return jnp.where(is_empty, math.nan, 0), *[jnp.where(is_empty.any(), math.nan, 0)] * 2
@@ -80,7 +80,7 @@ def _through_empty_rows(
         return gradient @ (centred.T @ k), centred @ jnp.einsum("gte,gtd->ed", gradient, q), dv
 
     # A cap's slope does depend on the scores, so they are computed a few rows at a time.
-    def step(dk: Any, rows: tuple[Any, Any]) -> tuple[Any, Any]:
+    def step(dk: Array, rows: tuple[Array, Array]) -> tuple[Array, Array]:
         pulled = (rows[1] @ centred.T) * (1 - jnp.tanh(rows[0] @ k.T / attention.cap) ** 2)
         return dk + pulled.T @ rows[0], pulled @ k
 

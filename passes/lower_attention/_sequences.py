@@ -6,11 +6,11 @@ A `Side` puts sequences into one call of cuDNN, in one of two ways. All arrays a
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from hlopass.composites import Attention
 
@@ -18,7 +18,7 @@ NO_QUERY, NO_KEY = -1, -2
 NO_SEQUENCE = -1
 
 
-def as_ids(queries: Any, keys: Any) -> tuple[Any, Any]:
+def as_ids(queries: Array, keys: Array) -> tuple[Array, Array]:
     """Turn the composite's flags into ids, by which a real query and a real key share the segment 1."""
     if queries.dtype != bool:
         return queries, keys
@@ -28,16 +28,16 @@ def as_ids(queries: Any, keys: Any) -> tuple[Any, Any]:
 class Sequences(NamedTuple):
     """The arrays are `[examples, tokens]`. Each query of a sequence has a key of it within its band."""
 
-    of_queries: Any
+    of_queries: Array
     """The number of each query's sequence within its example, or `NO_SEQUENCE`."""
-    of_keys: Any
-    sees: Any
+    of_keys: Array
+    sees: Array
     """Whether the query has its sequence's result. If not, it sees no key, or its example is irregular."""
-    is_irregular: Any = None
+    is_irregular: Array | None = None
     """For each example, whether sequences cannot express its mask. It is None if they always can."""
 
 
-def sequences_of(attention: Attention, real_queries: Any, real_keys: Any) -> Sequences:
+def sequences_of(attention: Attention, real_queries: Array, real_keys: Array) -> Sequences:
     if real_keys.dtype != bool or attention.ahead is not None:
         return _runs(attention, *as_ids(real_queries, real_keys))
     # With no band, places do not matter: an example's real keys are one sequence, wherever they lie.
@@ -46,7 +46,7 @@ def sequences_of(attention: Attention, real_queries: Any, real_keys: Any) -> Seq
     return Sequences(of_queries, of_keys, has_keys & real_queries)
 
 
-def _runs(attention: Attention, query_ids: Any, key_ids: Any) -> Sequences:
+def _runs(attention: Attention, query_ids: Array, key_ids: Array) -> Sequences:
     """Make a sequence of each run of keys with one id, and of the queries from its start to the next run's.
 
     That is the whole mask if no id has a second run, and no query has the id of another run that it could
@@ -65,7 +65,7 @@ def _runs(attention: Attention, query_ids: Any, key_ids: Any) -> Sequences:
     return Sequences(of_queries, jnp.where(is_real, numbers, NO_SEQUENCE), sees, is_irregular)
 
 
-def _previous(ids: Any) -> Any:
+def _previous(ids: Array) -> Array:
     return jnp.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=NO_KEY)
 
 
@@ -74,7 +74,7 @@ class Gathered:
 
     starts = None
 
-    def __init__(self, numbers: Any, number: Any) -> None:
+    def __init__(self, numbers: Array, number: Array | int) -> None:
         count = numbers.shape[1]
         self.holds = numbers == number
         """Whether each token is in the call."""
@@ -83,19 +83,19 @@ class Gathered:
         self._places = jnp.where(self.holds, jnp.cumsum(self.holds, 1, jnp.int32) - 1, count)
         self._sources = jax.vmap(lambda places: _inverse(places, count, count))(self._places)
 
-    def there(self, array: Any) -> Any:
+    def there(self, array: Array) -> Array:
         """Move each token to where cuDNN expects it."""
         return jax.vmap(_taken)(array, self._sources)
 
-    def back(self, array: Any) -> Any:
+    def back(self, array: Array) -> Array:
         """Move each token of the call to its own place again."""
         return jax.vmap(_taken)(array, self._places)
 
-    def normalizer_there(self, normalizer: Any) -> Any:
+    def normalizer_there(self, normalizer: Array) -> Array:
         """Turn `[examples, tokens, heads]` into cuDNN's `[sequences, heads, tokens]`."""
         return self.there(normalizer).swapaxes(1, 2)
 
-    def normalizer_back(self, normalizer: Any) -> Any:
+    def normalizer_back(self, normalizer: Array) -> Array:
         return self.back(normalizer.swapaxes(1, 2))
 
 
@@ -106,7 +106,7 @@ class InPlace:
     over come last, have no length and start at the batch's end.
     """
 
-    def __init__(self, numbers: Any, first: Any, slots: int) -> None:
+    def __init__(self, numbers: Array, first: Array, slots: int) -> None:
         self.holds = (numbers != NO_SEQUENCE) & (numbers >= first) & (numbers < first + slots)
         self._slots = jnp.where(self.holds, numbers - first, slots)
         flat = self._slots.ravel()
@@ -115,16 +115,16 @@ class InPlace:
         lasts = _inverse(jnp.where(edges[1:], flat, slots), slots, flat.size - 1)
         self.lengths, self.starts = lasts + 1 - starts, starts
 
-    def there(self, array: Any) -> Any:
+    def there(self, array: Array) -> Array:
         return array
 
     back = there
 
-    def normalizer_there(self, normalizer: Any) -> Any:
+    def normalizer_there(self, normalizer: Array) -> Array:
         tokens = self.starts[:, None] + jnp.arange(normalizer.shape[1])
         return _taken(normalizer.reshape(self.holds.size, -1), tokens).swapaxes(1, 2)
 
-    def normalizer_back(self, normalizer: Any) -> Any:
+    def normalizer_back(self, normalizer: Array) -> Array:
         places = jnp.arange(self.holds.size).reshape(self.holds.shape) - _taken(self.starts, self._slots)
         return normalizer.at[self._slots, :, places].get(mode="clip")
 
@@ -133,12 +133,12 @@ Side = Gathered | InPlace
 """The queries, or the keys, of one call. What cuDNN gives past a sequence's end is never used."""
 
 
-def _inverse(places: Any, count: int, default: int) -> Any:
+def _inverse(places: Array, count: int, default: int) -> Array:
     """Return, for each of `count` places, the index at which `places` has it, or else the `default`."""
     defaults = jnp.full(count, default, jnp.int32)
     return defaults.at[places].set(jnp.arange(len(places), dtype=jnp.int32), mode="drop")
 
 
-def _taken(array: Any, indices: Any) -> Any:
+def _taken(array: Array, indices: Array) -> Array:
     """Look up rows, with zeros for an index past the end."""
     return array.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)

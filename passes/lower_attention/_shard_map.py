@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
+from jax import Array
 from jax.sharding import PartitionSpec
 
 from hlopass.composites import Attention
@@ -14,19 +15,19 @@ from hlopass.composites import Attention
 class DeviceKernel(Protocol):
     """Computes the forward composite and the backward one, on one device."""
 
-    def attend(self, attention: Attention, *arrays: Any) -> Sequence[Any]: ...
+    def attend(self, attention: Attention, *arrays: Array) -> Sequence[Array]: ...
 
-    def pull_back(self, attention: Attention, *arrays: Any) -> Sequence[Any]: ...
+    def pull_back(self, attention: Attention, *arrays: Array) -> Sequence[Array]: ...
 
 
 def spread(
-    kernel: DeviceKernel, attention: Attention, axes: Sequence[tuple[str, int]] | None, *arrays: Any
+    kernel: DeviceKernel, attention: Attention, axes: Sequence[tuple[str, int]] | None, *arrays: Array
 ) -> Any:
     """Compute the composite, under `shard_map` if there are `axes`, each with the dimension it splits."""
     operands, results = attention.dimensions([array.shape for array in arrays])
     splits = dict(axes or ())
 
-    def on_each_device(*arrays: Any) -> tuple[Any, ...]:
+    def on_each_device(*arrays: Array) -> tuple[Array, ...]:
         with jax.default_matmul_precision(attention.precision):
             found = (kernel.pull_back if attention.is_backward else kernel.attend)(attention, *arrays)
         lacking = (tuple(axis for axis, dim in splits.items() if dim not in dims) for dims in results)

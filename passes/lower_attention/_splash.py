@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from hlopass.composites import Attention, EmptyRows
@@ -59,18 +60,20 @@ class Splash:
     interprets: bool
     largest_block: int
 
-    def attend(self, attention: Attention, *arrays: Any) -> Any:
+    def attend(self, attention: Attention, *arrays: Array) -> Any:
         return jax.vmap(partial(self._attend, attention))(*arrays)
 
-    def pull_back(self, attention: Attention, *arrays: Any) -> Any:
+    def pull_back(self, attention: Attention, *arrays: Array) -> Any:
         return jax.vmap(partial(self._pull_back, attention))(*arrays)
 
-    def _attend(self, attention: Attention, q: Any, k: Any, v: Any, *real: Any) -> tuple[Any, Any]:
+    def _attend(
+        self, attention: Attention, q: Array, k: Array, v: Array, *real: Array
+    ) -> tuple[Array, Array]:
         kernel, segments = self._kernel(attention, q, k, is_forward=True), _segments(attention, *real)
         output, (normalizer,) = kernel(_padded(q), _padded(k), _padded(v), segments)
         return output[:, : q.shape[1], : v.shape[1]], normalizer[:, : q.shape[1]]
 
-    def _pull_back(self, attention: Attention, *arrays: Any) -> list[Any]:
+    def _pull_back(self, attention: Attention, *arrays: Array) -> list[Array]:
         q, k, v, real_queries, real_keys, output, normalizer, gradient = arrays
         found = splash_gradients(
             self._kernel(attention, q, k, is_forward=False),
@@ -82,7 +85,7 @@ class Splash:
         )
         return [array[..., : like.shape[-2], : like.shape[-1]] for array, like in zip(found, (q, k, v))]
 
-    def _kernel(self, attention: Attention, q: Any, k: Any, *, is_forward: bool) -> Any:
+    def _kernel(self, attention: Attention, q: Array, k: Array, *, is_forward: bool) -> Any:
         (heads, queries, _), keys = q.shape, len(k)
         shape = (_padded_length(queries), _padded_length(keys))
         if attention.behind is not None:
@@ -116,14 +119,14 @@ def _padded_length(length: int) -> int:
     return rounded_up(length, _block(length))
 
 
-def _padded(array: Any) -> Any:
+def _padded(array: Array) -> Array:
     *groups, length, features = array.shape
     return jnp.pad(
         array, [*[(0, 0)] * len(groups), (0, _padded_length(length) - length), (0, -features % _LANES)]
     )
 
 
-def _segments(attention: Attention, queries: Any, keys: Any) -> Any:
+def _segments(attention: Attention, queries: Array, keys: Array) -> splash.SegmentIds | None:
     """Return ids that are padded to the kernel's lengths, or None if every query may see every key."""
     if attention.empty_rows is EmptyRows.IMPOSSIBLE and _padded_length(len(keys)) == len(keys):
         return None

@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from hlopass.passes.lower_ragged_dots._forms import RaggedDot
 
 
 class GroupedMatmul:
-    def __init__(self, dot: RaggedDot, count: int, expected_rows: int, ends: Any) -> None:
+    def __init__(self, dot: RaggedDot, count: int, expected_rows: int, ends: Array) -> None:
         """`ends` has the number of the row after each group's last. Later rows count for nothing.
 
         There are `count` rows, of which the groups have `expected_rows` if the routing is even.
@@ -36,7 +35,7 @@ class GroupedMatmul:
         self._expected_groups = min(len(ends), expected_rows) if even > self._batched else 0
         self._expected_tiles = max(1, math.ceil((even - self._batched) / self._tile))
 
-    def product(self, rows: Any, matrices: Any) -> Any:
+    def product(self, rows: Array, matrices: Array) -> Array:
         if self._batched:
             by_group = jnp.matmul(self._first_of_each(rows), matrices, preferred_element_type=self._dtype)
             places = jnp.arange(self._count)
@@ -49,10 +48,10 @@ class GroupedMatmul:
         # This cancels the transpose of the whole stack, so each matrix is read as the program holds it.
         held, subscripts = (matrices.mT, "rk,nk->rn") if self._is_turned else (matrices, "rk,kn->rn")
 
-        def for_group(group: Any, result: Any) -> Any:
+        def for_group(group: Array, result: Array) -> Array:
             matrix = held[group]
 
-            def for_tile(start: Any, is_own: Any, result: Any) -> Any:
+            def for_tile(start: Array, is_own: Array, result: Array) -> Array:
                 tile = jnp.einsum(
                     subscripts, self._tile_of(rows, start), matrix, preferred_element_type=self._dtype
                 )
@@ -63,49 +62,49 @@ class GroupedMatmul:
 
         return self._over_groups(for_group, result)
 
-    def gradient(self, left: Any, right: Any) -> Any:
+    def gradient(self, left: Array, right: Array) -> Array:
         return self._outer_products(right, left).mT if self._is_turned else self._outer_products(left, right)
 
-    def _outer_products(self, left: Any, right: Any) -> Any:
+    def _outer_products(self, left: Array, right: Array) -> Array:
         if self._batched:
             by_group = map(self._first_of_each, (left, right))
             result = jnp.einsum("grk,grn->gkn", *by_group, preferred_element_type=self._dtype)
         else:
             result = jnp.zeros((len(self._ends), left.shape[1], right.shape[1]), self._dtype)
 
-        def for_tile(start: Any, is_own: Any, total: Any) -> Any:
+        def for_tile(start: Array, is_own: Array, total: Array) -> Array:
             own = (jnp.where(is_own, self._tile_of(array, start), 0) for array in (left, right))
             return total + jnp.einsum("rk,rn->kn", *own, preferred_element_type=self._wide)
 
-        def for_group(group: Any, result: Any) -> Any:
+        def for_group(group: Array, result: Array) -> Array:
             start = result[group].view(self._dtype) if self._batched else jnp.zeros(result.shape[1:])
             total = self._over_tiles(group, for_tile, start.astype(self._wide)).astype(self._dtype)
             return lax.dynamic_update_index_in_dim(result, total.view(result.dtype), group, 0)
 
         return self._over_groups(for_group, result)
 
-    def _first_of_each(self, rows: Any) -> Any:
+    def _first_of_each(self, rows: Array) -> Array:
         """Return the rows for the batched matmul, by group, with zeros after a group's last."""
         places = self._starts[:, None] + jnp.arange(self._batched)
         return rows.at[jnp.where(places < self._ends[:, None], places, self._count)].get(
             mode="fill", fill_value=0
         )
 
-    def _tile_of(self, rows: Any, start: Any) -> Any:
+    def _tile_of(self, rows: Array, start: Array) -> Array:
         return lax.dynamic_slice_in_dim(rows, start, self._tile)
 
-    def _over_groups(self, body: Callable[[Any, Any], Any], state: Any) -> Any:
+    def _over_groups(self, body: Callable[[Array, Array], Array], state: Array) -> Array:
         """Loop over the groups that have more rows than the batched matmul takes, carrying the result."""
         counts = jnp.cumsum(self._ends - self._starts > self._batched)
         state = state.view(self._carried)
         state = lax.fori_loop(0, counts[-1], lambda trip, state: body((counts <= trip).sum(), state), state)
         return set_xla_metadata(state, expected_trips=self._expected_groups).view(self._dtype)
 
-    def _over_tiles(self, group: Any, body: Callable[[Any, Any, Any], Any], state: Any) -> Any:
+    def _over_tiles(self, group: Array, body: Callable[[Array, Array, Array], Array], state: Array) -> Array:
         """Loop over those rows of a group. `body` gets a tile's first row, and which of its rows count."""
         first, end = self._starts[group] + self._batched, self._ends[group]
 
-        def for_tile(trip: Any, state: Any) -> Any:
+        def for_tile(trip: Array, state: Array) -> Array:
             wanted = first + trip * self._tile
             start = jnp.minimum(wanted, self._count - self._tile)
             places = start + jnp.arange(self._tile)[:, None]

@@ -6,12 +6,12 @@ The devices along the experts' axes are a *team*. A team has all experts, and on
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import PartitionSpec
 
@@ -22,7 +22,7 @@ from hlopass.passes.lower_ragged_dots._grouped_matmul import GroupedMatmul
 _ROOM = 2
 
 
-def spread(dot: RaggedDot, axes: Axes | None, left: Any, right: Any, sizes: Any) -> Any:
+def spread(dot: RaggedDot, axes: Axes | None, left: Array, right: Array, sizes: Array) -> Array:
     left, right, is_product = left.transpose(dot.left), right.transpose(dot.right), right.ndim == 3
     ends = jnp.cumsum(sizes, dtype=jnp.int32)
     if axes is None:
@@ -39,7 +39,7 @@ def spread(dot: RaggedDot, axes: Axes | None, left: Any, right: Any, sizes: Any)
     return result[:count] if is_product else result
 
 
-def _on_each_device(dot: RaggedDot, axes: Axes, left: Any, right: Any, ends: Any) -> Any:
+def _on_each_device(dot: RaggedDot, axes: Axes, left: Array, right: Array, ends: Array) -> Array:
     share, is_product = len(left), right.ndim == 3
     block = share * (lax.axis_size(axes.experts) if axes.experts else 1)
     ends = jnp.clip(ends - block * (lax.axis_index(axes.others) if axes.others else 0), 0, block)
@@ -50,12 +50,12 @@ def _on_each_device(dot: RaggedDot, axes: Axes, left: Any, right: Any, ends: Any
     return result if is_product or not axes.others else lax.psum(result, axes.others)
 
 
-def _in_rounds(dot: RaggedDot, axes: tuple[str, ...], left: Any, right: Any, ends: Any) -> Any:
+def _in_rounds(dot: RaggedDot, axes: tuple[str, ...], left: Array, right: Array, ends: Array) -> Array:
     """Send rows to their experts and multiply them, in as many rounds as it takes. One nearly always does."""
     share, is_product, by_owner = len(left), right.ndim == 3, ends.reshape(lax.axis_size(axes), -1)
     room, starts = _ROOM * share, jnp.pad(by_owner[:-1, -1], (1, 0))
 
-    def one_round(number: Any, result: Any) -> Any:
+    def one_round(number: Array, result: Array) -> Array:
         first = starts + number * room
         route = _Route(dot.platform, axes, share, first, jnp.clip(by_owner - first[:, None], 0, room))
         part = _multiply(
@@ -70,7 +70,7 @@ def _in_rounds(dot: RaggedDot, axes: tuple[str, ...], left: Any, right: Any, end
     )
 
 
-def _multiply(dot: RaggedDot, expected_rows: int, left: Any, right: Any, ends: Any) -> Any:
+def _multiply(dot: RaggedDot, expected_rows: int, left: Array, right: Array, ends: Array) -> Array:
     with jax.default_matmul_precision(dot.precision):
         if dot.form.rows:
             matmul = GroupedMatmul(dot, len(left), expected_rows, ends)
@@ -85,7 +85,7 @@ def _multiply(dot: RaggedDot, expected_rows: int, left: Any, right: Any, ends: A
 class _Route:
     """In one round, each *owner* of experts gets a run of rows from the devices that are their *holders*."""
 
-    def __init__(self, platform: str, axes: tuple[str, ...], share: int, starts: Any, ends: Any) -> None:
+    def __init__(self, platform: str, axes: tuple[str, ...], share: int, starts: Array, ends: Array) -> None:
         """`starts` says where each owner's run starts, and `ends` where its groups end within that run."""
         self._platform, self._axes, self._share, self._own = platform, axes, share, lax.axis_index(axes)
         held = share * jnp.arange(len(starts), dtype=jnp.int32)[:, None]
@@ -97,14 +97,14 @@ class _Route:
         )
         self.own_ends = ends[self._own]
 
-    def there(self, rows: Any) -> Any:
+    def there(self, rows: Array) -> Array:
         room = jnp.zeros((_ROOM * self._share, rows.shape[1]), rows.dtype)
         return self._exchange(rows, room, self._at_holder, self._at_owner, self._counts)
 
-    def back(self, rows: Any, output: Any) -> Any:
+    def back(self, rows: Array, output: Array) -> Array:
         return self._exchange(rows, output, self._at_owner.T, self._at_holder.T, self._counts.T)
 
-    def _exchange(self, rows: Any, output: Any, sources: Any, places: Any, counts: Any) -> Any:
+    def _exchange(self, rows: Array, output: Array, sources: Array, places: Array, counts: Array) -> Array:
         """The tables have a row for each sender, and a column for each receiver."""
         exchange = _by_gathering if self._platform == "cpu" else lax.ragged_all_to_all
         tables = (sources[self._own], counts[self._own], places[self._own], counts[:, self._own])
@@ -112,8 +112,15 @@ class _Route:
 
 
 def _by_gathering(
-    rows: Any, output: Any, sources: Any, _: Any, places: Any, counts: Any, *, axis_name: Any
-) -> Any:
+    rows: Array,
+    output: Array,
+    sources: Array,
+    _: Array,
+    places: Array,
+    counts: Array,
+    *,
+    axis_name: Sequence[str],
+) -> Array:
     """Do as `lax.ragged_all_to_all` does, which XLA lacks for a CPU."""
     sources, places = (lax.all_to_all(table, axis_name, 0, 0, tiled=True) for table in (sources, places))
     offsets = jnp.arange(len(output))[:, None] - places

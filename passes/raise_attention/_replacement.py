@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from hlopass.analysis import reachable
 from hlopass.composites import Attention
@@ -26,13 +27,15 @@ from hlopass.passes.raise_attention._finding import (
 from hlopass.passes.raise_attention._layouts import FEATURES, Factor, Layout, Test, View, covers, cut
 from hlopass.rewrite import in_order
 
+_RunTimeScale = tuple[Array, int] | None
+
 
 class Replacer:
     """Replaces the attentions of one module. Equal composites share their decomposition."""
 
     def __init__(self, module: Module) -> None:
         self._module = module
-        self._decompositions: dict[tuple[Any, ...], Function] = {}
+        self._decompositions: dict[Hashable, Function] = {}
 
     def replace(self, finding: AttentionFinding, order: Order) -> list[Value]:
         """Insert one forward composite, and a backward one that reads its results if there are gradients.
@@ -147,7 +150,7 @@ class _Inputs(NamedTuple):
     tests: tuple[Test, ...]
     ids: list[View]
     terms: list[View | Test]
-    factor: tuple[Any, int] | None
+    factor: _RunTimeScale
     sink: View | None
 
     @classmethod
@@ -169,7 +172,7 @@ class _Wanted(NamedTuple):
         return cls(view.layout, view.value.shape, view.value.dtype.name, view.scale)
 
 
-def _operands(order: Order, inputs: _Inputs) -> tuple[Any, ...]:
+def _operands(order: Order, inputs: _Inputs) -> tuple[Array, ...]:
     """Return the forward composite's operands."""
     wanted = map(order.factors_of, (OUTPUT, KEY_GRADIENT, VALUE_GRADIENT))
     q, k, v = (_arranged(order, view, factors) for view, factors in zip(inputs.qkv, wanted))
@@ -191,12 +194,12 @@ def _operands(order: Order, inputs: _Inputs) -> tuple[Any, ...]:
     )
 
 
-def _segment_ids(order: Order, given: Sequence[View], is_real: Mapping[Factor, Any]) -> list[Any]:
+def _segment_ids(order: Order, given: Sequence[View], is_real: Mapping[Factor, Array]) -> list[Array]:
     """Number each id by the first key that has it, which fits in 32 bits and leaves room for padding."""
     own = tuple(factor for factor in order.batch if any(covers(view.layout, factor) for view in given))
     queries, keys = (_arranged(order, view, (*own, axis)) for view, axis in zip(given, is_real))
 
-    def first_keys(ids: Any, axis: Factor) -> Any:
+    def first_keys(ids: Array, axis: Factor) -> Array:
         places = jax.lax.broadcasted_iota(jnp.int32, (*ids.shape, keys.shape[-1]), ids.ndim)
         first = jnp.where(ids[..., None] == keys[..., None, :], places, keys.shape[-1]).min(-1)
         return _arranged(order, View(first, (*own, axis)), (*order.batch, axis))
@@ -207,7 +210,7 @@ def _segment_ids(order: Order, given: Sequence[View], is_real: Mapping[Factor, A
     ]
 
 
-def _term_operand(order: Order, operand: View | Test) -> Any:
+def _term_operand(order: Order, operand: View | Test) -> Array:
     """Return a mask or a bias with the scores' dimensions, which have the size 1 where it does not vary."""
     own = cut(operand.layout, order.edges)
     array = _arranged(order, operand, tuple(factor for factor in order.scores if factor in own))
@@ -218,13 +221,15 @@ def _term_operand(order: Order, operand: View | Test) -> Any:
     return array.reshape([factor.size if factor in own else 1 for factor in order.scores])
 
 
-def _output(order: Order, sink: View | None, wanted: _Wanted, output: Any, normalizer: Any) -> Any:
+def _output(order: Order, sink: View | None, wanted: _Wanted, output: Array, normalizer: Array) -> Array:
     if sink:
         output = _scaled_by_row(output, jax.nn.sigmoid(_lead(order, sink, normalizer)))
     return _shaped(order, OUTPUT, wanted, output)
 
 
-def _pulled(order: Order, sink: View | None, pulled: View, output: Any, normalizer: Any) -> tuple[Any, ...]:
+def _pulled(
+    order: Order, sink: View | None, pulled: View, output: Array, normalizer: Array
+) -> tuple[Array, ...]:
     """Return the output and its gradient for the backward composite, and then the sink's gradient if any.
 
     Beside a sink, the keys keep the share `c` of each row. The logits' gradient `c P (G - dO·O)` is then the
@@ -238,20 +243,20 @@ def _pulled(order: Order, sink: View | None, pulled: View, output: Any, normaliz
     return output, scaled, -jax.nn.sigmoid(-lead) * (gradient.astype(jnp.float32) * output).sum(-1)
 
 
-def _lead(order: Order, sink: View, normalizer: Any) -> Any:
+def _lead(order: Order, sink: View, normalizer: Array) -> Array:
     """Return how far each row's log-sum-exp exceeds its sink."""
     return normalizer - _arranged(order, sink, order.factors_of(OUTPUT)).astype(jnp.float32)
 
 
-def _scaled_by_row(array: Any, shares: Any) -> Any:
+def _scaled_by_row(array: Array, shares: Array) -> Array:
     return (array * shares[..., None]).astype(array.dtype)
 
 
-def _times(array: Any, factor: tuple[Any, int] | None) -> Any:
+def _times(array: Array, factor: _RunTimeScale) -> Array:
     return array if factor is None else array.astype(jnp.float32) * factor[0].astype(jnp.float32) ** factor[1]
 
 
-def _arranged(order: Order, view: View | Test, wanted: Layout) -> Any:
+def _arranged(order: Order, view: View | Test, wanted: Layout) -> Array:
     """Give the view's array one dimension for each factor of `wanted`, and one for its features if any."""
     factors = cut(view.layout, order.edges)
     whole = (*wanted, *(factor for factor in factors if factor.stride >= FEATURES))
@@ -260,7 +265,7 @@ def _arranged(order: Order, view: View | Test, wanted: Layout) -> Any:
     return jax.lax.broadcast_in_dim(array, [factor.size for factor in whole], sorted(places))
 
 
-def _shaped(order: Order, name: str, wanted: _Wanted, array: Any, factor: Any = None) -> Any:
+def _shaped(order: Order, name: str, wanted: _Wanted, array: Array, factor: _RunTimeScale = None) -> Array:
     """Return a result of the composite as the program's own matmul gave it."""
     own, factors = order.factors_of(name), cut(wanted.layout, order.edges)
     # A single query is no factor of a layout, so its dimension is left over.
@@ -275,12 +280,14 @@ def _shaped(order: Order, name: str, wanted: _Wanted, array: Any, factor: Any = 
     return array.astype(wanted.dtype).reshape(wanted.shape)
 
 
-def _all_shaped(order: Order, gradients: list[tuple[str, _Wanted, Any]], factor: Any) -> list[Any]:
+def _all_shaped(
+    order: Order, gradients: list[tuple[str, _Wanted, Array]], factor: _RunTimeScale
+) -> list[Array]:
     """Shape the gradients in one function, since each function that is emitted costs a trace."""
     return [_shaped(order, *gradient, factor) for gradient in gradients]
 
 
-def _shaped_as_scores(order: Order, wanted: _Wanted, array: Any) -> Any:
+def _shaped_as_scores(order: Order, wanted: _Wanted, array: Array) -> Array:
     """Return the gradient of a bias or of a sink as the program gave it."""
     own = cut(wanted.layout, order.edges)
     present = [factor for factor in order.scores if factor in own]
