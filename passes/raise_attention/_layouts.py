@@ -186,6 +186,47 @@ class View(NamedTuple):
             value, layout = op.operands[0], operand_layout(op, layout)
         return View(value, layout, scale)
 
+    def source(self, constants: Constants, *, ungroups: bool) -> View:
+        """Go back to the earliest view of an operand: with `ungroups`, to before its heads are repeated."""
+        view = self
+        while op := view.value.producer:
+            if scaled := _scaled(op, constants):
+                view = View(scaled[0], view.layout, view.scale * scaled[1])
+            elif is_rounding(op) and op.operands[0].dtype.itemsize <= op.result.dtype.itemsize:
+                view = view._replace(value=op.operands[0])
+            elif is_rearranging(op) and not is_constraint(op) and (ungroups or _keeps_size(op)):
+                try:
+                    view = View(op.operands[0], operand_layout(op, view.layout), view.scale)
+                except Obstacle:
+                    break
+            else:
+                break
+        return view
+
+    def summed_over(self, groups: Layout, constants: Constants) -> View:
+        """Go on to the sum over the groups, which the kernel takes itself."""
+        for view in self._onward(self.value.users, constants):
+            if not any(covers(view.layout, group) for group in groups):
+                return view
+        raise Obstacle("the gradient of a shared head is read before it is summed")
+
+    def last_sum(self, users: list[Op], constants: Constants) -> View:
+        """Go on through these users to the last of the sums that follow, if any does."""
+        _, *later = self._onward(users, constants)
+        return next((view for view in reversed(later) if view.value.produced_by("stablehlo.reduce")), self)
+
+    def is_rounded_off(self, constants: Constants) -> bool:
+        """Whether the value is rounded to 16 bits before anything but scales, sums and rearranges it."""
+        return any(view.value.dtype.itemsize <= 2 for view in self._onward(self.value.users, constants))
+
+    def _onward(self, users: list[Op], constants: Constants) -> Iterator[View]:
+        """Yield this view, and then those that follow it for as long as each has one user."""
+        view = self
+        yield view
+        while len(users) == 1 and (after := _after(view, users[0], constants)):
+            yield after
+            view, users = after, after.value.users
+
 
 class Test(NamedTuple):
     """The claim that a value is non-zero, or with `holds` off, that it is zero."""
@@ -204,50 +245,6 @@ class Test(NamedTuple):
                 break
             value, layout, holds = op.operands[0], operand_layout(op, layout), holds != is_negated
         return cls(value, layout, holds)
-
-
-def source_of(view: View, constants: Constants, *, ungroups: bool) -> View:
-    """Go back to the earliest view of an operand: with `ungroups`, to before its heads are repeated."""
-    while op := view.value.producer:
-        if scaled := _scaled(op, constants):
-            view = View(scaled[0], view.layout, view.scale * scaled[1])
-        elif is_rounding(op) and op.operands[0].dtype.itemsize <= op.result.dtype.itemsize:
-            view = view._replace(value=op.operands[0])
-        elif is_rearranging(op) and not is_constraint(op) and (ungroups or _keeps_size(op)):
-            try:
-                view = View(op.operands[0], operand_layout(op, view.layout), view.scale)
-            except Obstacle:
-                break
-        else:
-            break
-    return view
-
-
-def destination_of(view: View, constants: Constants, groups: Layout) -> View:
-    """Go on to the sum over the groups, which the kernel takes itself."""
-    for later in _onward(view, view.value.users, constants):
-        if not any(covers(later.layout, group) for group in groups):
-            return later
-    raise Obstacle("the gradient of a shared head is read before it is summed")
-
-
-def sum_of(view: View, users: list[Op], constants: Constants) -> View:
-    """Go on through these users of the view to the last of the sums that follow, if any does."""
-    _, *following = _onward(view, users, constants)
-    return next((later for later in reversed(following) if later.value.produced_by("stablehlo.reduce")), view)
-
-
-def is_rounded_off(view: View, constants: Constants) -> bool:
-    """Whether the value is rounded to 16 bits before anything but scales, sums and rearranges it."""
-    return any(later.value.dtype.itemsize <= 2 for later in _onward(view, view.value.users, constants))
-
-
-def _onward(view: View, users: list[Op], constants: Constants) -> Iterator[View]:
-    """Yield the view, and then those that follow it for as long as each has one user."""
-    yield view
-    while len(users) == 1 and (after := _after(view, users[0], constants)):
-        yield after
-        view, users = after, after.value.users
 
 
 def _after(view: View, op: Op, constants: Constants) -> View | None:

@@ -24,15 +24,11 @@ from hlopass.passes.raise_attention._layouts import (
     View,
     covers,
     cut,
-    destination_of,
     edges_of,
     is_rearranging,
-    is_rounded_off,
     is_rounding,
     joined,
     product_layouts,
-    source_of,
-    sum_of,
 )
 from hlopass.passes.raise_attention._logits import Given, GivenTerm, Proved, dropout_term, is_scalar
 from hlopass.passes.raise_attention._masks import MaskReader
@@ -134,7 +130,7 @@ class Prover:
         """Whether it takes and gives 16 bits. PyTorch widens those for dropout, for want of a kernel."""
         operands, results = self._found.operands.values(), (view for _, view in self._found.results)
         is_narrow = all(view.value.dtype.itemsize == 2 for view in operands)
-        return is_narrow and all(is_rounded_off(view, self._scores.constants) for view in results)
+        return is_narrow and all(view.is_rounded_off(self._scores.constants) for view in results)
 
     def _read_logits(self, logits: Polynomial) -> None:
         found, read = self._found, self._logits
@@ -169,7 +165,7 @@ class Prover:
                 raise used_elsewhere(op)
             value, readers = _past_gates(value, op, scores)
             ratio, gates = self._logits_ratio(value, weights, op)
-            view = sum_of(View(value, scores.layouts[value], ratio), readers, scores.constants)
+            view = View(value, scores.layouts[value], ratio).last_sum(readers, scores.constants)
             found.bias_gradient = self._logits.term_behind(gates), view
 
     def _logits_ratio(self, value: Value, weights: Polynomial, reader: Op) -> tuple[float, list[Test]]:
@@ -199,7 +195,7 @@ class Prover:
 
     def _operand(self, name: str, view: View) -> float:
         """Note an operand, which has to be the same wherever it is read. Return what it is scaled by here."""
-        source = source_of(view, self._scores.constants, ungroups=self._ungroups and name in ("k", "v"))
+        source = view.source(self._scores.constants, ungroups=self._ungroups and name in ("k", "v"))
         first = self._found.operands.setdefault(name, source)
         if (first.value, first.layout) != (source.value, source.layout):
             raise Obstacle(f"its matmuls do not read the same {name}")
@@ -218,7 +214,7 @@ class Prover:
             is_gated = bool(gates)
             operand, name = ("k", QUERY_GRADIENT) if sums_keys else ("q", KEY_GRADIENT)
         ratio *= self._operand(operand, other)
-        summed = destination_of(result, self._scores.constants, () if sums_keys else self._groups)
+        summed = result.summed_over(() if sums_keys else self._groups, self._scores.constants)
         self._found.results.append((name, summed._replace(scale=summed.scale * ratio)))
         return is_gated
 
