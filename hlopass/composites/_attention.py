@@ -62,7 +62,7 @@ class Attention(Composite):
         return 7 + sum(2 if term is Term.ADD_WHERE else 1 for term in self.terms[: self.gradient_of + 1])
 
     def dimensions(self, shapes: Shapes) -> tuple[list[Dims], list[Dims]]:
-        """The numbers are the dimensions of the scores, `[*batch, *group, queries, keys]`, and then distance.
+        """Number the dimensions as those of the scores, `[*batch, *group, queries, keys]`, and then distance.
 
         A term's operand of the shape `[..., 1, queries + keys - 1]` has one element for each diagonal.
         """
@@ -83,11 +83,11 @@ class Attention(Composite):
         return operands, results
 
     def batch(self, shapes: Shapes) -> Sequence[int]:
-        """It is what queries and keys share, but for what a bias's gradient is summed over."""
+        """Return the dimensions that queries and keys share, and that no bias's gradient is summed over."""
         return [dim for dim in range(len(shapes[1]) - 2) if dim not in self.summed]
 
     def decompose(self, *arrays: Any) -> Sequence[Any]:
-        """It builds all the scores at once."""
+        """Compute the results in plain ops, from all the scores at once."""
         q, k, v = arrays[:3]
         dtypes = [q.dtype, k.dtype, v.dtype, np.float32] if self.is_backward else [v.dtype, np.float32]
         return [result.astype(dtype) for result, dtype in zip(self.block(*arrays), dtypes)]

@@ -24,15 +24,15 @@ class CrossEntropy(Composite):
     """A row with this label has a loss and a gradient of zero."""
 
     def dimensions(self, shapes: Shapes) -> tuple[list[Dims], list[Dims]]:
-        """The rows are 0, and the classes 1."""
+        """Number the rows 0, and the classes 1."""
         return [(0, 1)[: len(shape)] for shape in shapes], [(0, 1)] if self.is_backward else [(0,), (0,)]
 
     def batch(self, shapes: Shapes) -> Sequence[int]:
-        """It is the rows."""
+        """Return the dimension of the rows."""
         return [0]
 
     def decompose(self, *arrays: Any) -> Sequence[Any]:
-        """It computes in float32 or wider."""
+        """Compute the results in plain ops, in float32 or wider."""
         from jax import lax
 
         def by_row(column: Any) -> Any:
