@@ -72,7 +72,7 @@ class Search:
         for schedule, memory in limits.items():
             found = scheduler.estimate(schedule)
             setting = SetTarget(target.name, memory)
-            capacity = self._memory or found.capacity_bytes
+            capacity = min(self._memory or found.capacity_bytes, found.capacity_bytes)
             candidates.append(
                 Candidate(
                     target=found.target,

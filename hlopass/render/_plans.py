@@ -70,5 +70,6 @@ def verdict(plan: Plan) -> str:
 
 
 def shortfall(candidate: Candidate) -> str:
-    lacking = format_bytes(candidate.peak_bytes - candidate.capacity_bytes)
-    return f"{candidate.target} with {sizes(candidate.mesh)} needs {lacking} more on each chip"
+    lacking = candidate.peak_bytes - candidate.capacity_bytes
+    need = f"{format_bytes(lacking)} more on each chip" if lacking > 0 else "more than its host has"
+    return f"{candidate.target} with {sizes(candidate.mesh)} needs {need}"

@@ -10,7 +10,8 @@ import pytest
 
 import hlopass
 from hlopass.planning import Plan, Search
-from support import automatic_mesh, cli
+from hlopass.render import plan_text
+from support import automatic_mesh, cli, unary
 
 MESH = automatic_mesh(data=2, model=2)
 
@@ -74,6 +75,31 @@ def test_each_row_is_the_estimate_of_its_pipeline(target):
         best.peak_bytes,
         best.step_seconds,
     )
+
+
+@pytest.mark.cuda
+def test_a_limit_beyond_the_chip_does_not_count_as_room(tmp_path):
+    path = tmp_path / "in.mlir"
+    path.write_text(unary(type="tensor<4x32768x32768xf32>"))
+    beyond, usual = (cli("plan", path, "--target", "l4:1", *flags) for flags in (["--memory", "1T"], []))
+    shortfall = re.search(r"needs [\d.]+ GiB more on each chip", usual.out)[0]
+    assert beyond.status == 1 and shortfall in beyond.out
+
+
+def test_a_step_that_only_the_host_cannot_hold_lacks_nothing_on_the_chip():
+    figures = {"peak_bytes": 1 << 30, "capacity_bytes": 2 << 30, "step_seconds": 1.0, "known_seconds": 1.0}
+    candidate = hlopass.Candidate(
+        "l4:1",
+        {},
+        "optimize",
+        False,
+        mfu=0.5,
+        bound="compute",
+        largest=("weights", 1),
+        findings=(),
+        **figures,
+    )
+    assert "l4:1 with none needs more than its host has" in plan_text("in.mlir", Plan([candidate], []))
 
 
 @pytest.mark.libtpu
