@@ -23,16 +23,14 @@ from hlopass.torch._export import naming_arguments, state_of
 from hlopass.torch._program import Program
 from hlopass.torch.calls import Recording, mesh_or_global
 from hlopass.torch.state import (
+    CPU,
     Contents,
-    Geometry,
-    Layout,
-    Residence,
     State,
     all_processes_asking,
     bring_home,
-    dense,
+    dense_like,
     memory_of,
-    new_tensor,
+    new_blank,
 )
 from hlopass.torch.tape import Request, Session, Sites, Tape, expect_backward
 from hlopass.torch.tracing import Input, Rehearsal, role_of_argument, tensors_by_path
@@ -145,8 +143,7 @@ class FunctionCall(Session):
             gradients = [(entry.weight, entry.tensor) for entry in entries if entry.name.endswith(".grad")]
             for tensor in {id(tensor): tensor for tensor in given if tensor.is_meta}.values():
                 with plainly():
-                    layout = Layout.of(dense(Geometry.of(tensor).type, tensor.stride()), torch.device("cpu"))
-                    stand_in, _ = new_tensor(layout, Contents(Residence.LOST))
+                    stand_in = new_blank(dense_like(tensor), CPU, Contents())
                 rehearsal.lend(tensor, stand_in)
             for weight, gradient in gradients:
                 weight.grad = gradient

@@ -14,7 +14,7 @@ from hlopass.errors import HlopassError
 from hlopass.runtime import Executable, original_numbers
 from hlopass.runtime.devices import is_on_a_card, spans_processes, to_host
 from hlopass.torch._agreement import Agreement, agree
-from hlopass.torch.state import Contents, Residence, Stack
+from hlopass.torch.state import Contents, Stack
 
 # All processes of a job count alike, since they make these calls together.
 _CALLS_ACROSS_PROCESSES = itertools.count(1)
@@ -80,7 +80,6 @@ class Program:
             stack = Stack(array) if is_stacked else None
             for row, number in enumerate(numbers):
                 outputs[number] = Contents(
-                    Residence.DEVICES,
                     array=None if stack else array,
                     stack=stack,
                     row=row,

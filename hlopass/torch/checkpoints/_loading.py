@@ -24,20 +24,17 @@ from hlopass.torch.checkpoints._job import Job, between_steps
 from hlopass.torch.checkpoints._members import Members, Stateful
 from hlopass.torch.checkpoints._transformers import computed_buffers
 from hlopass.torch.state import (
+    CPU,
     Contents,
     Entry,
-    Layout,
-    Residence,
     Type,
     bring_home,
     dense,
     interruptible,
     memory_of,
-    new_tensor,
+    new_blank,
 )
 from hlopass.torch.tape import install
-
-_CPU = torch.device("cpu")
 
 
 def load(state: Any, folder: StrPath) -> None:
@@ -206,7 +203,7 @@ def _point_at(tensor: Any, source: Any, undo: ExitStack) -> bool:
     if tensor.is_meta:
         is_unread = isinstance(source, Stored) and tensor.ndim
         real = (
-            _unread_tensor(source, tensor.stride(), _CPU) if is_unread else _on_host(source).to(tensor.dtype)
+            _unread_tensor(source, tensor.stride(), CPU) if is_unread else _on_host(source).to(tensor.dtype)
         )
         _exchange(tensor, real.requires_grad_(tensor.requires_grad))
         undo.callback(_exchange, tensor, real)
@@ -216,7 +213,7 @@ def _point_at(tensor: Any, source: Any, undo: ExitStack) -> bool:
     if not ((memory := memory_of(tensor)) and memory.real is None and memory.is_filled_by(tensor)):
         return False
     undo.callback(setattr, memory, "contents", memory.contents)
-    memory.contents = Contents(Residence.DEVICES, array=source)
+    memory.contents = Contents(array=source)
     torch.autograd.graph.increment_version(tensor)
     return True
 
@@ -230,7 +227,7 @@ def _exchange(tensor: Any, other: Any) -> None:
 def _unread_tensor(stored: Stored, strides: Collection[int], device: Any) -> Any:
     geometry = dense(Type(stored.shape, getattr(torch, stored.dtype.name)), tuple(strides))
     with plainly():
-        return new_tensor(Layout.of(geometry, device), Contents(Residence.DEVICES, array=stored))[0]
+        return new_blank(geometry, device, Contents(array=stored))
 
 
 def _read_as(stored: Stored, tensor: Any) -> Stored:

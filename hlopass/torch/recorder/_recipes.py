@@ -17,11 +17,11 @@ from hlopass.support import replacing_value
 from hlopass.torch.recorder._graph import SEED, Node, Recipe, Seeds, Value, lowered, new_input
 from hlopass.torch.recorder._traced_tensor import TracedTensor, owning
 from hlopass.torch.recorder.lowerings import PRECISIONS, Lowering, Result, cast, key_from
-from hlopass.torch.state import Geometry, Type, dense, map_tensors
+from hlopass.torch.state import CPU, Geometry, Type, dense_like, map_tensors
 from hlopass.torch.tracing import numpy_dtype
 
 # Every traced tensor is on the CPU.
-_OVERRIDDEN = {"device": torch.device("cpu"), "non_blocking": False, "pin_memory": False}
+_OVERRIDDEN = {"device": CPU, "non_blocking": False, "pin_memory": False}
 
 
 class Use(NamedTuple):
@@ -125,10 +125,6 @@ def assembler(returned: Any, operands: Sequence[Any]) -> tuple[list[Any], Callab
     return list(new.values()), assemble
 
 
-def _packed(tensor: Any) -> Geometry:
-    return dense(Type(tuple(tensor.shape), tensor.dtype), tensor.stride())
-
-
 def _evaluator(use: Use) -> Callable[..., Sequence[Any]] | None:
     op, fill, are_numbers = use.op, use.filler(), [tensor.example is not None for tensor in use.tensors]
 
@@ -178,7 +174,7 @@ def _conformed(array: Any, wanted: Result) -> Any:
 
 def plan_lowering(use: Use, lowering: Lowering) -> Plan:
     made, assemble = assembler(use.inferred(), ())
-    geometries = list(map(_packed, made))
+    geometries = list(map(dense_like, made))
     recipe = recipe_of(use, lowering, [geometry.type for geometry in geometries])
     return Plan(recipe, geometries, assemble, takes_a_seed=lowering.draws)
 
@@ -186,7 +182,7 @@ def plan_lowering(use: Use, lowering: Lowering) -> Plan:
 def plan_decomposition(use: Use, decomposition: Callable[..., Any], seeds: Seeds) -> Plan:
     """Record the decomposition on inputs of its own. Its draws must take their seeds from `seeds`."""
     inputs = [new_input(tensor.geometry.type) for tensor in use.tensors]
-    operands = [owning(value, _packed(tensor)) for value, tensor in zip(inputs, use.tensors)]
+    operands = [owning(value, dense_like(tensor)) for value, tensor in zip(inputs, use.tensors)]
     args, kwargs = use.filler()(operands)
     returned = decomposition(*args, **kwargs)
     if returned is NotImplemented:
@@ -215,11 +211,11 @@ def _as_eager_lays_out(results: Sequence[Any], use: Use) -> list[Geometry]:
 
     They decide which later ops give views, and so which changes in place are shared.
     """
-    own, eager = list(map(_packed, results)), []
+    own, eager = list(map(dense_like, results)), []
     is_in_order = all(tensor.is_contiguous() for tensor in (*use.tensors, *results))
     if not is_in_order or "linalg" in short_name(use.op):
         with suppress(Exception):  # Many ops have no rule for fake tensors.
-            eager = list(map(_packed, assembler(use.inferred(), ())[0]))
+            eager = list(map(dense_like, assembler(use.inferred(), ())[0]))
     return eager if [geometry.type for geometry in eager] == [geometry.type for geometry in own] else own
 
 

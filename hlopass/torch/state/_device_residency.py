@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from hlopass.compat.forks import inherited_jax
 from hlopass.errors import HlopassError
 from hlopass.ir import MemoryKind
 from hlopass.runtime.devices import Unread, as_tensor_on, is_readable_here, layers_of, others_arrive
+from hlopass.support import replacing_value
 
 _PATIENCE_SECONDS = 30
 _ALL_PROCESSES_ASK: ContextVar[bool] = ContextVar("all_processes_ask", default=False)
@@ -25,31 +26,23 @@ class ProgramFailedError(HlopassError):
 
 
 class Residence(enum.Enum):
-    """Where a value is. "Host" means PyTorch's own memory, which for a CUDA tensor is on the card."""
+    """Where a value is. "Host" means PyTorch's own memory, which for a CUDA tensor is on the card.
+
+    | From | By | To |
+    |---|---|---|
+    | `HOST` | `keep` | `BOTH` |
+    | `DEVICES` | `fetch` | `BOTH` |
+    | `BOTH` | `free_host` | `DEVICES` |
+    | `DEVICES`, `BOTH` | `lose` | `LOST` |
+    """
 
     PENDING = enum.auto()
-    """Recorded ops will compute it."""
+    """Recorded ops will compute it. Nothing leaves this state: the tensor then gets new contents."""
     HOST = enum.auto()
     BOTH = enum.auto()
     DEVICES = enum.auto()
     LOST = enum.auto()
     """The step that should have computed it failed."""
-
-
-class _Event(enum.Enum):
-    SEND = enum.auto()
-    FETCH = enum.auto()
-    FREE_HOST = enum.auto()
-    LOSE = enum.auto()
-
-
-# No event leaves PENDING: a tensor gets new contents when it is written, and again when that is computed.
-_TRANSITIONS = {
-    (Residence.HOST, _Event.SEND): Residence.BOTH,
-    (Residence.DEVICES, _Event.FETCH): Residence.BOTH,
-    (Residence.BOTH, _Event.FREE_HOST): Residence.DEVICES,
-    (Residence.DEVICES, _Event.LOSE): Residence.LOST,
-}
 
 
 class Stack:
@@ -68,33 +61,27 @@ class Stack:
         return taken
 
 
+@dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class Contents:
-    """A value that never changes. Only its copies come and go."""
+    """A value that never changes. Only its copies come and go, and with none it is lost."""
 
-    __slots__ = ("array", "host", "label", "residence", "row", "stack")
+    host: Any = None
+    """The value as an ordinary tensor."""
+    array: Any = None
+    """The value on the devices, a NumPy array that is cheap to put there, or an `Unread` one."""
+    stack: Stack | None = None
+    row: int = 0
+    """Where the value is on the devices, in place of `array`."""
+    label: str = ""
+    """The name by which all processes of a job know the value."""
 
-    def __init__(
-        self,
-        residence: Residence,
-        *,
-        host: Any = None,
-        array: Any = None,
-        stack: Stack | None = None,
-        row: int = 0,
-        label: str = "",
-    ) -> None:
-        self.residence = residence
-        self.host = host
-        """The value as an ordinary tensor."""
-        self.array = array
-        """The value on the devices, a NumPy array that is cheap to put there, or an `Unread` one."""
-        self.stack, self.row = stack, row
-        """Where the value is on the devices, in place of `array`."""
-        self.label = label
-        """The name by which all processes of a job know the value."""
-
-    def _undergo(self, event: _Event) -> None:
-        self.residence = _TRANSITIONS[self.residence, event]
+    @property
+    def residence(self) -> Residence:
+        if self.array is not None or self.stack is not None:
+            return Residence.DEVICES if self.host is None else Residence.BOTH
+        if self.host is not None:
+            return Residence.HOST
+        return Residence.PENDING if self is PENDING else Residence.LOST
 
     @property
     def is_readable_here(self) -> bool:
@@ -140,19 +127,14 @@ class Contents:
 
     def keep(self, *, array: Any = None, stack: Stack | None = None, row: int = 0) -> None:
         """Note where the value now is on the devices."""
-        if self.residence is Residence.HOST:
-            self._undergo(_Event.SEND)
         self.array, self.stack, self.row = array, stack, row
 
     def free_host(self) -> None:
         if self.residence is Residence.BOTH:
-            self._undergo(_Event.FREE_HOST)
             self.host = None
 
     def lose(self) -> None:
-        self.free_host()
-        self._undergo(_Event.LOSE)
-        self.array = self.stack = None
+        self.host = self.array = self.stack = None
 
     def fetch(self, device: Any) -> Any:
         """Return the value as an ordinary tensor, which must not be changed. A failure loses nothing."""
@@ -165,7 +147,6 @@ class Contents:
             self._require_computed()
             self._require_readable()
             self.host = as_tensor_on(device, self.unstacked())
-            self._undergo(_Event.FETCH)
         return self.host
 
     def _require_computed(self) -> None:
@@ -188,14 +169,9 @@ class Contents:
             )
 
 
-PENDING, LOST = Contents(Residence.PENDING), Contents(Residence.LOST)
+PENDING, LOST = Contents(), Contents()
 
 
-@contextmanager
-def all_processes_asking() -> Iterator[None]:
+def all_processes_asking() -> AbstractContextManager[None]:
     """Within it, every process of a job is known to fetch the same values, so none waits for the others."""
-    token = _ALL_PROCESSES_ASK.set(True)
-    try:
-        yield
-    finally:
-        _ALL_PROCESSES_ASK.reset(token)
+    return replacing_value(_ALL_PROCESSES_ASK, True)

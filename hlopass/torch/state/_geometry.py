@@ -6,6 +6,10 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
+
+CPU = torch.device("cpu")
+
 
 class Type(NamedTuple):
     shape: tuple[int, ...]
@@ -66,6 +70,11 @@ def dense(type: Type, strides: tuple[int, ...] = ()) -> Geometry:
     for dim in sorted(order, key=strides.__getitem__) if strides and not is_repeated else order:
         packed[dim], step = step, step * max(type.shape[dim], 1)
     return Geometry(*type, tuple(packed))
+
+
+def dense_like(tensor: torch.Tensor) -> Geometry:
+    """Return the geometry of a copy of the tensor that keeps the order of its dimensions."""
+    return dense(Type(tuple(tensor.shape), tensor.dtype), tensor.stride())
 
 
 class Layout(NamedTuple):

@@ -75,7 +75,7 @@ class Memory:
             (candidate for candidate in map(Geometry.of, (root, tensor)) if _fills(candidate, storage)), flat
         )
         host = pytorch.tensor_on(storage, *geometry)
-        contents = Contents(Residence.HOST, host=host.clone() if is_copied else host)
+        contents = Contents(host=host.clone() if is_copied else host)
         memory = Memory(Layout.of(geometry, tensor.device), contents, getattr(storage, "blanks", []))
         memory.real = storage
         for holder in memory.storages():
@@ -184,11 +184,16 @@ def _fills(geometry: Geometry, storage: Any) -> bool:
 
 
 def new_tensor(layout: Layout, contents: Contents) -> tuple[Any, Memory]:
-    """Return a blank with a memory of its own."""
+    """Return a blank, and the new memory that it fills."""
     (shape, dtype, strides, _), device, nbytes = layout
     tensor, storage = placeholder_tensors.new_blank(shape, strides, dtype, device, nbytes)
     storage.memory = memory = Memory(layout, contents, [weakref.ref(storage)])
     return tensor, memory
+
+
+def new_blank(geometry: Geometry, device: torch.device, contents: Contents) -> torch.Tensor:
+    """Return a blank of this geometry, whose value is these contents."""
+    return new_tensor(Layout.of(geometry, device), contents)[0]
 
 
 def memory_of(tensor: Any) -> Memory | None:

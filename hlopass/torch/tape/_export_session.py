@@ -15,6 +15,7 @@ from hlopass.errors import HlopassError
 from hlopass.ir import Module
 from hlopass.torch.recorder import Seeds, Value, build_module, evaluated, new_constant, nodes_before
 from hlopass.torch.state import (
+    CPU,
     LOST,
     PENDING,
     READER,
@@ -22,8 +23,8 @@ from hlopass.torch.state import (
     Geometry,
     Layout,
     Memory,
-    Residence,
     dense,
+    dense_like,
     map_tensors,
     memory_of,
     new_tensor,
@@ -33,7 +34,6 @@ from hlopass.torch.state import (
 from hlopass.torch.tape._kernels import install
 from hlopass.torch.tape._ops import AtenOp
 from hlopass.torch.tape._plans import Compiled, Request
-from hlopass.torch.tape._segment import CPU
 from hlopass.torch.tape._session import NeedsTorchXla, Session, Sites
 from hlopass.torch.tape._steps import Tape, TapeStep
 from hlopass.torch.tracing import (
@@ -110,7 +110,7 @@ class _Export(Session):
     def take_literal(self, tensor: torch.Tensor) -> Any:
         with plainly():
             value = peek(tensor).to(CPU, memory_format=torch.contiguous_format, copy=True)
-            return self.new_input(dense(Geometry.of(value).type, tensor.stride()), value)
+            return self.new_input(dense_like(tensor), value)
 
     def admit(self, tensor: torch.Tensor, numbers: list[Any], *, is_written: bool) -> Any:
         """Admit a tensor, and make a constant of one from outside."""
@@ -171,7 +171,7 @@ class _Export(Session):
     def read(self, memory: Memory) -> Contents:
         if not (value := self._value_in(memory)).node.is_constant:
             raise needed_value(READER.get() or "item", remedy_for(READER.get()))
-        return Contents(Residence.HOST, host=evaluated([value])[0].clone())
+        return Contents(host=evaluated([value])[0].clone())
 
     def device_of_results(self, op: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if pytorch.names_xla(kwargs) or kwargs.get("layout") not in (None, torch.strided):

@@ -22,12 +22,12 @@ from hlopass.compat.dispatch_keys import plainly
 from hlopass.support import return_freed_memory
 from hlopass.torch.recorder import Check, evaluated
 from hlopass.torch.state import (
+    CPU,
     LOST,
     PENDING,
     TURNS,
     Contents,
     Memory,
-    Residence,
     Verdict,
     postponing_signals,
     require_verdicts,
@@ -35,7 +35,6 @@ from hlopass.torch.state import (
 from hlopass.torch.tape._counts import COUNTER
 from hlopass.torch.tape._plans import LARGEST_ON_HOST, Compiled, OnTheHost, Planning, SlotPlan
 from hlopass.torch.tape._replay import Kept, Number, Source
-from hlopass.torch.tape._segment import CPU
 from hlopass.torch.tape._steps import TapeStep, living
 from hlopass.torch.tracing import Place, numpy_dtype
 
@@ -223,7 +222,7 @@ class Running(Planning):
         value = self.replay().value_of(memory.slot)
         if not value.node.is_constant or memory.geometry.count > LARGEST_ON_HOST:
             return None
-        return Contents(Residence.HOST, host=evaluated([value])[0].clone())
+        return Contents(host=evaluated([value])[0].clone())
 
     def _finish(self, memories: list[Memory]) -> None:
         for memory in memories:
@@ -238,7 +237,7 @@ class Running(Planning):
 def _contents_of(_spelling: str, number: Any, dtype: torch.dtype) -> Contents:
     """Return a number as an input, which is sent only once. Its spelling tells -0.0 from 0.0."""
     with np.errstate(over="ignore"):
-        return Contents(Residence.DEVICES, array=np.asarray(number).astype(numpy_dtype(dtype)))
+        return Contents(array=np.asarray(number).astype(numpy_dtype(dtype)))
 
 
 def _error_of(check: Check | None, place: Place | None) -> Exception:

@@ -25,17 +25,17 @@ from hlopass.runtime import from_torch
 from hlopass.runtime.devices import is_on_a_card
 from hlopass.torch.recorder import way_between
 from hlopass.torch.state import (
+    CPU,
     LOST,
     Contents,
     Geometry,
     Layout,
     Memory,
-    Residence,
     bring_home,
     live_tensors,
     memory_of,
 )
-from hlopass.torch.tape._segment import CPU, Segment, UnrecordableError
+from hlopass.torch.tape._segment import Segment, UnrecordableError
 from hlopass.torch.tape._steps import Tape
 
 LOG = logging.getLogger("hlopass.torch")
@@ -251,8 +251,8 @@ def snapshot(tensor: torch.Tensor) -> Contents:
     """Return a tensor's present value. It is a copy, since the caller may change the tensor at once."""
     copy = tensor.clone(memory_format=torch.contiguous_format)
     if is_on_a_card(copy):
-        return Contents(Residence.HOST, host=copy)
-    return Contents(Residence.BOTH, host=copy, array=from_torch(copy))
+        return Contents(host=copy)
+    return Contents(host=copy, array=from_torch(copy))
 
 
 def forget_regions(tensor: torch.Tensor) -> None:

@@ -15,10 +15,9 @@ import torch
 from hlopass.analysis import Phase
 from hlopass.support import pausing_the_collector, replacing_value
 from hlopass.torch.recorder import PLACE, Value, evaluated, owning
-from hlopass.torch.state import PENDING, Contents, Residence, interruptible
+from hlopass.torch.state import CPU, PENDING, Contents, interruptible
 from hlopass.torch.tape._inputs import Inputs
 from hlopass.torch.tape._replay import Cone, Kept, Number, Source
-from hlopass.torch.tape._segment import CPU
 
 # A value is computed by PyTorch only if that takes no matmul, and no more ops or larger tensors than these.
 _MOST_HOST_OPS, LARGEST_ON_HOST = 200, 1 << 22
@@ -73,9 +72,7 @@ class OnTheHost:
 
     def __call__(self, inputs: Sequence[Contents]) -> list[Contents]:
         given = {value: contents.fetch(CPU).cpu() for value, contents in zip(self._cone.inputs, inputs)}
-        return [
-            Contents(Residence.HOST, host=value.clone()) for value in evaluated(self._cone.outputs, given)
-        ]
+        return [Contents(host=value.clone()) for value in evaluated(self._cone.outputs, given)]
 
 
 class Planning(Inputs):

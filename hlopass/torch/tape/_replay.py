@@ -29,7 +29,7 @@ from hlopass.torch.recorder import (
     view_of,
     way_between,
 )
-from hlopass.torch.state import Geometry, Layout, Type, dense
+from hlopass.torch.state import Geometry, Layout, Type, dense_like
 from hlopass.torch.tape._counts import flops_of
 from hlopass.torch.tape._steps import TapeStep, has_number
 
@@ -161,9 +161,7 @@ class Replay:
         condition = self._condition(step, args, kwargs)
         returned = self._dispatch.call(op.overload, *args, **kwargs)
         made, assemble = ([], _first) if op.written and returned is args[0] else assembler(returned, ())
-        geometries = [pool.layout.geometry for pool in step.results] or [
-            dense(tensor.geometry.type, tensor.geometry.strides) for tensor in made
-        ]
+        geometries = [pool.layout.geometry for pool in step.results] or list(map(dense_like, made))
         if [geometry.type for geometry in geometries] != [tensor.geometry.type for tensor in made]:
             raise TypeError("its results have other types than before")
         results = [tensor.alias.read() for tensor in made]

@@ -18,21 +18,10 @@ from hlopass.compat.dispatch_keys import at_the_kernels, plainly
 from hlopass.runtime import from_torch
 from hlopass.support import replacing_value
 from hlopass.torch.recorder import as_assignment, entry_for, is_mask, lowering_of
-from hlopass.torch.state import (
-    READER,
-    Contents,
-    Geometry,
-    Layout,
-    Residence,
-    Type,
-    dense,
-    new_tensor,
-    peek,
-    tensors_in,
-)
+from hlopass.torch.state import CPU, READER, Contents, Type, dense, dense_like, new_blank, peek, tensors_in
 from hlopass.torch.tape import _fused_updates
 from hlopass.torch.tape._ops import AtenOp
-from hlopass.torch.tape._segment import CPU, UnrecordableError
+from hlopass.torch.tape._segment import UnrecordableError
 from hlopass.torch.tape._session import Session
 
 aten = torch.ops.aten
@@ -66,8 +55,8 @@ def _filled(session: Session, op: AtenOp, *args: Any, **kwargs: Any) -> Any:
         element = op.overload(*models, *(rest if is_like else [[], *rest[1:]]), **kwargs | {"device": CPU})
         is_laid_out_alike = is_like and kwargs.get("memory_format") in (None, torch.preserve_format)
         geometry = dense(Type(tuple(shape), element.dtype), args[0].stride() if is_laid_out_alike else ())
-        contents = Contents(Residence.DEVICES, array=np.broadcast_to(from_torch(element), geometry.shape))
-        return new_tensor(Layout.of(geometry, session.device_of_results(op, args, kwargs)), contents)[0]
+        contents = Contents(array=np.broadcast_to(from_torch(element), geometry.shape))
+        return new_blank(geometry, session.device_of_results(op, args, kwargs), contents)
 
 
 _STATE_MAKERS = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "ones", "ones_like")
@@ -86,7 +75,7 @@ def _draw(session: Session, op: AtenOp, *args: Any, **kwargs: Any) -> Any:
     session.has_used_python = True
     with at_the_kernels():
         if like is not None:
-            geometry = dense(Geometry.of(like).type, like.stride())
+            geometry = dense_like(like)
             args = (torch.empty_strided(*geometry[::2], dtype=like.dtype, device=like.device), *args[1:])
         drawn = op.overload(*args, **kwargs)
     return like.copy_(drawn) if like is not None and op.written else drawn

@@ -20,6 +20,7 @@ from hlopass.compat.dispatch_keys import plainly
 from hlopass.compat.tensors import storage_of_plain
 from hlopass.torch.recorder import Precisions, check_of, way_between
 from hlopass.torch.state import (
+    CPU,
     PENDING,
     TURNS,
     Contents,
@@ -35,7 +36,6 @@ from hlopass.torch.tape._replay import Outcome, Replay, Source
 from hlopass.torch.tape._source_locations import Places
 from hlopass.torch.tape._steps import MovingView, Pool, Tape, TapeStep, no_memory
 
-CPU = torch.device("cpu")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _OPAQUE = frozenset(
     {bool, complex, int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
