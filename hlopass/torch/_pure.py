@@ -31,7 +31,7 @@ from hlopass.torch.state import (
     require_verdicts,
     send_away,
 )
-from hlopass.torch.tape import Flush, snapshot
+from hlopass.torch.tape import SlotPlan, snapshot
 from hlopass.torch.tracing import TensorFactors
 
 
@@ -54,25 +54,28 @@ class _Lasting:
 
 
 class _Made(NamedTuple):
-    """A new tensor in the result: the number of its storage's output, and its geometry there."""
+    """A new tensor in the result: the number and layout of its storage's output, and its geometry there."""
 
     output: int
+    layout: Layout
     geometry: Geometry
 
 
 class Shortcut(NamedTuple):
+    """The one program of a call, with all that it takes to run it again on other arguments."""
+
     function: RecordedFunction
     optimizers: list[torch.optim.Optimizer]
     states: list[Any]
     """Those of the optimizers, which loading a checkpoint replaces."""
     key: Hashable
-    flush: Flush
+    plan: SlotPlan
+    fixed: list[Contents | None]
+    """The plan's inputs that are neither lasting nor arguments, and so stay as they were."""
     lasting: dict[int, _Lasting]
     """By slot, the memories that the program reads or changes."""
     arguments: dict[Any, int]
-    """By slot, the number of the argument's tensor. The other inputs stay as they were."""
-    layouts: list[Layout]
-    """Those of the outputs."""
+    """By slot, the number of the argument's tensor."""
     result: Structure
     leaves: list[Any]
     """Each tensor of the result is `_Made`, or else is of the state."""
@@ -83,9 +86,7 @@ class Shortcut(NamedTuple):
     def repeat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Return a list of what the function would return, which is empty if its Python must run."""
         tree = _tree_of(self.function, args, kwargs)
-        is_reloaded = any(
-            optimizer.state is not state for optimizer, state in zip(self.optimizers, self.states)
-        )
+        is_reloaded = any(optimizer.state is not old for optimizer, old in zip(self.optimizers, self.states))
         if is_reloaded or _key(tree, self.optimizers) != self.key:
             return []
         with plainly():
@@ -96,14 +97,14 @@ class Shortcut(NamedTuple):
             memories: dict[Any, Any] = {slot: lasting.find() for slot, lasting in self.lasting.items()}
             if not {None, *map(memory_of, given)}.isdisjoint(memories.values()):
                 return []
-            found = {slot: memory.contents for slot, memory in memories.items()}
+            found: dict[Any, Any] = {slot: memory.contents for slot, memory in memories.items()}
             found |= {slot: _contents_of(given[number]) for slot, number in self.arguments.items()}
-            outputs = self.flush.repeat(list(map(found.get, self.flush.sources, self.flush.inputs)))
-            for slot, contents in zip(self.flush.slots, outputs):
+            outputs = self.plan.start(list(map(found.get, self.plan.sources, self.fixed)))
+            for slot, contents in zip(self.plan.slots, outputs):
                 if slot in memories:
                     memories[slot].contents = contents
-            made = {leaf.output for leaf in self.leaves if type(leaf) is _Made}
-            wholes = {number: new_tensor(self.layouts[number], outputs[number])[0] for number in made}
+            made = {leaf.output: leaf.layout for leaf in self.leaves if type(leaf) is _Made}
+            wholes = {number: new_tensor(layout, outputs[number])[0] for number, layout in made.items()}
             leaves = [
                 _view(wholes[leaf.output], leaf.geometry) if type(leaf) is _Made else leaf
                 for leaf in self.leaves
@@ -112,6 +113,8 @@ class Shortcut(NamedTuple):
 
 
 class PureCall(FunctionCall):
+    """A call that leaves a `shortcut`, if its program was all that it did."""
+
     defers_scalars = True
     checks_on_the_host = False
     shortcut: Shortcut | None = None
@@ -145,7 +148,7 @@ class PureCall(FunctionCall):
             self._result = self._function.state.tree_of(returned, "result")
         self.flush()
 
-    def note_flush(self, flush: Flush) -> None:
+    def note_flush(self, plan: SlotPlan, inputs: Sequence[Contents]) -> None:
         if not self._result:
             return
         given = [leaf.value for leaf in self._tree.tensors]
@@ -158,12 +161,12 @@ class PureCall(FunctionCall):
             if type(slot) is int and (memory := self.memories[slot]())
             if storages.isdisjoint(map(id, memory.storages()))
         }
-        leaves = [self._leaf(leaf.value, flush) for leaf in self._result.tensors]
-        returned = {flush.slots[leaf.output] for leaf in leaves if type(leaf) is _Made}
+        leaves = [self._leaf(leaf.value, plan) for leaf in self._result.tensors]
+        returned = {plan.slots[leaf.output] for leaf in leaves if type(leaf) is _Made}
         is_all_of_the_call = (
-            {source for source in flush.sources if type(source) is int}
+            {source for source in plan.sources if type(source) is int}
             <= {*arguments, *lasting, *self.literals}
-            and {slot for slot in flush.slots if self.memories[slot]()} <= {*returned, *lasting}
+            and {slot for slot in plan.slots if self.memories[slot]()} <= {*returned, *lasting}
             and all(type(leaf) is _Made or any(leaf is own for own in tensors.values()) for leaf in leaves)
             and storages.isdisjoint(id(storage_of(leaf)) for leaf in leaves if type(leaf) is not _Made)
             and len(storages) == len(given)
@@ -172,37 +175,36 @@ class PureCall(FunctionCall):
             arguments.pop(None, None)
             fixed = [
                 None if source in lasting or source in arguments else contents
-                for source, contents in zip(flush.sources, flush.inputs)
+                for source, contents in zip(plan.sources, inputs)
             ]
             self.shortcut = Shortcut(
                 self._function,
                 self.optimizers,
                 [optimizer.state for optimizer in self.optimizers],
                 _key(self._tree, self.optimizers),
-                flush._replace(inputs=fixed),  # type: ignore[arg-type]
+                plan,
+                fixed,
                 lasting,
                 arguments,
-                [self.layouts[slot] for slot in flush.slots],
                 self._result.structure,
                 leaves,
-                self._suspects(given, flush),
+                self._suspects(given, plan),
             )
 
-    def _suspects(self, given: Sequence[torch.Tensor], flush: Flush) -> dict[int, weakref.ref[Any]]:
+    def _suspects(self, given: Sequence[torch.Tensor], plan: SlotPlan) -> dict[int, weakref.ref[Any]]:
         suspects = {number: weakref.ref(storage_of(tensor)) for number, tensor in enumerate(given)}
-        earlier = next((old.suspects for old in self._earlier if old.flush.run is flush.run), suspects)
+        earlier = next((old.suspects for old in self._earlier if old.plan.run is plan.run), suspects)
         return {
             number: now
             for number, now in suspects.items()
             if number in earlier and earlier[number]() is now()
         }
 
-    def _leaf(self, tensor: torch.Tensor, flush: Flush) -> Any:
+    def _leaf(self, tensor: torch.Tensor, plan: SlotPlan) -> Any:
         memory = memory_of(tensor)
-        is_new = (
-            memory and memory.segment is self and memory.slot not in self.known and not tensor.requires_grad
-        )
-        return _Made(flush.slots.index(memory.slot), Geometry.of(tensor)) if memory and is_new else tensor
+        if not memory or memory.segment is not self or memory.slot in self.known or tensor.requires_grad:
+            return tensor
+        return _Made(plan.slots.index(memory.slot), self.layouts[memory.slot], Geometry.of(tensor))
 
 
 def _tree_of(function: RecordedFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tree:

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ import torch
 from hlopass.compat import autograd, pytorch
 from hlopass.compat.dispatch_keys import plainly
 from hlopass.support import return_freed_memory
-from hlopass.torch.recorder import Check, evaluated
+from hlopass.torch.recorder import evaluated
 from hlopass.torch.state import (
     CPU,
     LOST,
@@ -28,41 +28,24 @@ from hlopass.torch.state import (
     TURNS,
     Contents,
     Memory,
-    Verdict,
     postponing_signals,
     require_verdicts,
 )
 from hlopass.torch.tape._counts import COUNTER
-from hlopass.torch.tape._plans import LARGEST_ON_HOST, Compiled, OnTheHost, Planning, SlotPlan
+from hlopass.torch.tape._plans import LARGEST_ON_HOST, OnTheHost, Planning, SlotPlan
 from hlopass.torch.tape._replay import Kept, Number, Source
-from hlopass.torch.tape._steps import TapeStep, living
-from hlopass.torch.tracing import Place, numpy_dtype
+from hlopass.torch.tape._steps import TapeStep, living, no_memory
+from hlopass.torch.tracing import numpy_dtype
 
 # Each read before a backward pass is a program of its own, so a long chain of them is cut.
 _MOST_PARTIAL_READS = 8
 
 
-class Flush(NamedTuple):
-    """All that it takes to run a flush again on other values."""
-
-    run: Compiled
-    sources: list[Source]
-    inputs: list[Contents]
-    slots: list[int]
-    errors: list[Callable[[], Exception]]
-    flops: int
-
-    def repeat(self, inputs: Sequence[Contents], undo: Callable[[], None] = lambda: None) -> list[Contents]:
-        """Return the new contents of the slots. A check that fails calls `undo`, and raises later."""
-        outputs = self.run(inputs)
-        COUNTER.compiled_flops += self.flops
-        if self.errors:
-            verdicts = [contents.unstacked() for contents in outputs[len(self.slots) :]]
-            Verdict(verdicts, self.errors, undo).await_later()
-        return outputs[: len(self.slots)]
-
-
 class Running(Planning):
+    """A segment that can run its plans, or take its ops back."""
+
+    has_used_python = False
+    """Whether PyTorch has read, drawn or computed a value, so that the ops are not all of the call."""
     is_rehearsal = False
     """Whether the ops will be taken back, so that no read may flush them."""
     is_complete = False
@@ -80,7 +63,7 @@ class Running(Planning):
         """Take the gradients and the optimizers' state that have no value out of their owners."""
 
     def read(self, memory: Memory) -> Contents:
-        slot = memory.slot
+        slot, self.has_used_python = memory.slot, True
         if self.is_complete:
             self.flush()
             return memory.contents
@@ -120,7 +103,7 @@ class Running(Planning):
 
     def _run_read(self, plan: SlotPlan) -> None:
         now = len(self.steps)
-        outputs = self._as_flush(plan).repeat(self._inputs_of(plan))
+        outputs = plan.start(self._inputs_of(plan))
         if not isinstance(plan.run, OnTheHost):
             self._reads.append(now)
         for kept, contents in zip(plan.slots, outputs):
@@ -139,7 +122,7 @@ class Running(Planning):
         for contents in filter(None, map(self.known.get, sources)):
             contents.free_host()
             contents.host = None if contents.host is None else contents.host.clone()
-        self.detach(memory)
+        self.memories[memory.slot], memory.segment = no_memory, None
 
     def check(self, step: TapeStep) -> None:
         position = len(self.steps) - 1
@@ -148,7 +131,7 @@ class Running(Planning):
             if plan.run is None:
                 self._device_checks.append(position)
             elif not plan.run(self._inputs_of(plan))[0].fetch(CPU):
-                raise _error_of(step.check, step.place)
+                raise step.failure()
 
     def flush(self) -> None:
         programs = COUNTER.programs
@@ -181,14 +164,14 @@ class Running(Planning):
             _restore(scalars)
             self.forget_lost_tensors()
 
-        flush = self._as_flush(plan)._replace(inputs=self._inputs_of(plan))
-        by_slot = dict(zip(plan.slots, flush.repeat(flush.inputs, undo)))
-        if plan.checks:
+        inputs = self._inputs_of(plan)
+        by_slot = dict(zip(plan.slots, plan.start(inputs, undo)))
+        if plan.errors:
             fresh += [by_slot[slot] for slot in slots if slot not in self.known]
-        self.note_flush(flush)
+        self.note_flush(plan, inputs)
         return [by_slot[slot] for slot in slots]
 
-    def note_flush(self, flush: Flush) -> None:
+    def note_flush(self, plan: SlotPlan, inputs: Sequence[Contents]) -> None:
         """Hear of a flush that has started, while the segment is still as it was."""
 
     def _inputs_of(self, plan: SlotPlan) -> list[Contents]:
@@ -199,12 +182,6 @@ class Running(Planning):
             else known[source]
             for source in plan.sources
         ]
-
-    def _as_flush(self, plan: SlotPlan) -> Flush:
-        assert plan.run
-        steps = [self.steps[position] for position in plan.checks]
-        errors = [functools.partial(_error_of, step.check, step.place) for step in steps]
-        return Flush(plan.run, plan.sources, [], plan.slots, errors, plan.flops)  # type: ignore[arg-type]
 
     def discard(self) -> None:
         """Take back the pending ops. What they changed is as it was, and what they made has no value."""
@@ -238,11 +215,6 @@ def _contents_of(_spelling: str, number: Any, dtype: torch.dtype) -> Contents:
     """Return a number as an input, which is sent only once. Its spelling tells -0.0 from 0.0."""
     with np.errstate(over="ignore"):
         return Contents(array=np.asarray(number).astype(numpy_dtype(dtype)))
-
-
-def _error_of(check: Check | None, place: Place | None) -> Exception:
-    assert check and place
-    return check.error(f"{place.file}:{place.line}: {check.message}")
 
 
 def _restore(scalars: list[tuple[Any, Any]]) -> None:

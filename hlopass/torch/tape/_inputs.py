@@ -57,6 +57,8 @@ class _Exposed(NamedTuple):
 
 
 class Inputs(Segment):
+    """A segment that admits the tensors from outside."""
+
     defers_scalars = False
     """Whether a 0-d tensor on the host is a tensor like any other."""
 
@@ -114,14 +116,11 @@ class Inputs(Segment):
         """Take charge of a tensor's storage, unless a copy of the tensor will do."""
         base = pytorch.root_of(tensor)
         is_weight = isinstance(base, torch.nn.Parameter)
-        if (
-            (is_weight or is_written)
-            and _is_held(tensor)
-            and not hasattr(storage_of(tensor), "times_exposed")
-        ):
+        is_wanted = is_weight or is_written
+        if is_wanted and _is_held(tensor) and not hasattr(storage_of(tensor), "times_exposed"):
             self._collect_garbage()
         is_private = _is_private(tensor)
-        if not (is_written or is_weight or (is_private and self._is_read_again(tensor))):
+        if not (is_wanted or (is_private and self._is_read_again(tensor))):
             return None
         # Memory that PyTorch did not allocate may be a NumPy array's, or that of a file which was loaded.
         is_own = storage_of(tensor).resizable() or is_on_a_card(tensor)
@@ -151,18 +150,12 @@ class Inputs(Segment):
         """Whether an earlier segment read all of this storage too, and it is no argument's."""
         storage = storage_of(tensor)
         is_first = getattr(storage, "stamp", self._stamp) is self._stamp and not self.defers_scalars
-        if (
-            is_first
-            or (hasattr(storage, "maker") and storage.maker is self._stamp)
-            or any(storage_of(argument) is storage for argument in self.arguments)
-        ):
+        is_literal = getattr(storage, "maker", None) is self._stamp
+        if is_first or is_literal or any(storage_of(argument) is storage for argument in self.arguments):
             return False
-        return bool(
-            self._region_around(tensor).nbytes
-            == storage.nbytes()
-            > (0 if self.defers_scalars else tensor.itemsize)
-            and not self._regions_of(tensor)
-        )
+        is_scalar = storage.nbytes() <= (0 if self.defers_scalars else tensor.itemsize)
+        is_whole = self._region_around(tensor).nbytes == storage.nbytes()
+        return is_whole and not is_scalar and not self._regions_of(tensor)
 
     def _regions_of(self, tensor: torch.Tensor) -> list[_Region]:
         storage = storage_of(tensor)
@@ -192,16 +185,14 @@ class Inputs(Segment):
         if not is_trusted:
             value = pytorch.tensor_on(storage_of(tensor), *wanted)
             if not (region and torch.equal(value, self.known[region.slot].fetch(tensor.device))):
-                region = _Region(wanted, self.add_region(wanted._replace(offset=0), value))
+                layout = Layout.of(wanted._replace(offset=0), value.device)
+                region = _Region(wanted, self.add_input(layout, snapshot(value)))
                 regions.append(region)
                 if getattr(storage_of(tensor), "maker", None) is self._stamp:
                     self.literals.add(region.slot)
         assert region
         numbers.append(tensor.storage_offset() - wanted.offset)
         return _entry(region.slot, tensor)
-
-    def add_region(self, geometry: Geometry, value: Any) -> int:
-        return self.add_input(Layout.of(geometry, value.device), snapshot(value))
 
     def slot_of(self, tensor: torch.Tensor) -> int | None:
         """Return the slot whose value is exactly this tensor, if there is one."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ import torch
 from hlopass.analysis import Phase
 from hlopass.support import pausing_the_collector, replacing_value
 from hlopass.torch.recorder import PLACE, Value, evaluated, owning
-from hlopass.torch.state import CPU, PENDING, Contents, interruptible
+from hlopass.torch.state import CPU, PENDING, Contents, Verdict, interruptible
+from hlopass.torch.tape._counts import COUNTER
 from hlopass.torch.tape._inputs import Inputs
 from hlopass.torch.tape._replay import Cone, Kept, Number, Source
 
@@ -37,9 +38,8 @@ class Request(NamedTuple):
     finds_nans: bool
 
 
-class Compiled(Protocol):
-    def __call__(self, inputs: Sequence[Contents]) -> list[Contents]:
-        """Start the program, and return its outputs without waiting for them."""
+Compiled = Callable[[Sequence[Contents]], list[Contents]]
+"""It starts a program on its inputs, and returns the outputs without waiting for them."""
 
 
 class SlotPlan(NamedTuple):
@@ -50,8 +50,8 @@ class SlotPlan(NamedTuple):
     sources: list[Source]
     slots: list[Any]
     """Those of a read are `Kept`."""
-    checks: list[int]
-    """The positions of the steps whose checks are the outputs after those of the slots."""
+    errors: Sequence[Callable[[], Exception]]
+    """What each check raises if it fails. Whether they held are the outputs after those of the slots."""
     flops: int
     count_of_numbers: int
     leaders: list[int]
@@ -63,19 +63,30 @@ class SlotPlan(NamedTuple):
             return False
         return list(map(numbers.__getitem__, self.leaders)) == list(map(numbers.__getitem__, self.followers))
 
+    def start(self, inputs: Sequence[Contents], undo: Callable[[], None] = lambda: None) -> list[Contents]:
+        """Return the new contents of the slots. A check that fails calls `undo`, and raises later."""
+        assert self.run
+        outputs = self.run(inputs)
+        COUNTER.compiled_flops += self.flops
+        if self.errors:
+            verdicts = [contents.unstacked() for contents in outputs[len(self.slots) :]]
+            Verdict(verdicts, self.errors, undo).await_later()
+        return outputs[: len(self.slots)]
 
-class OnTheHost:
+
+class OnTheHost(NamedTuple):
     """Computes a cone with PyTorch."""
 
-    def __init__(self, cone: Cone) -> None:
-        self._cone = cone
+    cone: Cone
 
     def __call__(self, inputs: Sequence[Contents]) -> list[Contents]:
-        given = {value: contents.fetch(CPU).cpu() for value, contents in zip(self._cone.inputs, inputs)}
-        return [Contents(host=value.clone()) for value in evaluated(self._cone.outputs, given)]
+        given = {value: contents.fetch(CPU).cpu() for value, contents in zip(self.cone.inputs, inputs)}
+        return [Contents(host=value.clone()) for value in evaluated(self.cone.outputs, given)]
 
 
 class Planning(Inputs):
+    """A segment that can say how to compute its slots."""
+
     is_exporting = False
     checks_on_the_host = True
 
@@ -104,9 +115,8 @@ class Planning(Inputs):
         # Scalars are likely to be read next, and cost no memory. Nor is anything computed a third time.
         now = len(self.steps)
         beside = {other for other in self.pending_slots() if self.layouts[other][0].count == 1}
-        kept = [
-            Kept(now, other) for other in sorted({slot, *beside, *self.cursor.keeps} - self.current.keys())
-        ]
+        wanted = {slot, *beside, *self.cursor.keeps} - self.current.keys()
+        kept = [Kept(now, other) for other in sorted(wanted)]
         if cone.flops and self._reads:
             crossing = replay.crossing(earlier := self._reads[-1], cone, slot)
             self.steps[earlier - 1].keeps |= crossing
@@ -130,18 +140,14 @@ class Planning(Inputs):
     def _is_cheap(self, cone: Cone) -> bool:
         if all(node.is_constant for node in cone.nodes) and not cone.inputs:
             return True
-        types = [
-            *(value.type for value in cone.inputs),
-            *(type for node in cone.nodes for type in node.types),
-        ]
+        types = [value.type for value in cone.inputs] + [type for node in cone.nodes for type in node.types]
+        known = [self.known[source] for source in cone.inputs.values() if source in self.known]
         return (
             not cone.flops
             and len(cone.nodes) <= _MOST_HOST_OPS
             and all(node.can_be_evaluated for node in cone.nodes)
             and all(np.prod(type.shape) <= LARGEST_ON_HOST for type in types)
-            and all(
-                self.known[source].is_readable_here for source in cone.inputs.values() if source in self.known
-            )
+            and all(contents.is_readable_here for contents in known)
         )
 
     def pending_slots(self) -> list[int]:
@@ -183,10 +189,9 @@ class Planning(Inputs):
     def _compiled(self, cone: Cone, updates: dict[int, int], losses: list[int]) -> Compiled:
         """Compile a cone. One that looks for NaNs changes nothing in place, so the weights outlive one."""
         updates, is_training = {} if self.finds_nans else updates, bool(self.losses)
+        request = Request(cone.inputs, cone.outputs, updates, losses, is_training, self.finds_nans)
         with interruptible(), pausing_the_collector():
-            return self.compile(
-                Request(cone.inputs, cone.outputs, updates, losses, is_training, self.finds_nans)
-            )
+            return self.compile(request)
 
     def _plan_for(
         self,
@@ -194,10 +199,8 @@ class Planning(Inputs):
         make: Callable[[], SlotPlan],
         will_do: Callable[[SlotPlan], bool] = lambda _: True,
     ) -> SlotPlan:
-        plans = self.cursor.plans.setdefault((wanted, self.finds_nans), [])
-        plan: SlotPlan | None = next(
-            (known for known in plans if known.suits(self.numbers) and will_do(known)), None
-        )
+        plans: list[SlotPlan] = self.cursor.plans.setdefault((wanted, self.finds_nans), [])
+        plan = next((known for known in plans if known.suits(self.numbers) and will_do(known)), None)
         if plan is None:
             plan = make()
             plans[:] = [plan, *(known for known in plans if known.count_of_numbers == len(self.numbers))]
@@ -212,6 +215,7 @@ class Planning(Inputs):
         used = {source.position for source in sources if isinstance(source, Number)}
         pairs = enumerate(self.replay().leaders)
         equal = {position: leader for position, leader in pairs if leader != position and leader in used}
+        errors = [self.steps[position].failure for position in checks]
         return SlotPlan(
-            run, sources, slots, list(checks), cone.flops, len(self.numbers), [*equal.values()], [*equal]
+            run, sources, slots, errors, cone.flops, len(self.numbers), [*equal.values()], [*equal]
         )

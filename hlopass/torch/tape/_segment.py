@@ -64,6 +64,8 @@ class UnrecordableError(Exception):
 
 
 class Segment(Reader, ABC):
+    """The steps that a call has taken along the tape since its last flush, with their slots and numbers."""
+
     varies_hyperparameters = True
 
     def __init__(self, tape: Tape) -> None:
@@ -199,9 +201,8 @@ class Segment(Reader, ABC):
         """Return a new slot for a value from outside. It has no memory until `attach` gives it one."""
         children = self.cursor.children
         if not (children and (step := children[0]).key == layout):
-            step = next(
-                (child for child in children if child.key == layout), TapeStep(layout, [], self.cursor, None)
-            )
+            alike = (child for child in children if child.key == layout)
+            step = next(alike, TapeStep(layout, [], self.cursor, None))
             step.constant = constant
             self._put_first(step)
         self.cursor = step
@@ -214,9 +215,6 @@ class Segment(Reader, ABC):
     def attach(self, memory: Memory, slot: int) -> None:
         memory.segment, memory.slot = self, slot
         self.memories[slot] = weakref.ref(memory)
-
-    def detach(self, memory: Memory) -> None:
-        self.memories[memory.slot], memory.segment = no_memory, None
 
     def _put_first(self, step: TapeStep) -> None:
         children = self.cursor.children

@@ -101,6 +101,8 @@ def run_at_once(
 
 
 class Session(Running):
+    """A segment that listens to a thread's ops, its backward passes and its optimizers."""
+
     draws_on_the_host = True
     """Whether PyTorch makes the small random tensors, which then have eager's values."""
 
@@ -113,8 +115,6 @@ class Session(Running):
         """Those that have stepped."""
         self.starts_optimizer = False
         """Whether the running optimizer has yet to make some of its state."""
-        self.has_used_python = False
-        """Whether PyTorch has read, drawn or computed a value, so that the ops are not all of the call."""
         self.ragged = RaggedTensors(tape.lengths)
         self.backward_ended_at = self.began_at = autograd.next_sequence_number()
 
@@ -178,10 +178,8 @@ class Session(Running):
         operands, self.has_used_python = tensors_in((args, kwargs)), True
         if any(pytorch.plain_tensor(operand).is_xla for operand in operands) or pytorch.names_xla(kwargs):
             raise NeedsTorchXla
-        if subclasses := tuple(
-            {type(operand): None for operand in operands if tensors.has_own_dispatch(operand)}
-        ):
-            return dispatch_keys.call_python_handler(op.overload, args, kwargs, subclasses)
+        if subclasses := {type(operand): None for operand in operands if tensors.has_own_dispatch(operand)}:
+            return dispatch_keys.call_python_handler(op.overload, args, kwargs, tuple(subclasses))
         # A sparse tensor keeps the dense ones that it is made of.
         if op.writes or not op.qualified_name.startswith("aten::") or "sparse" in op.name:
             for tensor in operands:
@@ -204,17 +202,9 @@ class Session(Running):
         if key not in self.tape.reported:
             self.tape.reported.add(key)
             why = "its result's shape depends on values" if isinstance(reason, NeedsValuesError) else ""
-            LOG.warning(
-                "%s:%d: warning: %s runs in PyTorch, and so cuts the program: %s",
-                place.file,
-                place.line,
-                op.qualified_name,
-                why or cannot_record(op.overload, reason).message,
-            )
-
-    def read(self, memory: Any) -> Any:
-        self.has_used_python = True
-        return super().read(memory)
+            why = why or cannot_record(op.overload, reason).message
+            message = "%s:%d: warning: %s runs in PyTorch, and so cuts the program: %s"
+            LOG.warning(message, place.file, place.line, op.qualified_name, why)
 
     def precisions(self) -> Precisions:
         return _precisions(torch_tracing.float32_settings(), self.platform == "cuda")

@@ -11,13 +11,15 @@ import torch
 from hlopass.analysis import Phase
 from hlopass.compat import autograd
 from hlopass.torch.tape._steps import TapeStep
-from hlopass.torch.tracing import Place, is_library
+from hlopass.torch.tracing import Place
 
 # A view has a node and no step, and takes the place of the next op.
 _LONGEST_RUN_OF_VIEWS = 32
 
 
 class Places:
+    """What one call has seen of modules and of autograd, by which it gives each op a place."""
+
     def __init__(self, module_paths: dict[int, str]) -> None:
         """`module_paths` has each module's path by its id, and is given those of the modules that are met."""
         self._paths = module_paths
@@ -34,29 +36,26 @@ class Places:
 
     def here(self, *, is_updating: bool) -> Place:
         node = autograd.current_node()
-        line, modules = self._walk(stops_at_engine=node is not None)
+        modules = self._running_modules(stops_at_engine=node is not None)
         if node is not None and not (modules or torch.is_grad_enabled()) and (origin := self._origin(node)):
             self._latest = origin
             return origin._replace(phase=Phase.BACKWARD)
         is_update = (is_updating or self.has_run_backward) and not (modules or torch.is_grad_enabled())
         # A checkpoint runs the forward pass again, as part of the backward one.
         phase = Phase.BACKWARD if node is not None else Phase.UPDATE if is_update else Phase.FORWARD
-        return Place(line.f_code.co_filename, line.f_lineno, self._path_of(modules), phase)
+        return Place.here(self._path_of(modules), phase)
 
-    def _walk(self, *, stops_at_engine: bool) -> tuple[FrameType, list[Any]]:
-        """Return the user's innermost frame, and the running modules up to the first known one."""
+    def _running_modules(self, *, stops_at_engine: bool) -> list[torch.nn.Module]:
+        """Return the modules whose calls are running, from the innermost up to the first known one."""
         frame: FrameType | None = sys._getframe(1)
-        line, modules, engine = frame, [], autograd.ENGINE_CODE if stops_at_engine else None
-        while line and line.f_back and is_library(line):
-            line = line.f_back
+        modules, engine = [], autograd.ENGINE_CODE if stops_at_engine else None
         while frame and frame is not self.outermost and frame.f_code is not engine:
             if frame.f_code is autograd.MODULE_CALL_CODE:
                 modules.append(frame.f_locals["self"])
                 if id(modules[-1]) in self._paths:
                     break
             frame = frame.f_back
-        assert line
-        return line, modules
+        return modules
 
     def _path_of(self, modules: list[Any]) -> str:
         path = ""

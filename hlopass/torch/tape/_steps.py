@@ -13,8 +13,8 @@ A step's *key* is all that decides its results' geometry, and what program it be
 | Anything else | Itself | |
 
 A *slot* numbers a storage, in the order of first use. A step whose key is a `Layout` only gives a slot to a
-tensor from outside. The numbers are constants of the program until they
-are seen to change, and its inputs from then on.
+tensor from outside. The numbers are constants of the program until they are seen to change, and its inputs
+from then on.
 """
 
 from __future__ import annotations
@@ -98,6 +98,11 @@ class TapeStep:
             values += found
         return values
 
+    def failure(self) -> Exception:
+        """Return the error to raise when the step's check does not hold."""
+        assert self.check and self.place
+        return self.check.error(f"{self.place.file}:{self.place.line}: {self.check.message}")
+
     def numbered_entries(self) -> Iterator[Any]:
         """Yield the entry that each of the numbers belongs to."""
         return _numbered([*self.key[1], *self.key[2].values()])
@@ -117,6 +122,8 @@ def has_number(entry: Any) -> bool:
 
 
 class Tape:
+    """The tree of steps of one function, and all else that its calls remember of one another."""
+
     def __init__(self, *, tries_lowerings: bool = True) -> None:
         self.root = TapeStep(None, [], None, None)
         self.dispatch = Dispatch(tries_lowerings=tries_lowerings)

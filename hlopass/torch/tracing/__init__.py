@@ -10,7 +10,6 @@ from hlopass.torch.tracing._refusals import REWRITE as REWRITE
 from hlopass.torch.tracing._refusals import NeedsValuesError as NeedsValuesError
 from hlopass.torch.tracing._refusals import cannot_record as cannot_record
 from hlopass.torch.tracing._refusals import changed_outer_tensor as changed_outer_tensor
-from hlopass.torch.tracing._refusals import is_library as is_library
 from hlopass.torch.tracing._refusals import locating_refusals as locating_refusals
 from hlopass.torch.tracing._refusals import needed_value as needed_value
 from hlopass.torch.tracing._refusals import outer_weight as outer_weight

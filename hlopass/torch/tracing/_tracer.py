@@ -5,6 +5,7 @@ An input has a *stand-in*: a traced tensor without data, so nothing can bake its
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from hlopass.analysis import Phase, Role
 from hlopass.dialects import ir
 from hlopass.errors import HlopassError
 from hlopass.ir import Module
+from hlopass.torch.tracing._refusals import is_library
 from hlopass.torch.tracing._tensors import ResultTypes
 
 
@@ -25,7 +27,15 @@ class Place(NamedTuple):
     file: str
     line: int
     module_path: str
-    phase: Phase = Phase.FORWARD
+    phase: Phase
+
+    @staticmethod
+    def here(module_path: str, phase: Phase) -> Place:
+        """Return the place of the user's innermost frame."""
+        frame = sys._getframe()
+        while frame.f_back and is_library(frame):
+            frame = frame.f_back
+        return Place(frame.f_code.co_filename, frame.f_lineno, module_path, phase)
 
     def location(self, op_name: str, context: ir.Context) -> ir.Location:
         position = ir.Location.file(self.file, self.line, 1, context=context)

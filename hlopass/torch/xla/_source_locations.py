@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from hlopass.analysis import Phase
-from hlopass.torch.tracing import Place, is_library, outer_weight
+from hlopass.compat import torch_xla_tensors
+from hlopass.dialects import ir
+from hlopass.ir import PHASE, Module, Op
+from hlopass.torch.tracing import Place, outer_weight
 
+# torch_xla keeps nothing of an op's origin but the name of its profiler scope, so that numbers the place.
+_SCOPE = "hlopass_place_"
+_NUMBER = re.compile(rf"{_SCOPE}(\d+)")
 _STARTING_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
-class _Tracer(Protocol):
-    def scope(self, place: Place) -> AbstractContextManager[Any]:
-        """Return a context in which each new op gets this place."""
+class ScopingMode(TorchFunctionMode):  # type: ignore[misc]
+    """Makes each call into PyTorch, and each node of its backward pass, within a scope for its place."""
 
-    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Make one of the function's calls into PyTorch."""
-
-
-class Places(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, tracer: _Tracer, paths: Mapping[int, str]) -> None:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        """`call(function, args, kwargs)` makes one call."""
         super().__init__()
-        self._tracer = tracer
-        self._paths = dict(paths)
+        self._call = call
+        self._numbers: dict[Place, int] = {}
+        self._paths: dict[int, str] = {}
         self._running: list[str] = []
         self._hooked: set[Any] = set()
         self._is_in_backward = False
@@ -39,7 +41,9 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
         """What the node of autograd's graph that is now running was given."""
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, module_paths: Mapping[int, str]) -> Iterator[None]:
+        """Follow the modules' calls in the block. `module_paths` names the modules by their ids."""
+        self._paths = dict(module_paths)
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
@@ -54,9 +58,9 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _STARTING_BACKWARD:
             return self._backward(function, args, kwargs or {})
-        place = self._here()
-        with self._tracer.scope(place):
-            returned = self._tracer.call(function, args, kwargs or {})
+        place = Place.here(self._running[-1] if self._running else "", self._phase())
+        with self._scope(place):
+            returned = self._call(function, args, kwargs or {})
         if function is torch.Tensor.detach and any(args[0] is loss for loss in self.losses):
             self.losses.append(returned)
         for result in returned if isinstance(returned, tuple | list) else [returned]:
@@ -73,17 +77,22 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
     def _leave(self, *_: Any) -> None:
         del self._running[-1:]
 
-    def _here(self) -> Place:
-        frame = inspect.currentframe()
-        while frame and frame.f_back and is_library(frame):
-            frame = frame.f_back
-        assert frame
-        return Place(
-            frame.f_code.co_filename,
-            frame.f_lineno,
-            self._running[-1] if self._running else "",
-            self._phase(),
-        )
+    def _scope(self, place: Place) -> AbstractContextManager[Any]:
+        return torch_xla_tensors.scope(f"{_SCOPE}{self._numbers.setdefault(place, len(self._numbers))}")
+
+    def locate(self, module: Module) -> None:
+        """Give each op of the traced module the location and the phase that its scope stands for."""
+        places = list(self._numbers)
+
+        def location(op: Op) -> ir.Location:
+            if numbers := _NUMBER.findall(str(op.raw.location)):
+                place = places[int(numbers[-1])]
+                if op.parent == module.main and op.name not in ("stablehlo.constant", "func.return"):
+                    op.attributes[PHASE] = place.phase.value
+                return place.location(op.name.partition(".")[2], module.context)
+            return ir.Location.unknown(module.context)
+
+        module._relocate(location)
 
     def _phase(self) -> Phase:
         """Return the current phase. The update follows a backward pass, outside modules and autograd."""
@@ -107,7 +116,7 @@ class Places(TorchFunctionMode):  # type: ignore[misc]
 
         def enter(gradients: Any) -> None:
             self.gradients = gradients
-            stack.enter_context(self._tracer.scope(place))
+            stack.enter_context(self._scope(place))
 
         while pending:
             if (node := pending.pop()) is not None and node not in self._hooked:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,21 +13,17 @@ from torch_xla import runtime
 from torch_xla.core import xla_model
 
 from hlopass.compat import pytorch, torch_tracing, torch_xla_tensors, torch_xla_tracing
-from hlopass.dialects import ir
 from hlopass.errors import HlopassError
 from hlopass.formats import parse
-from hlopass.ir import PHASE, Module, Op
+from hlopass.ir import Module
 from hlopass.torch.state import map_tensors
-from hlopass.torch.tracing import Place, ResultTypes, Tracer, needed_value, outer_weight, remedy_for
+from hlopass.torch.tracing import ResultTypes, Tracer, needed_value, outer_weight, remedy_for
 from hlopass.torch.xla._live_tensors import protecting_live_tensors
 from hlopass.torch.xla._modules import spare_operand, xla_tensor
 from hlopass.torch.xla._signature import STAND_IN, described, restart_sequence, take_stand_ins
-from hlopass.torch.xla._source_locations import Places
+from hlopass.torch.xla._source_locations import ScopingMode
 from hlopass.torch.xla._workarounds import DRAWS, decomposing, draw_on_the_cpu, keep_float32_precision, mended
 
-# torch_xla keeps nothing of an op's origin but the name of its profiler scope, so that numbers the place.
-_SCOPE = "hlopass_place_"
-_NUMBER = re.compile(rf"{_SCOPE}(\d+)")
 _ASSIGNMENTS = {
     f"__{name}__" for name in ("setitem", "set", "iadd", "isub", "imul", "itruediv", "ior", "iand")
 }
@@ -53,9 +48,8 @@ class XlaTracer(Tracer):
         self._call_jax, self._first_seed = call_jax, 0
         self._keeps_numbers, self._failed_call = keeps_numbers, ""
         self.numbers: list[Any] = []
-        self._losses: list[Any] = []
         self._inputs: list[Any] = []
-        self._places: dict[Place, int] = {}
+        self._scoping = ScopingMode(self._noting_failure)
         self._moved: dict[int, tuple[Any, int, Any]] = {}
         self._spare, self._fallbacks = spare_operand(), torch_xla_tracing.fallback_counts()
 
@@ -68,7 +62,7 @@ class XlaTracer(Tracer):
                 self.forget_temporaries()
 
     def forget_temporaries(self) -> None:
-        self._losses, self._moved = [], {}
+        self._scoping.losses, self._moved = [], {}
 
     def stand_in(self, tensor: torch.Tensor) -> Any:
         [made] = self.custom_call(STAND_IN, [], [(tensor.shape, tensor.dtype)], str(len(self._inputs)))
@@ -82,7 +76,7 @@ class XlaTracer(Tracer):
         return id(tensor) in self._moved
 
     def is_loss(self, tensor: torch.Tensor) -> bool:
-        return any(tensor is loss for loss in self._losses)
+        return any(tensor is loss for loss in self._scoping.losses)
 
     @contextmanager
     def running(self, module_paths: Mapping[int, str]) -> Iterator[None]:
@@ -94,31 +88,26 @@ class XlaTracer(Tracer):
             """Repeat a checkpoint behind a barrier, which also takes the gradients that have just arrived."""
             # The barrier works in place, and the forward pass must keep its tensors as they were.
             args, kwargs = pytorch.pytree.tree_map_only(is_activation, torch.clone, (args, kwargs))
-            leaves = pytorch.pytree.tree_leaves((args, kwargs, places.gradients))
+            leaves = pytorch.pytree.tree_leaves((args, kwargs, self._scoping.gradients))
             if held := {id(leaf): leaf for leaf in leaves if is_activation(leaf)}:
                 xla_model.optimization_barrier_(list(held.values()))
-            with places:  # The backward pass runs outside every function mode.
+            with self._scoping:  # The backward pass runs outside every function mode.
                 return function(*args, **kwargs)
 
-        self._first_seed, places = restart_sequence(), Places(self, module_paths)
+        self._first_seed = restart_sequence()
         with (
-            places.recording(),
+            self._scoping.recording(module_paths),
             torch_tracing.autocasting_on(self.device),
             torch_tracing.recomputing_through(recompute),
             torch_xla_tracing.exposing_the_generator(),
             torch_xla_tracing.kernels_for_a_tpu(self._call_jax),
             decomposing(),
-            places,
+            self._scoping,
         ):
-            try:
-                yield
-            finally:
-                self._losses, places.losses = places.losses, []
+            yield
 
-    def scope(self, place: Place) -> AbstractContextManager[Any]:
-        return torch_xla_tensors.scope(f"{_SCOPE}{self._places.setdefault(place, len(self._places))}")
-
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _noting_failure(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make one of the function's calls into PyTorch, and keep its name for `refusal` if it raises."""
         name = getattr(function, "__name__", "")
         try:
             returned = self._call(name, function, args, kwargs)
@@ -168,30 +157,17 @@ class XlaTracer(Tracer):
         if not isinstance(error, RuntimeError) or STAND_IN not in str(error):
             return None
         counts = torch_xla_tracing.fallback_counts()
-        fallen = [
-            name
-            for name in counts
-            if counts[name] != self._fallbacks.get(name) and "_local_scalar" not in name
-        ]
+        changed = [name for name in counts if counts[name] != self._fallbacks.get(name)]
         if remedy := _DEVICE if call in ("copy_", "__setitem__") else remedy_for(call):
             return needed_value(call, remedy)
-        if fallen:
+        if fallen := [name for name in changed if "_local_scalar" not in name]:
             return needed_value(fallen[-1], _FALLBACK)
         return needed_value(call or "sync", _DEVICE if _changes_its_operand(call) else None)
 
     def module(self, outputs: Sequence[torch.Tensor], source: str) -> Module:
         outputs = [torch_xla_tensors.as_graph_output(pytorch.plain_tensor(output)) for output in outputs]
-        module, places = parse(torch_xla_tensors.graph_bytecode(outputs), source), list(self._places)
-
-        def location(op: Op) -> ir.Location:
-            if numbers := _NUMBER.findall(str(op.raw.location)):
-                place = places[int(numbers[-1])]
-                if op.parent == module.main and op.name not in ("stablehlo.constant", "func.return"):
-                    op.attributes[PHASE] = place.phase.value
-                return place.location(op.name.partition(".")[2], module.context)
-            return ir.Location.unknown(module.context)
-
-        module._relocate(location)
+        module = parse(torch_xla_tensors.graph_bytecode(outputs), source)
+        self._scoping.locate(module)
         for call in module.find("stablehlo.custom_call"):
             call.attributes["call_target_name"] = torch_xla_tensors.untagged(str(call.target))
         data = torch_xla_tensors.graph_inputs(outputs)
