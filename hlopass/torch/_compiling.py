@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ import torch
 
 from hlopass.analysis import Role
 from hlopass.compiling import compiler_versions
-from hlopass.errors import HlopassError
 from hlopass.executables import compile
 from hlopass.ir import DONOR, NAME, ROLE, Module
 from hlopass.pipeline import (
@@ -26,11 +26,10 @@ from hlopass.pipeline import (
 from hlopass.running import rewritten
 from hlopass.runtime.checking import with_nan_check
 from hlopass.targets import Target, chip_of, memory_of
-from hlopass.torch._agreement import Agreement
 from hlopass.torch._compile_log import CompileLog
-from hlopass.torch._export import finish_module, torch_xla_holds_the_tpu
+from hlopass.torch._export import finish_module
 from hlopass.torch._globs import Globs
-from hlopass.torch._program import Program
+from hlopass.torch._program import Agreement, CompiledProgram
 from hlopass.torch._residents import Residents
 from hlopass.torch._rewriting import rewrite_through_cache
 from hlopass.torch.calls import Recording
@@ -64,7 +63,8 @@ class Names(NamedTuple):
 
 def compile_program(
     request: Request, names: Names, kernels: Recording, settings: Settings, history: CompileLog
-) -> Program:
+) -> CompiledProgram:
+    """Write the request as a module, shard it, run the passes and compile it, with one line in the log."""
     target = settings.target
     _prepare_for(target)
     inputs, others = _inputs_of(request, names)
@@ -76,7 +76,7 @@ def compile_program(
         residents = Residents(inputs, unused, request.updates, is_training=request.is_training)
         traced = Traced(module, [*inputs, *others], request.updates)
         _shard(traced, residents, names, kernels, settings)
-        reserved, settings = _beside(residents, module, settings, is_training=request.is_training)
+        reserved, settings = _memory_of_others(residents, module, settings, is_training=request.is_training)
         module, nan_in = with_nan_check(module, by_location=True) if request.finds_nans else (module, None)
         COUNTER.programs += 1
         module, hits.passes = _rewrite(module, settings, reserved)
@@ -90,7 +90,7 @@ def compile_program(
         )
         for input, source in zip(inputs, request.inputs.values())
     ]
-    return Program(executable, agreements, set(request.updates), len(request.outputs), nan_in)
+    return CompiledProgram(executable, agreements, set(request.updates), len(request.outputs), nan_in)
 
 
 def _shard(
@@ -108,7 +108,7 @@ def _shard(
         residents.remember_choices(module, mesh)
 
 
-def _beside(
+def _memory_of_others(
     residents: Residents, module: Module, settings: Settings, *, is_training: bool
 ) -> tuple[int, Settings]:
     """Return the bytes that other programs hold on each device, and the settings that keep them to that.
@@ -145,11 +145,12 @@ def _rewrite(module: Module, settings: Settings, reserved: int) -> tuple[Module,
 
 
 def _prepare_for(target: Target) -> None:
+    """Raise if XLA cannot compile for the target, and have it share a card with PyTorch."""
     compiler_versions(target)
-    if target.name == "tpu" and torch_xla_holds_the_tpu():
-        raise HlopassError(
-            "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
-        )
+    if target.name == "tpu" and "torch_xla" in sys.modules:
+        from hlopass.torch.xla import require_free_tpu
+
+        require_free_tpu()
     if target.name == "gpu" and torch.cuda.is_initialized():
         # JAX would take three quarters of the card at once, and the model is on it already.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -1,10 +1,7 @@
-"""A PyTorch function or module as a self-contained StableHLO module."""
+"""A PyTorch function as a self-contained module, and the finishing that `jit`'s modules get too."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,14 +12,13 @@ import torch
 from hlopass.analysis import Survey
 from hlopass.dialects import ir
 from hlopass.errors import HlopassError
-from hlopass.ir import Module
+from hlopass.ir import Module, Port
 from hlopass.jax import NamedArguments, Selection
 from hlopass.manager import PassManager
 from hlopass.pipeline import Context, build_pipeline
-from hlopass.sharding import Mesh, Style
+from hlopass.sharding import SHARDY, Mesh, Sharding, Style, is_constraint, meshes_of, set_shardings
 from hlopass.support import pausing_the_collector
 from hlopass.targets import Target
-from hlopass.torch._donation import keep_state_in_place
 from hlopass.torch._globs import Globs, shard_inputs
 from hlopass.torch.calls import Recording, call_jax, mesh_or_global
 from hlopass.torch.state import TURNS, State, interruptible, postponing_signals
@@ -60,7 +56,7 @@ def export(
     arguments and weights by name or number. `mesh` is a dict of axis sizes, and by default torch_xla's global
     mesh. `shardings` maps globs over the names of arguments and weights to their axes, or is `"auto"`.
     """
-    members, arguments = state_of(function, state), naming_arguments(function)(args, kwargs or {})
+    members, arguments = State(state, function), named_arguments(function, args, kwargs or {})
     with TURNS.take(), postponing_signals(), interruptible():
         donated = arguments.select(donate, also=[entry.name for entry in members.entries()])
         call = Call(function, arguments, members, state is not None, donated, freezes_weights=freeze_weights)
@@ -69,18 +65,22 @@ def export(
     return traced.module
 
 
-def state_of(function: Callable[..., Any], state: Any) -> State:
-    return State(state, function if isinstance(function, torch.nn.Module) else None)
+def _trace(call: Call, platform: str, mesh: Mesh | None) -> tuple[Traced, Recording]:
+    """Record the function. If it turns out to use torch_xla's tensors or API, start again with torch_xla."""
+    recording = Recording(recorder := Recorder(platform), platform, mesh)
+    with suppress(NeedsTorchXla), recording.active():
+        return trace(call, recorder), recording
+    from hlopass.torch.xla import XlaTracer
+
+    recording = Recording(tracer := XlaTracer(call_jax), platform, mesh)
+    with recording.active():
+        return trace(call, tracer), recording
 
 
-def naming_arguments(function: Any) -> Callable[[Sequence[Any], Mapping[str, Any]], NamedArguments]:
-    """Return what names the arguments of a call. It reads the signature only once, since that is slow."""
-
-    def alike() -> None: ...
-
+def named_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NamedArguments:
+    """Return a call's arguments under their names. Those of a module are its `forward`'s."""
     own = function.forward if isinstance(function, torch.nn.Module) else function
-    vars(alike)["__signature__"] = inspect.signature(own)
-    return functools.partial(NamedArguments, alike)
+    return NamedArguments(own, args, kwargs)
 
 
 def finish_module(
@@ -104,7 +104,7 @@ def finish_module(
         shard_inputs(module, traced.inputs, globs, recording.mesh, is_complete=is_complete)
         if recording.mesh and is_complete and not (recording.kernels or globs):
             _warn_if_only_replicated(module, recording.mesh)
-    keep_state_in_place(module, traced.updates)
+    _keep_state_in_place(module, traced.updates)
     _nest_kernels(module, recording.kernels)
     module.verify()
 
@@ -122,23 +122,50 @@ def _warn_if_only_replicated(module: Module, mesh: Mesh) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def _trace(call: Call, platform: str, mesh: Mesh | None) -> tuple[Traced, Recording]:
-    """Record the function. If it turns out to use torch_xla's tensors or API, start again with torch_xla."""
-    recorder = Recorder(platform)
-    with suppress(NeedsTorchXla), Recording(recorder, platform, mesh).active() as recording:
-        return trace(call, recorder), recording
-    from hlopass.torch.xla import XlaTracer
+def _keep_state_in_place(module: Module, updates: Mapping[int, int]) -> None:
+    """Give each new value its argument's sharding and buffer, so that the next call copies nothing.
 
-    with Recording(tracer := XlaTracer(call_jax), platform, mesh).active() as recording:
-        return trace(call, tracer), recording
+    `updates` maps the arguments to those results.
+    """
+    main = module.main
+    mesh = next((declared for declared in meshes_of(module).values() if declared.size > 1), None)
+    with main.batch():
+        inputs, outputs = main.inputs, main.outputs
+        for index, result in {**_likely_updates(inputs, outputs, updates), **updates}.items():
+            old, new = inputs[index], outputs[result]
+            # torch_xla replicates what is unmarked.
+            if mesh and old.is_donated and SHARDY not in old.attributes:
+                everywhere = Sharding().with_rank(len(old.value.shape)).on(mesh)
+                set_shardings(old, [everywhere], Style.SHARDY)
+            if SHARDY in old.attributes:
+                new.attributes[SHARDY] = old.attributes.raw(SHARDY)
+            if old.is_donated and index in updates:
+                old.donate(new)
 
 
-def torch_xla_holds_the_tpu() -> bool:
-    if "torch_xla" not in sys.modules:
-        return False
-    from hlopass.torch.xla import holds_the_tpu
+def _likely_updates(
+    inputs: Sequence[Port], outputs: Sequence[Port], known: Mapping[int, int]
+) -> dict[int, int]:
+    """Pair the other donors with results, in order, wherever a type has as many of each."""
+    by_type: dict[ir.Type, tuple[list[int], list[int]]] = {}
+    for port in inputs:
+        if port.is_donated and port.index not in known:
+            by_type.setdefault(port.type, ([], []))[0].append(port.index)
+    taken = set(known.values())
+    for port in outputs:
+        if port.type in by_type and port.index not in taken and not _is_marked(port):
+            by_type[port.type][1].append(port.index)
+    return {
+        donor: result
+        for donors, results in by_type.values()
+        if len(donors) == len(results)
+        for donor, result in zip(donors, results)
+    }
 
-    return holds_the_tpu()
+
+def _is_marked(result: Port) -> bool:
+    producer = result.value.producer
+    return SHARDY in result.attributes or (producer is not None and is_constraint(producer))
 
 
 def _nest_kernels(module: Module, kernels: Mapping[str, Module]) -> None:

@@ -19,8 +19,8 @@ from hlopass.runtime import Executable
 from hlopass.support import replacing_attribute
 from hlopass.torch._compile_log import CompileLog
 from hlopass.torch._compiling import Names, Settings, compile_program
-from hlopass.torch._export import naming_arguments, state_of
-from hlopass.torch._program import Program
+from hlopass.torch._export import named_arguments
+from hlopass.torch._program import CompiledProgram
 from hlopass.torch.calls import Recording, mesh_or_global
 from hlopass.torch.state import (
     CPU,
@@ -40,7 +40,7 @@ class RecordedFunction:
     """What lasts from call to call: the tape, the state, the kernels and the log of compiles."""
 
     def __init__(self, function: Callable[..., Any], members: Any, settings: Settings) -> None:
-        self.function, self.settings, self.state = function, settings, state_of(function, members)
+        self.function, self.settings, self.state = function, settings, State(members, function)
         self.body = function
         """What a call runs."""
         self.tape, self.history = Tape(), CompileLog()
@@ -72,6 +72,8 @@ class RecordedFunction:
 
 
 class FunctionCall(Session):
+    """The session of one call, which names the tensors of its programs and compiles them."""
+
     def __init__(
         self,
         function: RecordedFunction,
@@ -90,9 +92,8 @@ class FunctionCall(Session):
     def note_call(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Take the tensors that a function or a model is passed as arguments, under its parameters' names."""
         self._calls.append((callee, args, kwargs))
-        self.arguments += [
-            tensor for _, tensor in _given_tensors(args, kwargs) if tensors.is_ordinary(tensor)
-        ]
+        given = (tensor for _, tensor in _given_tensors(args, kwargs))
+        self.arguments += filter(tensors.is_ordinary, given)
 
     def run(self) -> Any:
         """Call the function, and start the program of its ops.
@@ -116,6 +117,7 @@ class FunctionCall(Session):
         return returned
 
     def finish(self, returned: Any) -> None:
+        """Start the program of a call that has returned this."""
         self.flush()
 
     def run_python(self) -> Any:
@@ -153,10 +155,10 @@ class FunctionCall(Session):
                     program = self.plan_flush(self.pending_slots()).run
             finally:
                 self.discard()
-        assert isinstance(program, Program)
+        assert isinstance(program, CompiledProgram)
         return program.executable
 
-    def compile(self, request: Request) -> Program:
+    def compile(self, request: Request) -> CompiledProgram:
         function = self._function
         is_complete = not self._is_resumed and (self._has_returned or bool(function.state.roots))
         names = Names(function.label, self.named_tensors(), self.slot_of, is_complete)
@@ -173,7 +175,7 @@ class FunctionCall(Session):
         passed = [
             Input(names, tensor, role_of_argument(tensor, has_model=bool(state.roots)))
             for call in self._calls
-            for names, tensor in _named_arguments(*call, state)
+            for names, tensor in _passed_tensors(*call, state)
             if id(tensor) not in known
         ]
         return passed + kept
@@ -206,13 +208,13 @@ class FunctionCall(Session):
                     del optimizer.state[weight]
 
 
-def _named_arguments(
+def _passed_tensors(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], state: State
 ) -> Iterator[tuple[list[str], Any]]:
     """Yield the tensors that a function is passed, each with its path and its argument's name."""
     values: Mapping[str, Any] = {**{f"args[{index}]": value for index, value in enumerate(args)}, **kwargs}
     with suppress(HlopassError, ValueError):  # A built-in function has no signature.
-        values = naming_arguments(function)(args, kwargs).values
+        values = named_arguments(function, args, kwargs).values
     positional, given = list(values), _given_tensors(args, kwargs)
     for (first, *rest), tensor in given:
         name = first if isinstance(first, str) else positional[first]

@@ -35,8 +35,8 @@ def shard_inputs(
     with module.scope(), module.main.batch():
         ports = module.main.inputs
         for index, (port, input) in enumerate(zip(ports, inputs)):
-            if input.weight is not None and input.weight.shape == input.tensor.shape:
-                index = numbers[id(input.weight)]
+            if input.leader is not input.tensor:
+                index = numbers[id(input.leader)]
             if index in chosen:
                 set_shardings(port, [chosen[index]], Style.SHARDY)
             elif index < len(ports) and SHARDY in ports[index].attributes:  # torch_xla has marked it.

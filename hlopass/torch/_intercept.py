@@ -6,7 +6,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -49,10 +49,7 @@ def intercept(
 
 @contextmanager
 def _intercepting(script: _Script, *, pad: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(script.kernels.active())
-        if pad:
-            stack.enter_context(padding_loaders())
+    with script.kernels.active(), padding_loaders() if pad else nullcontext():
         try:
             with Interception(functools.partial(_ScriptCall, script)).running():
                 yield
@@ -105,6 +102,8 @@ def _owner_of(model: torch.nn.Module) -> Any:
 
 
 class _ScriptCall(FunctionCall, ScriptStep):
+    """The session of one step of a script, whose state is that of the models which it uses."""
+
     def __init__(self, script: _Script) -> None:
         super().__init__(script, (), {})
         self._script = script

@@ -44,9 +44,9 @@ class Residents:
         self._inputs, self._is_training = inputs, is_training
         self._weights = [input.tensor for input in (*inputs, *unused) if input.role is Role.WEIGHT]
         absent = [input for input in unused if input.is_state and not _is_offloaded(input.tensor)]
-        self._absent = [(input.tensor.nbytes, _leader_of(input)) for input in absent if not _is_moment(input)]
+        self._absent = [(input.tensor.nbytes, input.leader) for input in absent if not _is_moment(input)]
         """The bytes of each tensor that the program does not see, with the one whose sharding it has."""
-        self._moments = [(input.tensor.nbytes, _leader_of(input)) for input in absent if _is_moment(input)]
+        self._moments = [(input.tensor.nbytes, input.leader) for input in absent if _is_moment(input)]
         """The same for the optimizer's state, which may be on the host."""
         optimized = {id(input.weight) for input in (*inputs, *unused) if _is_moment(input)}
         self._moments += [
@@ -61,13 +61,13 @@ class Residents:
         declare_mesh(module, mesh)
         with module.scope(), module.main.batch():
             for port, input in zip(module.main.inputs, self._inputs):
-                choice = _CHOICES.get(_leader_of(input)) if input.is_state else None
+                choice = _CHOICES.get(input.leader) if input.is_state else None
                 if choice and choice.mesh == mesh and choice.is_for_training >= self._is_training:
                     set_shardings(port, [choice.sharding], Style.SHARDY)
 
     def remember_choices(self, module: Module, mesh: Mesh) -> None:
         for port, input in zip(module.main.inputs, self._inputs):
-            if input.is_state and _leader_of(input) is input.tensor and (sharding := sharding_of(port)):
+            if input.is_state and input.leader is input.tensor and (sharding := sharding_of(port)):
                 earlier = _CHOICES.get(input.tensor)
                 if self._is_training or not (earlier and earlier.mesh == mesh):
                     _CHOICES[input.tensor] = _Choice(mesh, sharding, self._is_training)
@@ -79,17 +79,13 @@ class Residents:
             for input in self._inputs
             if input.is_state
         )
-        return (
-            memory * own // (own + sum(size for size, _ in (*self._absent, *self._moments)))
-            if own
-            else memory
-        )
+        others = sum(size for size, _ in (*self._absent, *self._moments))
+        return memory * own // (own + others) if own else memory
 
     def absent_bytes(self, module: Module, *, with_moments: bool) -> int:
         """Return how many of a device's bytes hold state that this program does not see."""
-        return self._bytes_on_a_device(
-            module, [*self._absent, *self._moments] if with_moments else self._absent
-        )
+        sizes = self._absent + self._moments if with_moments else self._absent
+        return self._bytes_on_a_device(module, sizes)
 
     def has_room_for_moments(self, module: Module, memory: int) -> bool:
         """Whether the optimizer's state can stay on the devices between programs.
@@ -121,9 +117,3 @@ def _is_offloaded(tensor: Any) -> bool:
 def _is_moment(input: Input) -> bool:
     """Whether an input is an optimizer's state. A gradient has the same role."""
     return input.weight is not None and not input.name.endswith(".grad")
-
-
-def _leader_of(input: Input) -> Any:
-    """Return the tensor whose sharding an input takes."""
-    follows = input.weight is not None and input.weight.shape == input.tensor.shape
-    return input.weight if follows else input.tensor

@@ -33,6 +33,8 @@ from hlopass.torch.xla import XlaTracer
 
 
 class TorchXlaBody:
+    """What a call runs in place of the function."""
+
     def __init__(self, function: Callable[..., Any], state: State, kernels: Recording) -> None:
         self._function, self._state, self._kernels = function, state, kernels
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,8 +18,7 @@ from hlopass.hashing import canonical_hash
 from hlopass.ir import Module, tensor_type
 from hlopass.sharding import Mesh
 from hlopass.support import replacing_value
-from hlopass.torch.calls._cache import Trace
-from hlopass.torch.calls._live_graphs import live_graphs
+from hlopass.torch.calls._live_graphs import Trace, live_graphs
 from hlopass.torch.tracing import SiteWriter, result_types, without_gradient
 
 RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -66,10 +65,8 @@ class Recording:
     _traces: dict[Hashable, Trace] = field(default_factory=dict)
     _targets: dict[str, str] = field(default_factory=dict)
 
-    @contextmanager
-    def active(self) -> Iterator[Recording]:
-        with replacing_value(RECORDING, self):
-            yield self
+    def active(self) -> AbstractContextManager[None]:
+        return replacing_value(RECORDING, self)
 
     def get(self, key: Hashable, name: str, trace: Callable[[], tuple[Module, Any]]) -> Trace:
         if key not in self._traces:

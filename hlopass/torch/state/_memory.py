@@ -42,6 +42,8 @@ class Reader(Protocol):
 
 
 class Memory:
+    """The value of one storage, and the tensors that stand for it meanwhile."""
+
     __slots__ = ("__weakref__", "anchor", "blanks", "contents", "layout", "real", "segment", "slot")
 
     def __init__(self, layout: Layout, contents: Contents, blanks: list[Any]) -> None:
@@ -71,9 +73,8 @@ class Memory:
         """Take charge of an ordinary tensor's storage, which is exposed until its tensors are hidden."""
         storage, root = storage_of(tensor), pytorch.root_of(tensor)
         flat = dense(Type((storage.nbytes() // tensor.itemsize,), tensor.dtype))
-        geometry = next(
-            (candidate for candidate in map(Geometry.of, (root, tensor)) if _fills(candidate, storage)), flat
-        )
+        candidates = map(Geometry.of, (root, tensor))
+        geometry = next((candidate for candidate in candidates if _fills(candidate, storage)), flat)
         host = pytorch.tensor_on(storage, *geometry)
         contents = Contents(host=host.clone() if is_copied else host)
         memory = Memory(Layout.of(geometry, tensor.device), contents, getattr(storage, "blanks", []))
@@ -117,11 +118,8 @@ class Memory:
         The contents that the memory was `adopted` with may hold an alias of our own.
         """
         storage = self.real
-        found = {
-            id(alias): alias
-            for alias in aliases
-            if tensors.has_storage(alias) and storage_of(alias) is storage
-        }
+        stored = filter(tensors.has_storage, aliases)
+        found = {id(alias): alias for alias in stored if storage_of(alias) is storage}
         own = adopted is not None and adopted.host is not None and storage_of(adopted.host) is storage
         found.pop(id(adopted and adopted.host), None)
         if not found or len(found) + own != tensors.count_tensors_on(storage):
@@ -198,10 +196,7 @@ def new_blank(geometry: Geometry, device: torch.device, contents: Contents) -> t
 
 def memory_of(tensor: Any) -> Memory | None:
     """Return the memory that has a tensor's value, or None for an ordinary tensor."""
-    found: Memory | None = (
-        getattr(storage_of(tensor), "memory", None) if tensors.has_storage(tensor) else None
-    )
-    return found
+    return getattr(storage_of(tensor), "memory", None) if tensors.has_storage(tensor) else None
 
 
 def bring_home(tensor: Any) -> None:
@@ -224,9 +219,8 @@ def peek(tensor: Any) -> Any:
             return tensor
         value = memory.value().fetch(memory.device).to(memory.device)
         if Geometry.of(value) != memory.geometry:
-            value = pytorch.tensor_on(
-                torch.UntypedStorage(memory.layout.nbytes, device=value.device), *memory.geometry
-            ).copy_(value)
+            storage = torch.UntypedStorage(memory.layout.nbytes, device=value.device)
+            value = pytorch.tensor_on(storage, *memory.geometry).copy_(value)
         alias = tensor.data
         placeholder_tensors.move_to(alias, storage_of(value))
         return alias

@@ -7,7 +7,7 @@ objects, such as a cache of keys and values, and any tensors given by themselves
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ from hlopass.torch.state._trees import Tree
 
 @dataclass
 class Entry:
+    """One tensor of the state."""
+
     tensor: Any
     names: list[str] = field(default_factory=list)
     """A tied weight has several. The first is the one that the module uses."""
@@ -37,7 +39,7 @@ class Entry:
 
     @property
     def role(self) -> Role:
-        """A buffer, such as the frequencies of a rotary embedding, is no weight."""
+        """What the tensor is to the step. A buffer, such as a rotary embedding's table, is no weight."""
         if self.weight is not None:
             return Role.OPTIMIZER_STATE
         is_weight = self.tensor.requires_grad or isinstance(self.tensor, torch.nn.Parameter)
@@ -45,8 +47,10 @@ class Entry:
 
 
 class State:
-    def __init__(self, members: Any, root: Any = None) -> None:
-        """`root` is a module that is itself the traced function."""
+    """The modules, optimizers, tensors and plain objects that the user gave as `state`."""
+
+    def __init__(self, members: Any, function: Callable[..., Any] | None = None) -> None:
+        """The traced `function` is a member too, if it is a module."""
         self.optimizers: list[Any] = []
         self.objects: dict[str, Any] = {}
         self._tensors: dict[str, Any] = {}
@@ -54,7 +58,7 @@ class State:
         for path, member in pytree.tree_leaves_with_path(members):
             name = pytree.keystr(path).translate({ord("["): ".", ord("]"): "", ord("'"): ""})[1:]
             if isinstance(member, torch.nn.Module):
-                if member is not root:
+                if member is not function:
                     modules[name] = member
             elif isinstance(member, torch.optim.Optimizer):
                 self.optimizers.append(member)
@@ -66,8 +70,10 @@ class State:
                 raise HlopassError(
                     f"state takes modules, optimizers, tensors and objects, not a {type(member).__name__}"
                 )
-        if root is not None or len(modules) == 1:
-            modules = {"": root, **modules} if root is not None else {"": next(iter(modules.values()))}
+        if isinstance(function, torch.nn.Module):
+            modules = {"": function, **modules}
+        elif len(modules) == 1:
+            modules = {"": next(iter(modules.values()))}
         self.roots = modules
         """The modules by the prefix of their weights' names. One alone has none."""
 
@@ -86,7 +92,7 @@ class State:
         return [Tree(member, name) for name, member in self.objects.items()]
 
     def tree_of(self, value: Any, name: str) -> Tree:
-        """An object of the state is the same one wherever it appears, and its tensors are the state's."""
+        """Take a value apart, but leave the state's objects whole, since their tensors are the state's."""
         return Tree(value, name, list(map(id, self.objects.values())))
 
     def module_paths(self) -> dict[int, str]:
@@ -106,7 +112,7 @@ class State:
         return joined
 
     def entries(self, *, has_gradients: bool = False) -> list[Entry]:
-        """Look afresh, since loading a checkpoint replaces an optimizer's tensors."""
+        """Return the tensors. They are found afresh, since loading a checkpoint replaces an optimizer's."""
         found: dict[int, Entry] = {}
 
         def note(name: str, tensor: Any, weight: Any = None) -> Entry:

@@ -44,6 +44,8 @@ class Structure(NamedTuple):
 
 
 class Tree:
+    """A value, taken apart into its leaves and the structure that holds them."""
+
     def __init__(self, value: Any, name: str, whole: Collection[int] = ()) -> None:
         """Take a value apart. The objects whose ids are in `whole` stay whole, and count by identity."""
         self._whole = whole
@@ -67,10 +69,9 @@ class Tree:
             self.containers.append(container)
         if node.is_object and not is_in_object:
             self.objects.append((name, value))
+        ancestors, is_in_object = (*ancestors, id(value)), is_in_object or node.is_object
         children = tuple(
-            self._visit(
-                child, name + step, (*ancestors, id(value)), is_in_object=is_in_object or node.is_object
-            )
+            self._visit(child, name + step, ancestors, is_in_object=is_in_object)
             for step, child in node.children.items()
         )
         return Structure((type(value), list(node.children), node.context), node.assemble, children)
@@ -116,12 +117,9 @@ def _attributes(value: Any) -> dict[str, Any] | None:
         return None
     if hasattr(value, "__dict__"):
         return dict(vars(value))
-    is_slotted = dataclasses.is_dataclass(value)
-    return (
-        {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        if is_slotted
-        else None
-    )
+    if dataclasses.is_dataclass(value):  # It has slots.
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
 
 
 def _with_attributes(target: Any, names: Sequence[str], values: Sequence[Any]) -> Any:

@@ -114,6 +114,8 @@ def first_state(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], weig
 
 
 class TensorFactors(TorchFunctionMode):  # type: ignore[misc]
+    """Lets a tensor stand where an op takes a factor, as a traced learning rate does in `add_(alpha=)`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.gradients_read: set[int] = set()

@@ -17,8 +17,9 @@ from hlopass.errors import HlopassError
 from hlopass.support import replacing_attribute
 from hlopass.torch.state import State, weights_of
 from hlopass.torch.tracing._optimizers import first_state
-from hlopass.torch.tracing._tracer import Input, StandIns
+from hlopass.torch.tracing._tracer import Input, Tracer
 
+_Holder = tuple[dict[str, Any], str]
 _ONE_CALL = "gradients do not last from one call of an export to the next; loop inside the function"
 
 
@@ -60,21 +61,42 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 class TracedState(Rehearsal):
-    def __init__(self, state: State, stand_ins: StandIns) -> None:
+    """The inputs of an export, each with its stand-in. The state's own tensors are theirs meanwhile."""
+
+    def __init__(self, state: State, tracer: Tracer) -> None:
         super().__init__(state)
-        self._stand_ins = stand_ins
+        self.tracer = tracer
+        self.inputs: list[Input] = []
+        self._tensors: list[torch.Tensor] = []
+        self._holders: dict[int, _Holder] = {}
+        """Where to look for the last value of an input that the function can assign to."""
         self._names: dict[int, str] = {}
         self._attributes = [(path, module, dict(vars(module))) for path, module in state.modules()]
         self._groups: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._has_cleared = False
 
+    def add(self, input: Input, holder: _Holder | None = None, stands_as: Any = None) -> torch.Tensor:
+        """Return a stand-in. `stands_as` is the user's tensor that will be it, if there is one."""
+        stand_in = self.tracer.stand_in(input.tensor).requires_grad_(input.tensor.requires_grad)
+        if holder:
+            self._holders[len(self.inputs)] = holder
+        self.inputs.append(input)
+        self._tensors.append(stand_in if stands_as is None else stands_as)
+        return stand_in
+
+    def last_values(self) -> list[torch.Tensor]:
+        values = list(self._tensors)
+        for index, (holder, key) in self._holders.items():
+            values[index] = holder[key]
+        return values
+
     def make_inputs(self, donated: Collection[str], *, is_kept: bool, is_frozen: bool) -> None:
+        """Make inputs of the state's tensors and of its learning rates."""
         for entry in self.state.entries():
             tensor, self._names[id(entry.tensor)] = pytorch.plain_tensor(entry.tensor), entry.name
-            input = Input(
-                entry.names, tensor, entry.role, entry.name in donated, is_frozen, is_kept, entry.weight
-            )
-            self.lend(tensor, self._stand_ins.add(input, next(iter(entry.holders), None), stands_as=tensor))
+            is_donated = entry.name in donated
+            input = Input(entry.names, tensor, entry.role, is_donated, is_frozen, is_kept, entry.weight)
+            self.lend(tensor, self.add(input, next(iter(entry.holders), None), stands_as=tensor))
         for name, group in self.state.groups():
             self._prepare(name, group)
         for optimizer in self.state.optimizers:
@@ -90,9 +112,7 @@ class TracedState(Rehearsal):
         settings = {"foreach": False, "fused": False, "capturable": "amsgrad" not in group}
         group.update({key: value for key, value in settings.items() if key in group})
         if group.get("lr") is not None:
-            group["lr"] = self._stand_ins.add(
-                Input([f"{name}.lr"], torch.zeros((), dtype=torch.float32), Role.OTHER)
-            )
+            group["lr"] = self.add(Input([f"{name}.lr"], torch.zeros((), dtype=torch.float32), Role.OTHER))
         self._groups.append((name, group, dict(group)))
 
     def _clear(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -119,7 +139,7 @@ class TracedState(Rehearsal):
         for key, tensor in state.items():
             name = f"{self._names[id(weight)]}.{key}"
             input = Input([name], tensor, Role.OPTIMIZER_STATE, is_state=True, weight=weight)
-            holder[key] = self._stand_ins.add(input, (holder, key))
+            holder[key] = self.add(input, (holder, key))
 
     def require_nothing_lost(self, gradients_read: Collection[int]) -> None:
         """Refuse a function whose next call would depend on something that is not among its results."""
@@ -128,7 +148,7 @@ class TracedState(Rehearsal):
                 raise HlopassError(f"the function sets {name}.{key}", notes=["set it between the calls"])
         for path, module, attributes in self._attributes:
             for name, value in attributes.items():
-                if self._stand_ins.tracer.has_read(value) and vars(module).get(name) is not value:
+                if self.tracer.has_read(value) and vars(module).get(name) is not value:
                     raise HlopassError(
                         f"the function reads and replaces '{name}' of {path or 'the module'}",
                         notes=["register it as a buffer"],
@@ -136,7 +156,7 @@ class TracedState(Rehearsal):
         trained = [weight for optimizer in self.state.optimizers for weight in weights_of(optimizer)]
         if not self._has_cleared and any(weight.grad is not None for weight in trained):
             raise HlopassError("the function leaves gradients, and never calls zero_grad", notes=[_ONE_CALL])
-        for input, tensor in zip(self._stand_ins.inputs, self._stand_ins.tensors):
+        for input, tensor in zip(self.inputs, self._tensors):
             if not gradients_read and tensor.is_leaf and tensor.grad is not None:
                 raise HlopassError(
                     f"the function leaves a gradient in '{input.name}', which would be dropped",

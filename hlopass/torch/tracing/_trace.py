@@ -18,7 +18,7 @@ from hlopass.torch.tracing._optimizers import OptimizerWatch, TensorFactors
 from hlopass.torch.tracing._refusals import locating_refusals
 from hlopass.torch.tracing._rehearsal import TracedState
 from hlopass.torch.tracing._signature import arrange_signature
-from hlopass.torch.tracing._tracer import Input, StandIns, Tracer
+from hlopass.torch.tracing._tracer import Input, Tracer
 
 
 @dataclass
@@ -48,34 +48,27 @@ class Traced(NamedTuple):
 def trace(call: Call, tracer: Tracer) -> Traced:
     given = [leaf.value for tree in call.trees.values() for leaf in tree.tensors]
     with tracer.session([*given, *(entry.tensor for entry in call.state.entries())], call.state.optimizers):
-        stand_ins, label = StandIns(tracer), getattr(call.function, "__name__", type(call.function).__name__)
-        with locating_refusals(tracer.refusal), TracedState(call.state, stand_ins) as state:
-            results = _run(call, state, stand_ins)
-            if not (outputs := [*results.values(), *stand_ins.last_values()]):
+        label = getattr(call.function, "__name__", type(call.function).__name__)
+        with locating_refusals(tracer.refusal), TracedState(call.state, tracer) as state:
+            results = _run(call, state)
+            if not (outputs := [*results.values(), *state.last_values()]):
                 raise HlopassError("the function neither takes nor returns a tensor")
             is_loss = {name: tracer.is_loss(tensor) for name, tensor in results.items()}
             module = tracer.module(outputs, label)
     module.attributes["sym_name"] = label
-    return Traced(module, *arrange_signature(module.main, stand_ins.inputs, is_loss))
+    return Traced(module, *arrange_signature(module.main, state.inputs, is_loss))
 
 
-def _run(call: Call, state: TracedState, stand_ins: StandIns) -> dict[str, Any]:
+def _run(call: Call, state: TracedState) -> dict[str, Any]:
     """Call the function, and return the module's results by name, but for the inputs' last values."""
-    tracer, has_model = stand_ins.tracer, bool(call.state.roots)
-    values = {
-        name: tree.structure.build(
-            stand_ins.add(
-                Input(
-                    [leaf.name, name],
-                    pytorch.plain_tensor(leaf.value),
-                    role_of_argument(leaf.value, has_model=has_model),
-                    name in call.donated,
-                )
-            )
-            for leaf in tree.tensors
-        )
-        for name, tree in call.trees.items()
-    }
+    tracer, values = state.tracer, {}
+    for name, tree in call.trees.items():
+        stand_ins = []
+        for leaf in tree.tensors:
+            role = role_of_argument(leaf.value, has_model=bool(call.state.roots))
+            input = Input([leaf.name, name], pytorch.plain_tensor(leaf.value), role, name in call.donated)
+            stand_ins.append(state.add(input))
+        values[name] = tree.structure.build(iter(stand_ins))
     given = [pair for name, value in values.items() for pair in call.state.tree_of(value, name).objects]
     objects = [(owner, Tree(owner, name)) for name, owner in (*given, *call.state.objects.items())]
     state.make_inputs(call.donated, is_kept=call.keeps_state, is_frozen=call.freezes_weights)
@@ -87,7 +80,7 @@ def _run(call: Call, state: TracedState, stand_ins: StandIns) -> dict[str, Any]:
     ):
         returned = call.state.tree_of(call.arguments.call(call.function, values), "result")
     state.require_nothing_lost(factors.gradients_read)
-    finals = stand_ins.last_values()
+    finals = state.last_values()
     optimizers.require_state_among([*(leaf.value for leaf in returned.tensors), *finals])
     return _results(returned, _changed(objects), finals)
 

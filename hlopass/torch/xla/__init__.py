@@ -6,4 +6,4 @@ from hlopass.torch.xla._modules import live_platform as live_platform
 from hlopass.torch.xla._modules import live_site as live_site
 from hlopass.torch.xla._modules import xla_tensor as xla_tensor
 from hlopass.torch.xla._tracer import XlaTracer as XlaTracer
-from hlopass.torch.xla._tracer import holds_the_tpu as holds_the_tpu
+from hlopass.torch.xla._tracer import require_free_tpu as require_free_tpu

@@ -31,8 +31,11 @@ _DEVICE = "a tensor on the CPU cannot take traced values; create it with the dev
 _FALLBACK = "torch_xla computes it on the CPU; write it with other ops, or in JAX with call_jax"
 
 
-def holds_the_tpu() -> bool:
-    return bool(runtime.device_type() == "TPU" and torch_xla_tensors.has_started())
+def require_free_tpu() -> None:
+    if runtime.device_type() == "TPU" and torch_xla_tensors.has_started():
+        raise HlopassError(
+            "torch_xla already holds the TPU", notes=["keep the model and the data on the CPU"]
+        )
 
 
 class XlaTracer(Tracer):

@@ -215,7 +215,7 @@ def test_equal_partials_hit(xla):
 
 
 def test_the_cache_is_bounded(xla, monkeypatch):
-    monkeypatch.setattr(hlopass.torch.calls._jax_call.CACHE, "_maxsize", 2)
+    monkeypatch.setattr(hlopass.torch.calls._call_jax.CACHE, "_maxsize", 2)
     for k in range(4):
         call_jax(jnp.add, (torch.ones(2, device=xla), k))
     assert (cache_info().currsize, cache_info().computations) == (2, 2)
