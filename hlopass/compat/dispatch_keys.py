@@ -20,6 +20,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes, _pop_mode_temporarily
 
 _C = torch._C
 _NAMES = ("DeferredInit", "Fake", "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper")
@@ -170,7 +171,7 @@ def plainly() -> Iterator[None]:
         _C.DisableTorchFunction(),
     ):
         if _C._len_torch_dispatch_stack():
-            with sys.modules["torch.utils._python_dispatch"]._disable_current_modes():
+            with _disable_current_modes():
                 yield
         else:
             yield
@@ -183,7 +184,7 @@ def call_python_handler(op: Any, args: Any, kwargs: Any, subclasses: tuple[type,
     """Give an op to the innermost dispatch mode, or else to a subclass, as a later key would."""
     with below_autograd():
         if count_modes():
-            with sys.modules["torch.utils._python_dispatch"]._pop_mode_temporarily() as mode:
+            with _pop_mode_temporarily() as mode:
                 return mode.__torch_dispatch__(op, subclasses, args, kwargs)
         answers = (kind.__torch_dispatch__(op, subclasses, args, kwargs) for kind in subclasses)  # type: ignore[attr-defined]
         return next(answer for answer in answers if answer is not NotImplemented)

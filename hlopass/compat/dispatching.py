@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode_temporarily
 
 from hlopass.compat import tensors, torch_tracing
 from hlopass.compat.dispatch_keys import recording_again
@@ -56,15 +56,9 @@ class PassingOn(TorchDispatchMode):  # type: ignore[misc]
 without_innermost_mode = _pop_mode_temporarily
 
 
-@contextmanager
-def without_onednn() -> Iterator[None]:
+def without_onednn() -> AbstractContextManager[None]:
     """Switch oneDNN off. An LSTM would become one of its ops, which have no decompositions."""
-    was_enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(was_enabled)
+    return torch_tracing.setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
 
 
 @contextmanager
@@ -115,7 +109,7 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
 @cache
 def factors_the_transpose(name: str) -> bool:
     """Whether this op saves the LU factors of a contiguous matrix's transpose. Versions differ in that."""
-    with torch_tracing.outside_dispatch_modes():
+    with _disable_current_modes():
         matrix = torch.tensor([[2.0, 1.0], [0.0, 2.0]], dtype=torch.float32, device="cpu")
         results = getattr(torch.ops.aten, name)(*([matrix, matrix] if "solve" in name else [matrix]))
         return not next(result for result in reversed(results) if result.ndim == 2)[0, 1]

@@ -12,12 +12,9 @@ from typing import Any
 
 import torch
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import _disable_current_modes
 
 from hlopass.support import replacing_attribute
 
-outside_dispatch_modes = _disable_current_modes
-"""Within it, ops on real tensors run for real, even while a function is recorded."""
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xla")
 _AUTOCAST_SETTINGS = (
     "is_autocast_enabled",
@@ -42,15 +39,17 @@ def float32_settings() -> Float32Settings:
 
 
 @contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
+def setting(get: Callable[[], Any], set: Callable[[Any], Any], value: Any) -> Iterator[None]:
+    """Give a setting of the process another value during the block."""
+    before = get()
+    set(value)
     try:
         yield
     finally:
-        torch.set_default_dtype(before)
+        set(before)
 
 
+default_dtype = partial(setting, torch.get_default_dtype, torch.set_default_dtype)
 is_cuda_autocast_on = partial(torch.is_autocast_enabled, "cuda")
 
 
@@ -68,12 +67,12 @@ def autocasting_on(device: str) -> Iterator[None]:
     chosen = ["cuda" if device == "cpu" and is_cuda_autocast_on() else device]
     is_enabled = torch.is_autocast_enabled
 
-    def redirected(setting: Callable[..., Any], *args: Any) -> Any:
+    def redirected(function: Callable[..., Any], *args: Any) -> Any:
         if not (args and args[0] in _AUTOCAST_DEVICES):
-            return setting(*args)
+            return function(*args)
         if args[0] == "cuda" and device == "cpu" and not is_enabled("cpu"):
             chosen[0] = "cuda"
-        return setting(chosen[0], *args[1:])
+        return function(chosen[0], *args[1:])
 
     with ExitStack() as stack:
         if not torch.cuda.is_available():

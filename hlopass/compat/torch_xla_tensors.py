@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from hashlib import sha256
 from itertools import islice
 from typing import Any
@@ -16,6 +16,7 @@ from torch_xla import _XLAC
 from torch_xla.core import xla_builder
 
 from hlopass.compat.pytorch import plain_tensor
+from hlopass.compat.torch_tracing import setting
 from hlopass.errors import HlopassError
 
 _TAG = "__hlopass_"
@@ -128,15 +129,9 @@ def stored_sharding_text(tensor: torch.Tensor) -> str | None:
     return stored[1] if stored else None
 
 
-@contextmanager
-def keeping_scopes() -> Iterator[None]:
+def keeping_scopes() -> AbstractContextManager[None]:
     """Have torch_xla write each node's scope into the graph's locations."""
-    was_on = _XLAC._get_ir_debug()
-    _XLAC._set_ir_debug(True)
-    try:
-        yield
-    finally:
-        _XLAC._set_ir_debug(was_on)
+    return setting(_XLAC._get_ir_debug, _XLAC._set_ir_debug, True)
 
 
 @contextmanager

@@ -106,7 +106,7 @@ class NewFile:
         entries: dict[str, Any] = {}
         end = 0
         for name, tensor in self.tensors.items():
-            span = [end, end := end + tensor.numel() * tensor.itemsize]
+            span = [end, end := end + tensor.nbytes]
             entries[name] = {"dtype": CODES[dtype_name(tensor)], "shape": tensor.shape, "data_offsets": span}
         text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
         text += b" " * (-len(text) % _LENGTH_BYTES)

@@ -140,7 +140,7 @@ class _Saving:
             write_durably(self.folder / name, text)
         weights = self._tensors["model"]
         weight_map = {name: path for path in records for name in records[path]["blocks"] if name in weights}
-        total_size = sum(tensor.numel() * tensor.itemsize for tensor in weights.values())
+        total_size = sum(tensor.nbytes for tensor in weights.values())
         Index(records, self._aliases, self._objects).commit(self.folder, weight_map, total_size)
         cleanup.close()
 
@@ -161,7 +161,7 @@ def _batched(named: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     size = 0
     for name, tensor in named.items():
         batch[name] = tensor
-        size += tensor.numel() * tensor.itemsize
+        size += tensor.nbytes
         if size >= _FILE_BYTES:
             yield batch
             batch, size = {}, 0

@@ -35,7 +35,6 @@ from hlopass.torch.recorder._recipes import assembler as assembler
 from hlopass.torch.recorder._strides import way_between as way_between
 from hlopass.torch.recorder._traced_tensor import TracedTensor as TracedTensor
 from hlopass.torch.recorder._traced_tensor import owning as owning
-from hlopass.torch.recorder._traced_tensor import traced as traced
 from hlopass.torch.recorder._views import as_assignment as as_assignment
 from hlopass.torch.recorder.lowerings import PRECISIONS as PRECISIONS
 from hlopass.torch.recorder.lowerings import Precisions as Precisions

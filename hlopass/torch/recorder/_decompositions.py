@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import string
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,35 +13,28 @@ from torch.nn import functional
 from hlopass.torch.recorder._recipes import pull_back
 
 aten = torch.ops.aten
+Sizes = Sequence[int]
 _BAG_MODES = ("sum", "mean", "amax")
 
 
-def _upsampling_backward(forward: Any) -> Callable[..., Any]:
-    def backward(gradient: Any, output_size: Sequence[int], input_size: Sequence[int], *rest: Any) -> Any:
-        return pull_back(
-            lambda x: forward(x, output_size, *rest), [gradient.new_zeros(input_size)], gradient
-        )[0]
-
-    return backward
+def _upsampling_backward(forward: Any, gradient: Any, size: Sizes, input_size: Sizes, *rest: Any) -> Any:
+    return pull_back(lambda x: forward(x, size, *rest), [gradient.new_zeros(input_size)], gradient)[0]
 
 
-def _pooling_backward(forward: Any) -> Callable[..., Any]:
-    return lambda gradient, x, *rest: pull_back(lambda x: forward(x, *rest), [x], gradient)[0]
+def _pooling_backward(forward: Any, gradient: Any, x: Any, *rest: Any) -> Any:
+    return pull_back(lambda x: forward(x, *rest), [x], gradient)[0]
 
 
-def _adaptive_pooling_backward(forward: Any, rank: int) -> Callable[..., Any]:
-    return lambda gradient, x: pull_back(lambda x: forward(x, gradient.shape[-rank:]), [x], gradient)[0]
+def _adaptive_pooling_backward(forward: Any, rank: int, gradient: Any, x: Any) -> Any:
+    return _pooling_backward(forward, gradient, x, gradient.shape[-rank:])
 
 
-def _max_pooling_backward(rank: int) -> Callable[..., Any]:
-    def backward(gradient: Any, x: Any, *rest: Any) -> Any:
-        """It works with the channels last, which is how the convolutions around it run fastest."""
-        arrays = [array.movedim(-rank - 1, -1) for array in (x, rest[-1], gradient)]
-        flat, places, gradient = (array.flatten(-rank - 1, -2) for array in arrays)
-        sums = x.new_zeros(flat.shape).scatter_add(-2, places, gradient)
-        return sums.view(arrays[0].shape).movedim(-1, -rank - 1)
-
-    return backward
+def _max_pooling_backward(rank: int, gradient: Any, x: Any, *rest: Any) -> Any:
+    """Add each gradient at its maximum, with the channels last, which is fastest beside convolutions."""
+    arrays = [array.movedim(-rank - 1, -1) for array in (x, rest[-1], gradient)]
+    flat, places, gradient = (array.flatten(-rank - 1, -2) for array in arrays)
+    sums = x.new_zeros(flat.shape).scatter_add(-2, places, gradient)
+    return sums.view(arrays[0].shape).movedim(-1, -rank - 1)
 
 
 def _convolution_backward(gradient: Any, x: Any, weight: Any, _bias_sizes: Any, *rest: Any) -> Any:
@@ -90,9 +84,8 @@ def _index_reduce(
     x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
 ) -> Any:
     along = [-1 if axis == dim % max(x.ndim, 1) else 1 for axis in range(x.ndim)]
-    return x.scatter_reduce(
-        dim, index.view(along).expand(source.shape), source, reduce, include_self=include_self
-    )
+    places = index.view(along).expand(source.shape)
+    return x.scatter_reduce(dim, places, source, reduce, include_self=include_self)
 
 
 def _repeated_positions(repeats: Any, *, output_size: int | None = None) -> Any:
@@ -101,24 +94,20 @@ def _repeated_positions(repeats: Any, *, output_size: int | None = None) -> Any:
 
 
 def _kth_value(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    chosen = (
-        ordered.narrow(dim, k - 1, 1) if x.ndim else ordered for ordered in x.sort(dim=dim, stable=True)
-    )
+    pair = x.sort(dim=dim, stable=True)
+    chosen = (ordered.narrow(dim, k - 1, 1) if x.ndim else ordered for ordered in pair)
     return tuple(part if keepdim else part.squeeze(dim) for part in chosen)
 
 
-def _median(skips_nan: bool) -> Callable[..., Any]:
-    def median(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
-        if dim is None:
-            return median(x.flatten(), 0)[0] if x.numel() else x.new_full((), torch.nan)
-        numbers = (~x.isnan()).sum(dim, keepdim=True)  # NaNs sort last.
-        middle = (numbers - 1).clamp(min=0) // 2
-        if not skips_nan and x.ndim:
-            middle = torch.where(numbers < x.shape[dim], numbers, middle)
-        chosen = (ordered.gather(dim, middle) for ordered in x.sort(dim=dim, stable=True))
-        return tuple(part if keepdim else part.squeeze(dim) for part in chosen)
-
-    return median
+def _median(x: Any, dim: int | None = None, keepdim: bool = False, *, skips_nan: bool = False) -> Any:
+    if dim is None:
+        return _median(x.flatten(), 0, skips_nan=skips_nan)[0] if x.numel() else x.new_full((), torch.nan)
+    numbers = (~x.isnan()).sum(dim, keepdim=True)  # NaNs sort last.
+    middle = (numbers - 1).clamp(min=0) // 2
+    if not skips_nan and x.ndim:
+        middle = torch.where(numbers < x.shape[dim], numbers, middle)
+    chosen = (ordered.gather(dim, middle) for ordered in x.sort(dim=dim, stable=True))
+    return tuple(part if keepdim else part.squeeze(dim) for part in chosen)
 
 
 def histogram(values: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
@@ -205,33 +194,28 @@ def _huber_loss(x: Any, target: Any, reduction: int = 1, delta: Any = 1.0) -> An
 
 
 def _nothing(*_: Any, **__: Any) -> None:
-    """A check of values computes nothing. `_checks` has its condition."""
+    """Compute nothing, for an op that only checks values. `_checks` has its condition."""
 
 
+_UPSAMPLINGS = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+"""
+_POOLS_AND_PADS = """
+    avg_pool2d avg_pool3d reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d
+"""
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{
-        f"{name}_backward": _upsampling_backward(getattr(aten, name).default)
-        for name in (
-            *(
-                f"{kind}{rank}d"
-                for kind in ("upsample_nearest", "_upsample_nearest_exact")
-                for rank in (1, 2, 3)
-            ),
-            *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
-            *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
-        )
+        f"{name}_backward": partial(backward, getattr(aten, name).default)
+        for names, backward in ((_UPSAMPLINGS, _upsampling_backward), (_POOLS_AND_PADS, _pooling_backward))
+        for name in names.split()
     },
+    "_adaptive_avg_pool2d_backward": partial(_adaptive_pooling_backward, aten._adaptive_avg_pool2d, 2),
+    "_adaptive_avg_pool3d_backward": partial(_adaptive_pooling_backward, aten._adaptive_avg_pool3d, 3),
     **{
-        f"{name}_backward": _pooling_backward(getattr(aten, name).default)
-        for name in (
-            *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-            *("avg_pool2d", "avg_pool3d"),
-        )
-    },
-    "_adaptive_avg_pool2d_backward": _adaptive_pooling_backward(aten._adaptive_avg_pool2d, 2),
-    "_adaptive_avg_pool3d_backward": _adaptive_pooling_backward(aten._adaptive_avg_pool3d, 3),
-    **{
-        name.format(rank): _max_pooling_backward(rank)
+        name.format(rank): partial(_max_pooling_backward, rank)
         for name in ("max_pool{}d_with_indices_backward", "adaptive_max_pool{}d_backward")
         for rank in (2, 3)
     },
@@ -246,8 +230,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "index_reduce": _index_reduce,
     "repeat_interleave.Tensor": _repeated_positions,
     "kthvalue": _kth_value,
-    "median": _median(skips_nan=False),
-    "nanmedian": _median(skips_nan=True),
+    "median": _median,
+    "nanmedian": partial(_median, skips_nan=True),
     "huber_loss.default": _huber_loss,
     "histc": histogram,
     **dict.fromkeys(["_embedding_bag", "_embedding_bag_forward_only"], _bags),

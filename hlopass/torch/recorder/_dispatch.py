@@ -25,7 +25,7 @@ _NEEDING_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sha
 
 
 class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
-    """It keeps the plans of the ops that it has met, so one serves all the graphs of a function."""
+    """Records ops on traced tensors. It keeps their plans, so one serves all the graphs of a function."""
 
     def __init__(self, *, tries_lowerings: bool) -> None:
         """With `tries_lowerings`, an op that JAX will not lower raises at once, and not with its module."""
@@ -33,7 +33,7 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
         self.take_seed: Callable[[], Value] = Seeds().take
         self.wholes: dict[Hashable, Node] = {}
         """The fused ops of the current graph. A backward pass asks for its forward one, and gets the same."""
-        self._tries_lowerings, self._views = tries_lowerings, Views(lambda: self)
+        self._tries_lowerings, self._views = tries_lowerings, Views(self)
         self._handlers: dict[Any, Handler] = {}
         self._plans: dict[Hashable, Plan] = {}
         self._planning: set[Hashable] = set()
@@ -65,9 +65,8 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
         if op.is_view and lowering_of(op):
             return partial(self.record_view, op)
         # Each tensor of a list gets nodes of its own, so that equal tensors share their recipes.
-        if (op.is_view or short_name(op).startswith("_foreach_")) and (
-            parts := dispatching.decomposition_of(op)
-        ):
+        is_inlined = op.is_view or short_name(op).startswith("_foreach_")
+        if is_inlined and (parts := dispatching.decomposition_of(op)):
             return partial(self._inline, parts)
         if dispatching.schema_of(op).is_mutable and (assignment := as_assignment(op, self._call_aside)):
             return partial(self._inline, assignment)
@@ -92,9 +91,8 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
             try:
                 self._plans[use.key] = self._plan(use)
             except Exception:
-                is_pure = not (
-                    dispatching.schema_of(op).is_mutable or torch.Tag.nondeterministic_seeded in op.tags
-                )
+                draws = torch.Tag.nondeterministic_seeded in op.tags
+                is_pure = not (draws or dispatching.schema_of(op).is_mutable)
                 if not (self._planning and is_pure and all(operand.node.is_constant for operand in operands)):
                     raise
                 args, kwargs = use.filler()(evaluated(operands))  # A decomposition reads its own constant.
@@ -130,5 +128,5 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
 
 
 def _traced(tensor: Any) -> TracedTensor:
-    """A real tensor in a decomposition is one of its constants."""
+    """Return a traced tensor. A real one in a decomposition becomes one of its constants."""
     return tensor if type(tensor) is TracedTensor else owning(new_constant(tensor.detach().clone()))

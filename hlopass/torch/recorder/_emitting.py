@@ -72,9 +72,8 @@ def _lower_recipes(recipes: Mapping[Recipe, Node], platform: str, source: str) -
         )
     with module.scope():
         # The pass inlines only into public functions, and the decompositions of composites have calls too.
-        private = [
-            module.function(op.attributes["decomposition"]) for op in module.find("stablehlo.composite")
-        ]
+        composites = module.find("stablehlo.composite")
+        private = [module.function(op.attributes["decomposition"]) for op in composites]
         for visibility in ("public", "private"):
             for function in filter(None, private):
                 function.attributes["sym_visibility"] = visibility
@@ -148,6 +147,8 @@ def _templates(function: Function, recipes: Sequence[Recipe]) -> Iterator[_Templ
 
 
 class _Writer:
+    """Writes nodes into a new function of the module."""
+
     def __init__(
         self, module: Module, templates: Mapping[Recipe, _Template], inputs: Sequence[Value]
     ) -> None:
@@ -169,9 +170,8 @@ class _Writer:
         mark = self._marks[node.place.phase] if node.place else {}
         match operation := node.operation:
             case Recipe(name=name):
-                results = self._copy(
-                    self._templates[operation], operands, self._location(node.place, name), mark
-                )
+                location = self._location(node.place, name)
+                results = self._copy(self._templates[operation], operands, location, mark)
             case Verbatim(name, attributes):
                 results = self._create(node, name, operands, {**attributes, **mark})
             case Constant(tensor):
@@ -198,10 +198,8 @@ class _Writer:
 
     def _create(self, node: Node, name: str, operands: list[ir.Value], attributes: Mapping[str, Any]) -> Any:
         converted = {key: to_attribute(item, self._module.context) for key, item in attributes.items()}
-        types, location = (
-            list(map(self._type, node.types)),
-            self._location(node.place, name.partition(".")[2]),
-        )
+        types = list(map(self._type, node.types))
+        location = self._location(node.place, name.partition(".")[2])
         return ir.Operation.create(name, types, operands, converted, loc=location, ip=self._end).results
 
     def _copy(
@@ -234,7 +232,7 @@ def _location(place: Place | None, name: str, context: ir.Context) -> ir.Locatio
 
 
 def _locate_decompositions(module: Module) -> None:
-    """The ops that define a composite take its location, in place of the lines of its lowering."""
+    """Give the ops that define a composite its location, in place of the lines of its lowering."""
     sites = {op.attributes["decomposition"]: op for op in reversed(module.find("stablehlo.composite"))}
     for function in module.functions:
         if site := sites.get(function.symbol):

@@ -111,7 +111,7 @@ def attention(
     attn_mask: Any = None,
     scale: Any = None,
 ) -> Any:
-    """PyTorch calls this op only without dropout."""
+    """Record the CPU's fused attention, which PyTorch calls only without dropout."""
     if isinstance(scale, torch.Tensor):  # It varies from call to call.
         q, scale = q * scale, 1
     if _suits_a_kernel(q, k, attn_mask):

@@ -50,6 +50,8 @@ class Constant(NamedTuple):
 
 
 class Node:
+    """One op of the graph. Nodes are numbered in the order that they are made."""
+
     __slots__ = ("is_constant", "number", "operands", "operation", "place", "types")
 
     def __init__(
@@ -72,6 +74,8 @@ class Node:
 
 
 class Value(NamedTuple):
+    """One result of a node."""
+
     node: Node
     position: int
 
@@ -111,8 +115,9 @@ def evaluated(values: Sequence[Value], given: Mapping[Value, Any] | None = None)
     return [known[value] for value in values]
 
 
-def lowered(known: dict[Value, Any], values: Sequence[Value]) -> list[Any]:
-    """Compute values with JAX, from the arrays that are `known` for the inputs."""
+def lowered(inputs: Sequence[Value], values: Sequence[Value], *arrays: Any) -> list[Any]:
+    """Compute values with JAX, from an array for each of the inputs."""
+    known = dict(zip(inputs, arrays, strict=True))
     for node in nodes_before(values):
         if isinstance(node.operation, Recipe):
             known.update(zip(node.results, node.operation.lower(*(known[value] for value in node.operands))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +15,13 @@ import torch
 from hlopass.compat import dispatching, pytorch
 from hlopass.compat.pytorch import pytree
 from hlopass.support import replacing_value
-from hlopass.torch.recorder._graph import SEED, Node, Recipe, Seeds, Value, lowered, new_input
+from hlopass.torch.recorder._graph import SEED, Node, Recipe, Seeds, lowered, new_input
 from hlopass.torch.recorder._traced_tensor import TracedTensor, owning
 from hlopass.torch.recorder.lowerings import PRECISIONS, Lowering, Result, cast, key_from
 from hlopass.torch.state import CPU, Geometry, Type, dense_like, map_tensors
 from hlopass.torch.tracing import numpy_dtype
 
+_HOLE = object()
 # Every traced tensor is on the CPU.
 _OVERRIDDEN = {"device": CPU, "non_blocking": False, "pin_memory": False}
 
@@ -56,23 +58,17 @@ class Use(NamedTuple):
                 for tensor in self.tensors
             ]
             args, kwargs = self.filler()(fakes)
-            return (_SHAPE_RULES.get(self.op) or self.op)(*args, **kwargs)
+            return (_grouped_matmul_like if self.op == pytorch.GROUPED_MATMUL else self.op)(*args, **kwargs)
 
 
 def _grouped_matmul_like(
     left: Any, right: Any, ends: Any = None, _bias: Any = None, dtype: Any = None
 ) -> Any:
-    """PyTorch's own rule takes only what a GPU's kernel does."""
-    groups = {(2, 2): (len(ends),) if ends is not None else (), (3, 3): left.shape[:1]}.get(
-        (left.ndim, right.ndim), ()
-    )
+    """Return a tensor like a grouped matmul's result. PyTorch's own rule takes only what a GPU's does."""
+    groups = left.shape[:1] if left.ndim == right.ndim == 3 else ()
+    if left.ndim == right.ndim == 2 and ends is not None:
+        groups = (len(ends),)
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=dtype or left.dtype)
-
-
-_SHAPE_RULES = {pytorch.GROUPED_MATMUL: _grouped_matmul_like}
-
-
-_HOLE = object()
 
 
 def _key(value: Any, tensors: list[TracedTensor]) -> Hashable:
@@ -129,9 +125,8 @@ def _evaluator(use: Use) -> Callable[..., Sequence[Any]] | None:
     op, fill, are_numbers = use.op, use.filler(), [tensor.example is not None for tensor in use.tensors]
 
     def evaluate(*tensors: Any) -> Sequence[Any]:
-        args, kwargs = fill(
-            [tensor.item() if is_number else tensor for tensor, is_number in zip(tensors, are_numbers)]
-        )
+        operands = [tensor.item() if is_number else tensor for tensor, is_number in zip(tensors, are_numbers)]
+        args, kwargs = fill(operands)
         return list(filter(torch.is_tensor, pytree.tree_leaves(op(*args, **kwargs))))
 
     return None if op.namespace == "hlopass" else evaluate
@@ -154,17 +149,15 @@ def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
         with replacing_value(PRECISIONS, precisions):
             found = lowering.function(wanted[0], *key, *args, **kwargs)
         made = found if isinstance(found, tuple | list) else [found]
-        return [
-            _conformed(*pair)
-            for pair in zip([tensor for tensor in made if tensor is not None], wanted, strict=True)
-        ]
+        present = [array for array in made if array is not None]
+        return [_conformed(*pair) for pair in zip(present, wanted, strict=True)]
 
     operands = [*(tensor.geometry.type for tensor in use.tensors), *([SEED] if lowering.draws else [])]
     return Recipe(name, operands, results, lower, None if lowering.draws else _evaluator(use), fill)
 
 
 def _conformed(array: Any, wanted: Result) -> Any:
-    """A lowering may leave rounding, broadcasting and dimensions of size 1 to this."""
+    """Round, reshape or broadcast what a lowering gave to the type that PyTorch gives."""
     array = cast(array, wanted.dtype)
     if array.shape == wanted.shape:
         return array
@@ -199,7 +192,7 @@ def plan_decomposition(use: Use, decomposition: Callable[..., Any], seeds: Seeds
         short_name(use.op),
         [value.type for value in inputs],
         [value.type for value in outputs],
-        _interpreter(inputs, outputs),
+        partial(lowered, inputs, outputs),
         None if changed or seeds.is_used else _evaluator(use),
         use.filler(),
     )
@@ -219,17 +212,13 @@ def _as_eager_lays_out(results: Sequence[Any], use: Use) -> list[Geometry]:
     return eager if [geometry.type for geometry in eager] == [geometry.type for geometry in own] else own
 
 
-def _interpreter(inputs: Sequence[Value], outputs: Sequence[Value]) -> Callable[..., Sequence[Any]]:
-    return lambda *arrays: lowered(dict(zip(inputs, arrays, strict=True)), outputs)
-
-
 def pull_back(
     function: Callable[..., Any], operands: Sequence[TracedTensor], gradient: TracedTensor
 ) -> list[Any]:
     """Return the gradients of a function's operands, as JAX derives them from its lowering."""
     types = [operand.geometry.type for operand in operands]
     inputs = list(map(new_input, types))
-    forward = _interpreter(inputs, [function(*map(owning, inputs)).alias.read()])
+    forward = partial(lowered, inputs, [function(*map(owning, inputs)).alias.read()])
 
     def lower(cotangent: Any, *arrays: Any) -> Sequence[Any]:
         # For complex numbers, PyTorch's gradient is the conjugate of JAX's.

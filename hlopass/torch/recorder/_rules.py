@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from hlopass.torch.recorder._views import assign, whole_memory
 from hlopass.torch.tracing import NeedsValuesError
 
 aten = torch.ops.aten
+_ROUNDING = ("ceil", "floor", "trunc", "_to_copy")
 
 
 def _clone(tensor: Any, *, memory_format: Any = None) -> Any:
@@ -46,7 +48,7 @@ def _as_strided_scatter(tensor: Any, source: Any, *geometry: Any) -> Any:
 
 
 def _resize(tensor: Any, size: Sequence[int], **_: Any) -> Any:
-    """A decomposition resizes only an `out` that it then fills."""
+    """Give a tensor new elements. A decomposition resizes only an `out` that it then fills."""
     become(tensor, tensor.new_empty(size))
     return tensor
 
@@ -58,7 +60,7 @@ def _index(tensor: Any, indices: Sequence[Any]) -> Any:
 
 
 def _index_put(tensor: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
-    """`x[mask] = 0` keeps its shape, as does any value that is the same for all that the mask selects."""
+    """Record `x[mask] = value` as a choice, if the value is the same for all that the mask selects."""
     if not any(map(is_mask, indices)):
         return NotImplemented
     [(start, mask), *others] = [pair for pair in enumerate(indices) if pair[1] is not None]
@@ -74,26 +76,22 @@ def _index_put(tensor: Any, indices: Sequence[Any], values: Any, accumulate: boo
 
 
 def _index_add(tensor: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
-    """PyTorch's decomposition reads the factor, which is a tensor once it varies."""
+    """Multiply by a factor that varies first, since PyTorch's decomposition would read it."""
     return tensor.index_add(dim, index, source * alpha) if isinstance(alpha, torch.Tensor) else NotImplemented
 
 
-def _rounding(op: Any) -> Callable[..., Any]:
-    """XLA divides by a constant through its reciprocal, so 61 / 61 is below 1. Rounding would show that."""
-
-    def rule(tensor: Any, **options: Any) -> Any:
-        division = arguments_of("div", tensor) if tensor.is_floating_point() else None
-        keeps_fractions = op is aten._to_copy and (options.get("dtype") or tensor.dtype).is_floating_point
-        if not division or keeps_fractions or tensor.element_size() < 4:
-            return NotImplemented
-        nearest = tensor.round()
-        return op(torch.where(nearest * division[1] == division[0], nearest, tensor), **options)
-
-    return rule
+def _rounding(op: Any, tensor: Any, **options: Any) -> Any:
+    """Round a quotient exactly. XLA divides by a constant through its reciprocal, so 61 / 61 is below 1."""
+    division = arguments_of("div", tensor) if tensor.is_floating_point() else None
+    keeps_fractions = op is aten._to_copy and (options.get("dtype") or tensor.dtype).is_floating_point
+    if not division or keeps_fractions or tensor.element_size() < 4:
+        return NotImplemented
+    nearest = tensor.round()
+    return op(torch.where(nearest * division[1] == division[0], nearest, tensor), **options)
 
 
 def _vector_norm(tensor: Any, order: Any = 2, dims: Any = None, *rest: Any, **options: Any) -> Any:
-    """In PyTorch 2.9, the decomposition keeps a dimension of size 1 if that is counted from the end."""
+    """Count the dimensions from 0. PyTorch 2.9 would keep one of size 1 that is counted from the end."""
     if not tensor.ndim or min(dims or [0]) >= 0:
         return NotImplemented
     return aten.linalg_vector_norm(tensor, order, [dim % tensor.ndim for dim in dims], *rest, **options)
@@ -124,9 +122,8 @@ def _signed_log_determinant(matrix: Any) -> Any:
 def _solve(matrix: Any, sides: Any, *, left: bool = True, check_errors: bool = False) -> Any:
     *saved, status, is_turned = _factors("_linalg_solve_ex", matrix)
     is_vector = sides.ndim == 1 or sides.shape == matrix.shape[:-1]
-    found = torch.linalg.lu_solve(
-        *saved, sides[..., None] if is_vector else sides, left=left, adjoint=is_turned
-    )
+    columns = sides[..., None] if is_vector else sides
+    found = torch.linalg.lu_solve(*saved, columns, left=left, adjoint=is_turned)
     return found[..., 0] if is_vector else found, *saved, status
 
 
@@ -144,7 +141,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "index.Tensor": _index,
     "index_put.default": _index_put,
     "_index_put_impl_": lambda tensor, *args: aten.index_put_(tensor, *args[:3]),
-    **{f"{name}.default": _rounding(getattr(aten, name)) for name in ("ceil", "floor", "trunc", "_to_copy")},
+    **{f"{name}.default": partial(_rounding, getattr(aten, name)) for name in _ROUNDING},
     "linalg_vector_norm.default": _vector_norm,
     "_linalg_det.default": _determinant,
     "_linalg_slogdet.default": _signed_log_determinant,

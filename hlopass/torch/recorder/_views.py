@@ -40,7 +40,9 @@ _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 class Views:
-    def __init__(self, recording: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Records views, and keeps the recipes of those that it has met."""
+
+    def __init__(self, recording: AbstractContextManager[Any]) -> None:
         self._recording = recording
         self._known: dict[Hashable, tuple[Recipe, Geometry]] = {}
 
@@ -52,7 +54,7 @@ class Views:
         (recipe, geometry), [parent], op, rest = self._known[use.key], use.tensors, use.op, use.args[1:]
 
         def put_back(old: Value, new: Value) -> Value:
-            with self._recording():
+            with self._recording:
                 changed: TracedTensor = _put_back(op, owning(old), owning(new), rest)
             return changed.alias.read()
 
@@ -143,9 +145,9 @@ def _functional_variant(op: Any) -> Any:
         return [kind for name, kind in _parameters(overload).items() if name not in _OPTIONS]
 
     name = short_name(op)
-    stem = (
-        f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
-    )
+    stem = name if name.endswith("__") else name.removesuffix("_")
+    if name.startswith("__i"):
+        stem = f"__{name[3:]}"
     packets = (getattr(getattr(torch.ops, op.namespace), name, None) for name in (f"{stem}_functional", stem))
     overloads = (getattr(packet, overload) for packet in packets if packet for overload in packet.overloads())
     pure = (overload for overload in overloads if not dispatching.schema_of(overload).is_mutable)

@@ -6,8 +6,7 @@ An op that is not here is decomposed until its parts are.
 """
 
 from hlopass.torch.recorder.lowerings import (  # noqa: F401  Each adds its rows to the table.
-    _attention,
-    _cross_entropy,
+    _fused_ops,
     _indexing,
     _linear_algebra,
     _pointwise,

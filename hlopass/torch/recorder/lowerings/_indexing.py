@@ -22,7 +22,7 @@ _COMBINING: dict[str | None, Callable[..., Any]] = {
 
 
 def _narrow(positions: Any, size: int) -> Any:
-    """Accelerators are slow with 64-bit integers."""
+    """Return positions as int32 if they fit, since accelerators are slow with 64-bit integers."""
     return cast(positions, np.dtype(np.int32 if size < 2**31 else np.int64))
 
 
@@ -66,15 +66,14 @@ def _beside(x: Any, index: Any, dim: int) -> Any:
 
 
 def _scattered(x: Any, dim: int, index: Any, source: Any, reduce: str | None) -> Any:
-    """All other dimensions are batches of the scatter, so it can be sharded along them."""
+    """Scatter along one dimension. All others are batches, so that it can be sharded along them."""
     if x.dtype == np.bool_ and reduce:
         return _scattered(x.astype(np.int32), dim, index, cast(source, x.dtype), reduce) != 0
     source, others = cast(source, x.dtype), tuple(axis for axis in range(x.ndim) if axis != dim)
     updates = lax.slice(source, [0] * x.ndim, index.shape) if source.ndim else jnp.full(index.shape, source)
     numbers = lax.ScatterDimensionNumbers((), (dim,), (dim,), others, others)
-    part = _COMBINING[reduce](
-        _beside(x, index, dim), _narrow(index, x.shape[dim])[..., None], updates, numbers
-    )
+    reached, positions = _beside(x, index, dim), _narrow(index, x.shape[dim])[..., None]
+    part = _COMBINING[reduce](reached, positions, updates, numbers)
     return part if part.shape == x.shape else lax.dynamic_update_slice(x, part, [0] * x.ndim)
 
 

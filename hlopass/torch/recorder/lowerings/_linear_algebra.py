@@ -26,17 +26,13 @@ from hlopass.torch.recorder.lowerings._table import (
 _NORMALIZING_POWERS = (0, 0.5, 1)
 
 
-def operands_for(left: Any, right: Any, dtype: Any) -> tuple[Any, Any]:
-    """Return the operands for a matmul whose result has this dtype. Widening them changes no product."""
-    return (left, right) if CPU_WIDENS_MATMULS or dtype is None else (cast(left, dtype), cast(right, dtype))
-
-
 def matmul(left: Any, right: Any, dtype: Any = None, *, summed: tuple[int, int] = (-1, -2)) -> Any:
     """Multiply matrices, or equal batches of them. `summed` has the dimension of each that is summed over."""
     batch, dims = tuple(range(left.ndim - 2)), tuple((dim % left.ndim,) for dim in summed)
-    return lax.dot_general(
-        *operands_for(left, right, dtype), (dims, (batch, batch)), precision_for(left), dtype
-    )
+    precision = precision_for(left)
+    if dtype is not None and not CPU_WIDENS_MATMULS:  # Widening the operands changes no product.
+        left, right = cast(left, dtype), cast(right, dtype)
+    return lax.dot_general(left, right, (dims, (batch, batch)), precision, dtype)
 
 
 @lowers("mm bmm _int_mm")
@@ -59,7 +55,7 @@ def _add_matmul(out: Result, bias: Any, left: Any, right: Any, *, beta: Any = 1,
 def _grouped_matmul(
     out: Result, left: Any, right: Any, ends: Any = None, bias: Any = None, _dtype: Any = None
 ) -> Any:
-    """`ends` cuts a matrix's rows into groups if the other operand is a stack, or else what is summed."""
+    """Multiply by groups. `ends` cuts a matrix's rows if the other is a stack, or else what is summed."""
     if bias is not None:
         raise NotImplementedError("a bias")
     if left.ndim == right.ndim == 3:
@@ -103,9 +99,8 @@ def _solve_triangular(
 @lowers("cholesky_solve")
 def _cholesky_solve(out: Result, sides: Any, factor: Any, upper: bool = False) -> Any:
     lower = _adjoint(factor) if upper else factor
-    return _solve_triangular(
-        out, _adjoint(lower), _solve_triangular(out, lower, sides, upper=False), upper=True
-    )
+    adjoint, halfway = _adjoint(lower), _solve_triangular(out, lower, sides, upper=False)
+    return _solve_triangular(out, adjoint, halfway, upper=True)
 
 
 @lowers("cholesky_inverse")
@@ -127,9 +122,8 @@ def _lu_unpack(out: Result, factors: Any, pivots: Any, has_data: bool = True, ha
     order = lax.linalg.lu_pivots_to_permutation(pivots - 1, rows)
     lower = jnp.tril(factors[..., :rank], -1) + jnp.eye(rows, rank, dtype=factors.dtype)
     permutation = jnp.arange(rows)[:, None] == order[..., None, :]
-    return permutation if has_pivots else 0, *(
-        (lower, jnp.triu(factors[..., :rank, :])) if has_data else (0, 0)
-    )
+    triangles = (lower, jnp.triu(factors[..., :rank, :])) if has_data else (0, 0)
+    return permutation if has_pivots else 0, *triangles
 
 
 @lowers("linalg_lu_solve")

@@ -28,30 +28,26 @@ from hlopass.torch.recorder.lowerings._table import (
 )
 
 
-def _computed(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda out, *operands: function(*(cast(operand, wide(out.dtype)) for operand in operands))
+def _computed(function: Callable[..., Any], out: Result, *operands: Any) -> Any:
+    return function(*(cast(operand, wide(out.dtype)) for operand in operands))
 
 
-def _exact(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For these, a narrow dtype gives what float32 would after rounding, if the operands are narrow too."""
-
-    def lowering(out: Result, *operands: Any) -> Any:
-        is_narrow = all(getattr(operand, "dtype", None) == out.dtype for operand in operands)
-        return function(*operands) if is_narrow else _computed(function)(out, *operands)
-
-    return lowering
+def _exact(function: Callable[..., Any], out: Result, *operands: Any) -> Any:
+    """Apply a function for which narrow operands give what float32 would, after rounding."""
+    is_narrow = all(getattr(operand, "dtype", None) == out.dtype for operand in operands)
+    return function(*operands) if is_narrow else _computed(function, out, *operands)
 
 
-def _rounding(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda out, x: function(x) if is_float(x.dtype) else x
+def _rounding(function: Callable[..., Any], out: Result, x: Any) -> Any:
+    return function(x) if is_float(x.dtype) else x
 
 
-def _shift(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda out, x, count: function(cast(x, out.dtype), cast(count, out.dtype))
+def _shift(function: Callable[..., Any], out: Result, x: Any, count: Any) -> Any:
+    return function(cast(x, out.dtype), cast(count, out.dtype))
 
 
 def _sign(x: Any) -> Any:
-    """PyTorch's sign of NaN is zero."""
+    """Return the sign, which for NaN is zero in PyTorch."""
     if x.dtype == np.bool_ or is_complex(x.dtype):
         return x if x.dtype == np.bool_ else jnp.sign(x)
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
@@ -63,7 +59,8 @@ def _digamma(x: Any) -> Any:
 
 _SAME_NAMES = """
     acos acosh asin asinh atan atan2 atanh copysign cos cosh exp exp2 expm1 fmax fmin gcd hypot lcm log log10
-    log1p log2 logaddexp logaddexp2 reciprocal sin sinh sqrt tan tanh
+    log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor reciprocal sin sinh sqrt
+    tan tanh
 """
 lower_each({name: getattr(jnp, name) for name in _SAME_NAMES.split()}, _computed)
 lower_each(
@@ -113,10 +110,7 @@ lower_each(
 )
 lower_each(
     {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    lambda compare: lambda out, left, right: compare(*promoted(left, right)),
-)
-lower_each(
-    {f"logical_{name}": getattr(jnp, f"logical_{name}") for name in ("and", "not", "or", "xor")}, _computed
+    lambda compare, out, left, right: compare(*promoted(left, right)),
 )
 lower_each(
     {
@@ -135,24 +129,18 @@ lower_each(
 )
 
 
-def _with_factor(combine: Callable[..., Any]) -> Callable[..., Any]:
-    def lowering(out: Result, left: Any, right: Any, alpha: Any = 1) -> Any:
-        if is_number(alpha, 1):
-            return _exact(combine)(out, left, right)
-        return _computed(lambda a, b, factor: combine(a, b * factor))(out, left, right, alpha)
-
-    return lowering
+def _with_factor(combine: Callable[..., Any], out: Result, left: Any, right: Any, alpha: Any = 1) -> Any:
+    if is_number(alpha, 1):
+        return _exact(combine, out, left, right)
+    return _computed(lambda a, b, factor: combine(a, b * factor), out, left, right, alpha)
 
 
 lower_each({"add": operator.add, "sub": operator.sub}, _with_factor)
 
 
-def _adding(term: Callable[..., Any]) -> Callable[..., Any]:
-    def lowering(out: Result, *operands: Any, value: Any = 1) -> Any:
-        x, first, second, factor = (cast(operand, wide(out.dtype)) for operand in (*operands, value))
-        return x + term(first if is_number(value, 1) else factor * first, second)
-
-    return lowering
+def _adding(term: Callable[..., Any], out: Result, *operands: Any, value: Any = 1) -> Any:
+    x, first, second, factor = (cast(operand, wide(out.dtype)) for operand in (*operands, value))
+    return x + term(first if is_number(value, 1) else factor * first, second)
 
 
 # An optimizer calls these three for each weight, and their decompositions have twice the ops.

@@ -25,7 +25,7 @@ def _uniform(key: Any, out: Result) -> Any:
 
 @lowers("rand rand_like", draws=True)
 def _rand(out: Result, key: Any, *_: Any, **__: Any) -> Any:
-    """A wider number could round up to 1."""
+    """Draw in the result's own dtype, since a wider number could round up to 1."""
     return jax.random.uniform(key, out.shape, out.dtype)
 
 
@@ -50,7 +50,7 @@ lowers("normal_functional", draws=True)(lambda out, key, x, *moments: _normal(ou
 
 @lowers("bernoulli", draws=True)
 def _bernoulli(out: Result, key: Any, x: Any, chance: Any = None) -> Any:
-    """With one chance for all, as in dropout, an attention's kernel can draw any block of it again."""
+    """Draw flags. With one chance for all, as in dropout, an attention's kernel can draw a block again."""
     chance = x if chance is None else chance
     if len(out.shape) < 2 or np.ndim(chance) or out.dtype == np.float64:
         drawn = _uniform(key, out)
@@ -94,9 +94,8 @@ def _multinomial(out: Result, key: Any, chances: Any, count: int, replacement: b
     logits = jnp.log(widened(chances))
     if replacement:
         return jax.random.categorical(key, logits[..., None, :], shape=out.shape)
-    return jnp.argsort(logits + jax.random.gumbel(key, logits.shape, logits.dtype), descending=True)[
-        ..., :count
-    ]
+    noisy = logits + jax.random.gumbel(key, logits.shape, logits.dtype)
+    return jnp.argsort(noisy, descending=True)[..., :count]
 
 
 lowers("poisson", draws=True)(
@@ -108,5 +107,5 @@ lowers("_standard_gamma", draws=True)(
 
 
 def _splittable(key: Any) -> Any:
-    """JAX draws these in loops, which need its default kind of key."""
+    """Return a key of JAX's default kind, which the draws that it makes in a loop need."""
     return jax.random.wrap_key_data(jax.random.key_data(key)[:2], impl="threefry2x32")

@@ -13,44 +13,42 @@ from jax import lax
 from hlopass.torch.recorder.lowerings._table import Result, along, cast, lower_each, lowers, wide, widened
 
 Dims = int | Sequence[int] | None
+Reducer = Callable[..., Any]
 
 
 def _axes(x: Any, dims: Dims) -> tuple[int, ...]:
-    """No dimension stands for all."""
+    """Return the dimensions to reduce, counted from 0. No dimension stands for all."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     return tuple(axis % x.ndim for axis in listed) if x.ndim else ()
 
 
 def _accumulated(out: Result, x: Any) -> Any:
-    """PyTorch converts to the result's dtype first, which is why a sum of booleans counts."""
+    """Convert to the result's dtype and then widen, as PyTorch does. So a sum of booleans counts."""
     return cast(cast(x, out.dtype), wide(out.dtype))
 
 
-def _reducing(function: Callable[..., Any]) -> Callable[..., Any]:
-    def lowering(out: Result, x: Any, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-        return function(x := _accumulated(out, x), _axes(x, dims), dtype=x.dtype)
-
-    return lowering
-
-
-def _testing(function: Callable[..., Any]) -> Callable[..., Any]:
-    def lowering(out: Result, x: Any, dims: Dims = None, keepdim: bool = False) -> Any:
-        return function(cast(x, np.dtype(bool)), () if dims == [] else _axes(x, dims))
-
-    return lowering
+def _reducing(
+    function: Reducer, out: Result, x: Any, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    return function(x := _accumulated(out, x), _axes(x, dims), dtype=x.dtype)
 
 
-def _position_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda out, x, dim=None, keepdim=False: function(*(along(x, dim) if dim is not None else [x]))
+def _testing(function: Reducer, out: Result, x: Any, dims: Dims = None, keepdim: bool = False) -> Any:
+    return function(cast(x, np.dtype(bool)), () if dims == [] else _axes(x, dims))
+
+
+def _position_of(function: Reducer, out: Result, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return function(x) if dim is None else function(*along(x, dim))
+
+
+def _extreme(function: Reducer, out: Result, x: Any, dims: Dims = None, keepdim: bool = False) -> Any:
+    return function(x, _axes(x, dims))
 
 
 lower_each({"mean": jnp.mean, "prod": jnp.prod, "sum": jnp.sum}, _reducing)
 lower_each({"all _is_all_true": jnp.all, "any _is_any_true": jnp.any}, _testing)
 lower_each({"argmax": jnp.argmax, "argmin": jnp.argmin}, _position_of)
-lower_each(
-    {"amax max.default": jnp.max, "amin min.default": jnp.min},
-    lambda extreme: lambda out, x, dims=None, keepdim=False: extreme(x, _axes(x, dims)),
-)
+lower_each({"amax max.default": jnp.max, "amin min.default": jnp.min}, _extreme)
 lower_each(
     {
         "max.dim": lambda out, x, dim, keepdim=False: (jnp.max(*along(x, dim)), jnp.argmax(*along(x, dim))),
@@ -59,18 +57,15 @@ lower_each(
 )
 lower_each(
     {"cumprod": lax.cumprod, "cumsum": lax.cumsum, "logcumsumexp _logcumsumexp": lax.cumlogsumexp},
-    lambda scan: lambda out, x, dim, dtype=None: scan(*along(_accumulated(out, x), dim)),
+    lambda scan, out, x, dim, dtype=None: scan(*along(_accumulated(out, x), dim)),
 )
 
 
-def _running_extreme(scan: Callable[..., Any]) -> Callable[..., Any]:
-    def lowering(out: Result, x: Any, dim: int) -> Any:
-        x, dim = along(x, dim)
-        extremes = scan(x, dim)
-        positions = jnp.where((x == extremes) | (x != x), lax.broadcasted_iota(np.int32, x.shape, dim), 0)
-        return extremes, lax.cummax(positions, dim)
-
-    return lowering
+def _running_extreme(scan: Reducer, out: Result, x: Any, dim: int) -> Any:
+    x, dim = along(x, dim)
+    extremes = scan(x, dim)
+    positions = jnp.where((x == extremes) | (x != x), lax.broadcasted_iota(np.int32, x.shape, dim), 0)
+    return extremes, lax.cummax(positions, dim)
 
 
 lower_each({"cummax": lax.cummax, "cummin": lax.cummin}, _running_extreme)
@@ -97,10 +92,8 @@ def _sort(out: Result, x: Any, dim: int = -1, descending: bool = False, *, stabl
 
 @lowers("topk")
 def _top(out: Result, x: Any, count: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
-    return [
-        lax.slice_in_dim(ordered, 0, count, axis=dim % ordered.ndim)
-        for ordered in _sort(out, x, dim, largest)
-    ]
+    pair = _sort(out, x, dim, largest)
+    return [lax.slice_in_dim(ordered, 0, count, axis=dim % ordered.ndim) for ordered in pair]
 
 
 @lowers("_softmax")

@@ -34,7 +34,6 @@ lower_each(
         "view.dtype": lambda out, x, _: jnp.atleast_1d(x).view(out.dtype),
         "view_as_real": lambda out, x: jnp.stack([x.real, x.imag], -1),
         "view_as_complex": lambda out, x: lax.complex(x[..., 0], x[..., 1]),
-        "diagonal": lambda out, x, offset=0, first=0, second=1: _diagonal(x, offset, first, second),
     }
 )
 
@@ -117,7 +116,7 @@ def _pad(out: Result, x: Any, pad: Sequence[int], value: Any = 0) -> Any:
 def _as_strided(
     out: Result, flat: Any, size: Sequence[int], stride: Sequence[int], offset: Any = None
 ) -> Any:
-    """The recorder gives this op all of a memory, as a vector."""
+    """Pick elements by their strides. The recorder gives this op all of a memory, as a vector."""
     order = sorted(range(len(size)), key=lambda dim: -stride[dim])
     stored = [size[dim] for dim in order]
     is_packed = all(
@@ -129,7 +128,8 @@ def _as_strided(
     return flat[sum(steps, offset or 0)]
 
 
-def _diagonal(x: Any, offset: int, first: int, second: int) -> Any:
+@lowers("diagonal")
+def _diagonal(out: Result, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
     matrices = jnp.moveaxis(x, (first, second), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     positions = jnp.arange(min(matrices.shape[-2:]))
     return matrices[..., positions, positions]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -29,6 +30,8 @@ PRECISIONS: ContextVar[Precisions] = ContextVar("precisions", default=Precisions
 
 
 class Result(NamedTuple):
+    """The type of an op's first result."""
+
     shape: tuple[int, ...]
     dtype: Any
 
@@ -52,9 +55,10 @@ def lowers(names: str, *, draws: bool = False) -> Callable[[F], F]:
     return enter
 
 
-def lower_each(rows: Mapping[str, Callable[..., Any]], adapt: Callable[[Any], Any] = lambda row: row) -> None:
-    for names, function in rows.items():
-        lowers(names)(adapt(function))
+def lower_each(rows: Mapping[str, Any], common: Callable[..., Any] | None = None) -> None:
+    """Enter each row as a lowering, or else as the first argument of a `common` one."""
+    for names, row in rows.items():
+        lowers(names)(functools.partial(common, row) if common else row)
 
 
 def entry_for(table: Mapping[str, T], op: Any) -> T | None:
@@ -111,7 +115,7 @@ def promoted(left: Any, right: Any) -> tuple[Any, Any]:
 
 
 def precision_for(array: Any, *, is_convolution: bool = False) -> str | None:
-    """XLA's default would round float32 operands on a GPU or a TPU, which PyTorch does only on request."""
+    """Return a product's precision. XLA's default rounds float32, which PyTorch does only on request."""
     if array.dtype not in (np.float32, np.complex64):
         return None
     return PRECISIONS.get().convolution if is_convolution else PRECISIONS.get().matmul

@@ -57,49 +57,47 @@ class _Pool(NamedTuple):
     def of(
         out: Result, x: Any, rank: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
     ) -> _Pool:
-        """The padding at the end is what gives PyTorch's number of windows, in either mode of rounding."""
+        """Return PyTorch's windows. The padding at the end gives their number, in either rounding mode."""
         whole = x.ndim - rank
         sizes, strides, gaps = (
             [1] * whole + _for_each(setting, rank) for setting in (size, stride or size, dilation)
         )
         before = [0] * whole + _for_each(padding, rank)
+        dimensions = zip(out.shape, strides, sizes, gaps, x.shape, before)
         after = [
             max((count - 1) * step + (extent - 1) * gap + 1 - length - start, 0)
-            for count, step, extent, gap, length, start in zip(
-                out.shape, strides, sizes, gaps, x.shape, before
-            )
+            for count, step, extent, gap, length, start in dimensions
         ]
         return _Pool(sizes, strides, list(zip(before, after)), None, gaps)
 
 
-def _average_pool(rank: int) -> Callable[..., Any]:
-    def lowering(
-        out: Result,
-        x: Any,
-        size: Sizes,
-        stride: Sizes = (),
-        padding: Sizes = (0,),
-        ceil_mode: bool = False,
-        counts_padding: bool = True,
-        divisor: int | None = None,
-    ) -> Any:
-        pool, x, counts = _Pool.of(out, x, rank, size, stride, padding, [1]), widened(x), np.ones((), int)
-        for dim in range(-rank, 0):
-            pad = pool.padding[dim][0]
-            starts = np.arange(out.shape[dim]) * pool.strides[dim] - pad
-            ends = np.clip(
-                [starts, starts + pool.sizes[dim]], -pad * counts_padding, x.shape[dim] + pad * counts_padding
-            )
-            counts = np.multiply.outer(counts, ends[1] - ends[0])
-        total = lax.reduce_window(x, np.zeros((), x.dtype), lax.add, *pool)
-        by = cast(divisor or (counts if np.ptp(counts) else counts.flat[0]), x.dtype)
-        return total / by if is_float(x.dtype) else lax.div(total, jnp.broadcast_to(by, total.shape))
-
-    return lowering
+def _average_pool(
+    rank: int,
+    out: Result,
+    x: Any,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    pool, x, counts = _Pool.of(out, x, rank, size, stride, padding, [1]), widened(x), np.ones((), int)
+    for dim in range(-rank, 0):
+        pad = pool.padding[dim][0]
+        starts = np.arange(out.shape[dim]) * pool.strides[dim] - pad
+        ends = np.clip(
+            [starts, starts + pool.sizes[dim]], -pad * counts_padding, x.shape[dim] + pad * counts_padding
+        )
+        counts = np.multiply.outer(counts, ends[1] - ends[0])
+    total = lax.reduce_window(x, np.zeros((), x.dtype), lax.add, *pool)
+    by = cast(divisor or (counts if np.ptp(counts) else counts.flat[0]), x.dtype)
+    return total / by if is_float(x.dtype) else lax.div(total, jnp.broadcast_to(by, total.shape))
 
 
-def _lowest(dtype: Any) -> Any:
-    return np.array(-np.inf if is_float(dtype) else np.iinfo(dtype).min, dtype)
+def _before_any(dtype: Any) -> tuple[Any, Any]:
+    """Return the value and the position that a search for the maximum starts from."""
+    return np.array(-np.inf if is_float(dtype) else np.iinfo(dtype).min, dtype), np.int32(2**31 - 1)
 
 
 def _flat_positions(x: Any, rank: int) -> Any:
@@ -113,25 +111,20 @@ def _greater(left: Sequence[Any], right: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(lax.select(keeps_left, *pair) for pair in zip(left, right))
 
 
-def _max_pool(rank: int) -> Callable[..., Any]:
-    def lowering(
-        out: Result,
-        x: Any,
-        size: Sizes,
-        stride: Sizes = (),
-        padding: Sizes = (0,),
-        dilation: Sizes = (1,),
-        ceil_mode: bool = False,
-    ) -> Any:
-        pool, start = (
-            _Pool.of(out, x, rank, size, stride, padding, dilation),
-            (_lowest(x.dtype), np.int32(2**31 - 1)),
-        )
-        positions = lax.reduce_window((x, _flat_positions(x, rank)), start, _greater, *pool)[1]
-        # The values are computed apart, so that inference does not pay for the positions.
-        return lax.reduce_window(x, start[0], lax.max, *pool), positions
-
-    return lowering
+def _max_pool(
+    rank: int,
+    out: Result,
+    x: Any,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    pool, start = _Pool.of(out, x, rank, size, stride, padding, dilation), _before_any(x.dtype)
+    positions = lax.reduce_window((x, _flat_positions(x, rank)), start, _greater, *pool)[1]
+    # The values are computed apart, so that inference does not pay for the positions.
+    return lax.reduce_window(x, start[0], lax.max, *pool), positions
 
 
 def _adaptive_windows(x: Any, dim: int, count: int) -> tuple[Any, Any]:
@@ -141,10 +134,8 @@ def _adaptive_windows(x: Any, dim: int, count: int) -> tuple[Any, Any]:
     """
     size, numbers = x.shape[dim], np.arange(count)
     if size % count == 0:
-        windows, is_real = (
-            x.reshape(*x.shape[:dim], count, -1, *x.shape[dim + 1 :]),
-            np.ones((1, size // count), bool),
-        )
+        windows = x.reshape(*x.shape[:dim], count, -1, *x.shape[dim + 1 :])
+        is_real = np.ones((1, size // count), bool)
     else:
         starts, ends = (numbers * size // count)[:, None], -(-(numbers + 1) * size // count)[:, None]
         places = starts + np.arange((ends - starts).max())
@@ -163,7 +154,7 @@ def _adaptive_average(out: Result, x: Any, sizes: Sizes) -> Any:
 
 @lowers("adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_maximum(out: Result, x: Any, sizes: Sizes) -> Any:
-    pair, start = (x, _flat_positions(x, len(sizes))), (_lowest(x.dtype), np.int32(2**31 - 1))
+    pair, start = (x, _flat_positions(x, len(sizes))), _before_any(x.dtype)
     for dim in range(x.ndim - len(sizes), x.ndim):
         windows = tuple(_adaptive_windows(array, dim, out.shape[dim])[0] for array in pair)
         pair = lax.reduce(windows, start, _greater, [x.ndim])
@@ -180,28 +171,24 @@ def _cubic(distances: Any) -> Any:
     return np.select([distances < 1, distances < 2], [near, far])
 
 
-def _antialiased(kernel: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Each new element is a weighted mean, by a kernel that is widened as much as the picture shrinks."""
-
-    def lowering(out: Result, x: Any, _: Sizes, aligns_corners: bool, *factors: float | None) -> Any:
-        if not is_float(x.dtype):
-            raise NotImplementedError("it takes only floats")
-        x = widened(x)
-        for dim, factor in zip((2, 3), (*factors, None, None)):
-            old, new = x.shape[dim], out.shape[dim]
-            step = (new > 1) * (old - 1) / max(new - 1, 1) if aligns_corners else 1 / (factor or new / old)
-            weights = kernel(
-                abs(np.arange(old)[:, None] + 0.5 - step * (np.arange(new) + 0.5)) / max(step, 1)
-            )
-            means = jnp.tensordot(x, cast(weights / weights.sum(0), x.dtype), (dim, 0), precision="highest")
-            x = x if old == new else jnp.moveaxis(means, -1, dim)
-        return x
-
-    return lowering
+def _antialiased(
+    kernel: Callable[[Any], Any], out: Result, x: Any, _: Sizes, aligns_corners: bool, *factors: float | None
+) -> Any:
+    """Resample by weighted means, with a kernel that is widened as much as the picture shrinks."""
+    if not is_float(x.dtype):
+        raise NotImplementedError("it takes only floats")
+    x = widened(x)
+    for dim, factor in zip((2, 3), (*factors, None, None)):
+        old, new = x.shape[dim], out.shape[dim]
+        step = (new > 1) * (old - 1) / max(new - 1, 1) if aligns_corners else 1 / (factor or new / old)
+        weights = kernel(abs(np.arange(old)[:, None] + 0.5 - step * (np.arange(new) + 0.5)) / max(step, 1))
+        means = jnp.tensordot(x, cast(weights / weights.sum(0), x.dtype), (dim, 0), precision="highest")
+        x = x if old == new else jnp.moveaxis(means, -1, dim)
+    return x
 
 
-lowers("_upsample_bilinear2d_aa")(_antialiased(_triangle))
-lowers("_upsample_bicubic2d_aa")(_antialiased(_cubic))
+lowers("_upsample_bilinear2d_aa")(functools.partial(_antialiased, _triangle))
+lowers("_upsample_bicubic2d_aa")(functools.partial(_antialiased, _cubic))
 for _rank in (2, 3):
-    lowers(f"avg_pool{_rank}d")(_average_pool(_rank))
-    lowers(f"max_pool{_rank}d_with_indices")(_max_pool(_rank))
+    lowers(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))

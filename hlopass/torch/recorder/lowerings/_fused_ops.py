@@ -1,7 +1,7 @@
-"""Scaled dot-product attention and its gradients.
+"""The ops that the recorder keeps whole, with their gradients: attention and cross entropy.
 
-Without a mask, it is the composite of `docs/raise-attention.md`. What a mask hides has yet to be proved, so
-with one it is plain ops, in a form that `raise-attention` reads.
+Each is its composite, but for attention with a mask. What that hides has yet to be proved, so it is plain
+ops, in a form that `raise-attention` reads.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hlopass.composites import Attention
+from hlopass.composites import Attention, CrossEntropy
 from hlopass.torch.recorder.lowerings._linear_algebra import matmul
 from hlopass.torch.recorder.lowerings._table import Result, cast, lowers, precision_for, wide
 
@@ -88,3 +88,9 @@ def _attend_unmasked_backward(out: Result, *given: Any) -> Any:
     *arrays, is_causal, scale = given
     of_queries, *others = _composite(*arrays, is_causal=is_causal, scale=scale)
     return _scaled(of_queries, scale), *others
+
+
+@lowers("hlopass::cross_entropy hlopass::cross_entropy_backward")
+def _cross_entropy(out: Result, logits: Any, labels: Any, *rest: Any) -> Any:
+    *saved, ignore_index = rest
+    return CrossEntropy(ignore_index, is_backward=bool(saved))(logits, labels, *saved)
