@@ -46,13 +46,13 @@ def _prototype(dtype: torch.dtype, device: Any, _is_inference: bool, *, is_blank
     return made
 
 
-def _set_data(tensor: torch.Tensor, source: Any) -> None:
+def _set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     with torch._C._ExcludeDispatchKeyGuard(_SIGNS):  # Those would read the tensor, to apply its sign.
         torch._C.TensorBase.data.__set__(tensor, source)
 
 
 def new_blank(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, nbytes: int
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, nbytes: int
 ) -> tuple[Any, Any]:
     """Return a blank and its new storage. The key of blanks must be switched off, as it is in a recording."""
     storage, tensor = _storage_at(0, device, nbytes), _prototype(dtype, device, _is_inference_mode()).data
@@ -69,7 +69,7 @@ def _seal(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
-def make_blanks(aliases: Sequence[torch.Tensor], nbytes: int) -> Any:
+def make_blanks(aliases: Sequence[torch.Tensor], nbytes: int) -> torch.UntypedStorage:
     """Move the tensors of one storage to a new one without data, and return that."""
     storage = _storage_at(0, aliases[0].device, nbytes)
     for tensor in aliases:

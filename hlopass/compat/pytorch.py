@@ -27,7 +27,7 @@ item = torch._C.TensorBase.item
 Edit = Callable[[Any], Any]
 
 
-def plain_tensor(tensor: torch.Tensor) -> Any:
+def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor itself, or the one inside the wrapper that torch_xla's `mark_sharding` returns."""
     return getattr(tensor, "global_tensor", tensor)
 
@@ -42,7 +42,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return int(tensor._version)
 
 
-def root_of(tensor: torch.Tensor) -> Any:
+def root_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
 
@@ -67,7 +67,7 @@ def tensor_on(
     dtype: torch.dtype,
     strides: Sequence[int],
     offset: int,
-) -> Any:
+) -> torch.Tensor:
     """Return a tensor on a real storage, which may be changed in any mode. The caller must be `plainly`."""
     with torch._C._InferenceMode(False), at_the_kernels():
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)

@@ -18,7 +18,7 @@ has_storage = torch._C._has_storage
 is_transforming = torch._C._are_functorch_transforms_active
 
 
-def storage_of(tensor: torch.Tensor) -> Any:
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     """Return a tensor's storage, whatever wraps that method. A sparse tensor has none, and raises."""
     with as_plain():
         return storage_of_plain(tensor)
@@ -48,7 +48,7 @@ def all_tensors() -> list[Any]:
     return found
 
 
-def unwrapped(tensor: torch.Tensor) -> Any:
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor inside the wrappers of `torch.func`."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
@@ -83,7 +83,7 @@ def count_holders_of_storage(tensor: torch.Tensor) -> int:
     return _references_to_storage_of(tensor) - _own_references()
 
 
-def exchange_contents(first: Any, second: Any) -> None:
+def exchange_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     """Swap all that two tensors are, but for their Python identity, attributes and hooks."""
     torch._C._swap_tensor_impl(first, second)
 

@@ -39,7 +39,7 @@ class Difference(NamedTuple):
 class _Tap(NamedTuple):
     module: torch.nn.Module
     phase: str
-    value: Any
+    value: torch.Tensor
 
 
 def compare(function: RecordedFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Difference]:
@@ -101,7 +101,7 @@ def _leaving_as_it_was(state: State, given: Sequence[torch.Tensor]) -> Iterator[
         yield
 
 
-def _restore(tensor: torch.Tensor, value: Any) -> None:
+def _restore(tensor: torch.Tensor, value: torch.Tensor) -> None:
     if not torch.equal(peek(tensor), value):
         tensor.data.copy_(value)
 

@@ -90,7 +90,7 @@ class _Script(RecordedFunction):
         return self.state.joined_by(models, self._optimizers)
 
 
-def _owner_of(model: torch.nn.Module) -> Any:
+def _owner_of(model: torch.nn.Module) -> torch.nn.Module:
     """Return the outermost module that has this one and is running a method, as `training_step` is one."""
     frame: Any = sys._getframe()
     while frame := frame.f_back:

@@ -236,7 +236,7 @@ def _contents_of(tensor: torch.Tensor) -> Contents:
     return snapshot(peek(tensor))
 
 
-def _view(whole: torch.Tensor, geometry: Geometry) -> Any:
+def _view(whole: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     if Geometry.of(whole) == geometry:
         return whole
     flat = whole.as_strided((whole.numel(),), (1,)).view(geometry.dtype)

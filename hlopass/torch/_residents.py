@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hlopass.analysis import Role
@@ -98,18 +99,18 @@ class Residents:
         ]
         return self._bytes_on_a_device(module, sizes) <= _MOST_FOR_STATE * memory
 
-    def _bytes_on_a_device(self, module: Module, sizes: Sequence[tuple[int, Any]]) -> int:
+    def _bytes_on_a_device(self, module: Module, sizes: Sequence[tuple[int, torch.Tensor]]) -> int:
         pairs = zip(self._inputs, map(sharding_of, module.main.inputs))
         tiles = {id(input.tensor): math.prod(sharding.tiles) for input, sharding in pairs if sharding}
 
-        def count_tiles(tensor: Any) -> int:
+        def count_tiles(tensor: torch.Tensor) -> int:
             choice = _CHOICES.get(tensor)
             return tiles.get(id(tensor), math.prod(choice.sharding.tiles) if choice else 1)
 
         return sum(size // count_tiles(leader) for size, leader in sizes)
 
 
-def _is_offloaded(tensor: Any) -> bool:
+def _is_offloaded(tensor: torch.Tensor) -> bool:
     memory = memory_of(tensor)
     return memory is not None and memory.contents.is_offloaded
 

@@ -108,13 +108,13 @@ def _spliced(traced: Traced, recording: Recording) -> Module:
     return run(traced.module, "bridge")
 
 
-def _refusing_gradients(result: Any) -> Any:
+def _refusing_gradients(result: torch.Tensor) -> torch.Tensor:
     anchor = torch.zeros((), requires_grad=True)
     with torch.enable_grad():
         return without_gradient("a function that uses torch_xla", lambda _: [result.detach()], [anchor])[0]
 
 
-def _overwrite(tensor: torch.Tensor, value: Any) -> None:
+def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
     with torch.no_grad():
         if not tensor.is_xla:
             tensor.copy_(value)
@@ -124,7 +124,7 @@ def _overwrite(tensor: torch.Tensor, value: Any) -> None:
             tensor.copy_(value)
 
 
-def _on_xla(value: Any) -> Any:
+def _on_xla(value: torch.Tensor) -> torch.Tensor:
     bring_home(value)
     with pausing():
         return value.to("xla")

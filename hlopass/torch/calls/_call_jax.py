@@ -62,7 +62,7 @@ def call_jax(
         _template_of(arguments) if is_differentiated else None
     )  # For the backward pass, which is later.
 
-    def function(*arrays: Any) -> Any:
+    def function(*arrays: jax.Array) -> Any:
         positional, named = _fill(template or _template_of(arguments), iter(arrays))
         return jax_func(*positional, **named)
 
@@ -187,7 +187,7 @@ class _JaxCall(NamedTuple):
     def _lower(self, tensors: Sequence[torch.Tensor]) -> tuple[Module, Any]:
         trees = []
 
-        def flat(*arrays: Any) -> list[Any]:
+        def flat(*arrays: jax.Array) -> list[Any]:
             leaves, tree = jax.tree.flatten(self.function(*arrays))
             trees.append(tree)
             return list(leaves)
@@ -216,7 +216,7 @@ def _call_recomputing(kernel: _JaxCall, tensors: Sequence[torch.Tensor]) -> Any:
 def _call_saving_residuals(kernel: _JaxCall, tensors: Sequence[torch.Tensor]) -> Any:
     wanted = tuple(index for index, tensor in enumerate(tensors) if tensor.requires_grad)
 
-    def forward(*operands: Any) -> Any:
+    def forward(*operands: jax.Array) -> Any:
         pull, results = _vjp(kernel, operands, wanted, None)
         return results, pull  # JAX's pullback is a pytree of its residuals.
 
@@ -230,7 +230,7 @@ def _vjp(
 ) -> tuple[Any, Any]:
     """Return the pullback from the `given` results, by default all of floats, and the function's results."""
 
-    def varied(*primals: Any) -> tuple[list[Any], Any]:
+    def varied(*primals: jax.Array) -> tuple[list[Any], Any]:
         chosen = dict(zip(wanted, primals))
         results = kernel.function(*(chosen.get(index, array) for index, array in enumerate(operands)))
         leaves = list(map(jax.numpy.asarray, jax.tree.leaves(results)))
@@ -259,7 +259,7 @@ class _Recomputing(torch.autograd.Function):  # type: ignore[misc]
     """A call whose backward pass computes the forward one again. In one graph, XLA merges the two."""
 
     @staticmethod
-    def forward(context: Any, kernel: _JaxCall, trace: Trace, *tensors: Any) -> Any:
+    def forward(context: Any, kernel: _JaxCall, trace: Trace, *tensors: torch.Tensor) -> Any:
         results = trace.run(list(tensors))
         context.kernel = kernel
         context.save_for_backward(*tensors)
@@ -273,7 +273,7 @@ class _Recomputing(torch.autograd.Function):  # type: ignore[misc]
         given = tuple(index for index, cotangent in enumerate(cotangents) if cotangent is not None)
         count = len(tensors)
 
-        def function(*arrays: Any) -> Any:
+        def function(*arrays: jax.Array) -> Any:
             return _pulled(_vjp(kernel, arrays[:count], wanted, given)[0], arrays[count:])
 
         pullback = kernel._replace(
@@ -288,7 +288,7 @@ class _SavingResiduals(torch.autograd.Function):  # type: ignore[misc]
     """A call whose backward pass uses what `jax.vjp` saved."""
 
     @staticmethod
-    def forward(context: Any, kernel: _JaxCall, trace: Trace, *tensors: Any) -> Any:
+    def forward(context: Any, kernel: _JaxCall, trace: Trace, *tensors: torch.Tensor) -> Any:
         results_tree, context.pull_tree = trace.result_tree.children()
         made = trace.run(list(tensors))
         results = made[: results_tree.num_leaves]
@@ -302,7 +302,7 @@ class _SavingResiduals(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, *cotangents: Any) -> Any:
         kernel, tree = context.kernel, context.pull_tree
 
-        def function(*arrays: Any) -> Any:
+        def function(*arrays: jax.Array) -> Any:
             return _pulled(tree.unflatten(arrays[: tree.num_leaves]), arrays[tree.num_leaves :])
 
         pullback = kernel._replace(function=function, key=(kernel.key, "saved"), name=f"{kernel.name}_vjp")

@@ -48,7 +48,7 @@ def call_site(
     return results[0] if is_single else tuple(results)
 
 
-def operand(value: Any, label: str) -> Any:
+def operand(value: Any, label: str) -> torch.Tensor:
     """Return a tensor of the graph that is being traced, or else of torch_xla's live one."""
     recording = RECORDING.get()
     return recording.tracer.operand(value, label) if recording else live_graphs().xla_tensor(value, label)

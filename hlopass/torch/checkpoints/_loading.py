@@ -187,7 +187,7 @@ class _Loading:
         }
         return found
 
-    def _state_tensor(self, weight_name: str, weight: Any, name: str) -> Any:
+    def _state_tensor(self, weight_name: str, weight: Any, name: str) -> torch.Tensor:
         """Return a tensor of an optimizer's state. A number, such as a count of steps, stays on the host."""
         stored = self._stored[name]
         if weight is None or not stored.shape:
@@ -198,7 +198,7 @@ class _Loading:
         return _unread_tensor(stored, weight.stride() if weight.shape == stored.shape else (), weight.device)
 
 
-def _point_at(tensor: Any, source: Any, undo: ExitStack) -> bool:
+def _point_at(tensor: torch.Tensor, source: Any, undo: ExitStack) -> bool:
     """Give a tensor its value without copying it, unless PyTorch has memory for it. Return whether it did."""
     if tensor.is_meta:
         is_unread = isinstance(source, Stored) and tensor.ndim
@@ -218,23 +218,23 @@ def _point_at(tensor: Any, source: Any, undo: ExitStack) -> bool:
     return True
 
 
-def _exchange(tensor: Any, other: Any) -> None:
+def _exchange(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Swap two tensors' contents. The first keeps its identity, and so its ties, optimizers and hooks."""
     tensors.exchange_contents(tensor, other)
     tensors.attach_hooks_again(tensor)
 
 
-def _unread_tensor(stored: Stored, strides: Collection[int], device: Any) -> Any:
+def _unread_tensor(stored: Stored, strides: Collection[int], device: torch.device) -> torch.Tensor:
     geometry = dense(Type(stored.shape, getattr(torch, stored.dtype.name)), tuple(strides))
     with plainly():
         return new_blank(geometry, device, Contents(array=stored))
 
 
-def _read_as(stored: Stored, tensor: Any) -> Stored:
+def _read_as(stored: Stored, tensor: torch.Tensor) -> Stored:
     return dataclasses.replace(stored, dtype=dtype_named(dtype_name(tensor)))
 
 
-def _on_host(source: Any) -> Any:
+def _on_host(source: Any) -> torch.Tensor:
     return to_torch(source.read()) if isinstance(source, Stored) else source
 
 

@@ -78,7 +78,7 @@ class Members:
         """Whether it is a buffer that is not persistent, which its module computes when it is built."""
         return bool(entry.holders) and not self.is_in_model(entry)
 
-    def weights_by_name(self, optimizer: Any) -> list[dict[str, Any]]:
+    def weights_by_name(self, optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
         """Return the weights of each of an optimizer's groups."""
         groups = optimizer.param_groups
         return [{self._names[id(weight)]: weight for weight in group["params"]} for group in groups]

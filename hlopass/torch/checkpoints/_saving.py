@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 
 from hlopass.compat import tensors
@@ -73,7 +74,7 @@ class _Saving:
         self._files = [(kind, NewFile(part)) for kind, own in self._tensors.items() for part in _batched(own)]
         return [file.header_checksum for _, file in self._files]
 
-    def _store(self, kind: str, name: str, tensor: Any) -> str:
+    def _store(self, kind: str, name: str, tensor: torch.Tensor) -> str:
         if tensor.is_meta:
             raise HlopassError(f"cannot save '{name}', which is on the meta device and has no value")
         if not tensors.is_ordinary(tensor):
@@ -169,7 +170,7 @@ def _batched(named: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield batch
 
 
-def _own_parts(name: str, tensor: Any, job: Job) -> Iterator[tuple[Sequence[int], Array]]:
+def _own_parts(name: str, tensor: torch.Tensor, job: Job) -> Iterator[tuple[Sequence[int], Array]]:
     """Yield the parts of a tensor that this process writes, and leave its value where it is."""
     if (memory := memory_of(tensor)) and memory.segment:
         memory.segment.flush()

@@ -13,7 +13,7 @@ from hlopass.torch.checkpoints._files import dtype_name
 from hlopass.torch.state import State
 
 
-def _is_pretrained(module: Any) -> bool:
+def _is_pretrained(module: torch.nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
 
@@ -41,7 +41,7 @@ def computed_buffers(state: State, names: Collection[str]) -> dict[str, Any]:
     return found
 
 
-def _computed(model: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _computed(model: torch.nn.Module, names: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Yield the buffers that initializing sets. Those come out the same, whatever they held before."""
     zeros, ones = (_initialized(model, names, filler) for filler in (0, 1))
     for name, value in zeros.items():
@@ -49,7 +49,7 @@ def _computed(model: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _initialized(model: Any, names: Collection[str], filler: int) -> dict[str, Any]:
+def _initialized(model: torch.nn.Module, names: Collection[str], filler: int) -> dict[str, Any]:
     """Return these buffers of a twin of the model, after initializing it. Its other tensors are meta."""
     with torch.random.fork_rng(devices=[]):
         try:

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from hlopass.torch.recorder.lowerings import entry_for
 
@@ -19,11 +20,11 @@ class Check(NamedTuple):
     message: str
 
 
-def _within(index: Any, size: int, *, may_be_negative: bool = False) -> Any:
+def _within(index: Tensor, size: int, *, may_be_negative: bool = False) -> Tensor:
     return (index >= (-size if may_be_negative else 0)) & (index < size)
 
 
-def _along(x: Any, dim: int, index: Any, *_: Any, may_be_negative: bool = False, **__: Any) -> Any:
+def _along(x: Tensor, dim: int, index: Tensor, *_: Any, may_be_negative: bool = False, **__: Any) -> Tensor:
     return _within(index, x.shape[dim] if x.ndim else 1, may_be_negative=may_be_negative)
 
 
@@ -31,14 +32,14 @@ def is_mask(index: Any) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _subscripts(x: Any, indices: Sequence[Any], *_: Any) -> Any:
+def _subscripts(x: Tensor, indices: Sequence[Any], *_: Any) -> Any:
     if any(map(is_mask, indices)):
         return None
     pairs = [(index, size) for index, size in zip(indices, x.shape) if index is not None]
     return reduce(torch.logical_and, [_within(*pair, may_be_negative=True).all() for pair in pairs])
 
 
-def _labels(scores: Any, labels: Any, _weight: Any, _reduction: int, ignored: int) -> Any:
+def _labels(scores: Tensor, labels: Tensor, _weight: Any, _reduction: int, ignored: int) -> Tensor:
     return _within(labels.long(), scores.shape[min(scores.ndim - 1, 1)]) | (labels.long() == ignored)
 
 
@@ -48,11 +49,11 @@ def _divisor(left: Any, right: Any, *, rounding_mode: str | None = "floor") -> A
     return torch.as_tensor(right) != 0 if are_integers and rounding_mode else None
 
 
-def _chances(x: Any, *_: Any, **__: Any) -> Any:
+def _chances(x: Tensor, *_: Any, **__: Any) -> Tensor:
     return ((x >= 0) & (x < torch.inf)).all(-1) & (x.sum(-1) > 0)
 
 
-def _is_share(x: Any, *_: Any, **__: Any) -> Any:
+def _is_share(x: Tensor, *_: Any, **__: Any) -> Tensor:
     return (x >= 0) & (x <= 1)
 
 

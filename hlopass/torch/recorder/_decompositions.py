@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from hlopass.torch.recorder._recipes import pull_back
@@ -21,15 +22,15 @@ def _upsampling_backward(forward: Any, gradient: Any, size: Sizes, input_size: S
     return pull_back(lambda x: forward(x, size, *rest), [gradient.new_zeros(input_size)], gradient)[0]
 
 
-def _pooling_backward(forward: Any, gradient: Any, x: Any, *rest: Any) -> Any:
+def _pooling_backward(forward: Any, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
     return pull_back(lambda x: forward(x, *rest), [x], gradient)[0]
 
 
-def _adaptive_pooling_backward(forward: Any, rank: int, gradient: Any, x: Any) -> Any:
+def _adaptive_pooling_backward(forward: Any, rank: int, gradient: Tensor, x: Tensor) -> Tensor:
     return _pooling_backward(forward, gradient, x, gradient.shape[-rank:])
 
 
-def _max_pooling_backward(rank: int, gradient: Any, x: Any, *rest: Any) -> Any:
+def _max_pooling_backward(rank: int, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
     """Add each gradient at its maximum, with the channels last, which is fastest beside convolutions."""
     arrays = [array.movedim(-rank - 1, -1) for array in (x, rest[-1], gradient)]
     flat, places, gradient = (array.flatten(-rank - 1, -2) for array in arrays)
@@ -37,18 +38,18 @@ def _max_pooling_backward(rank: int, gradient: Any, x: Any, *rest: Any) -> Any:
     return sums.view(arrays[0].shape).movedim(-1, -rank - 1)
 
 
-def _convolution_backward(gradient: Any, x: Any, weight: Any, _bias_sizes: Any, *rest: Any) -> Any:
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _bias_sizes: Any, *rest: Any) -> Any:
     *settings, wanted = rest
     found = pull_back(lambda x, weight: aten.convolution(x, weight, None, *settings), [x, weight], gradient)
     found.append(gradient.sum([0, *range(2, gradient.ndim)]))
     return tuple(part if is_wanted else None for part, is_wanted in zip(found, wanted))
 
 
-def _grid_sampling_backward(gradient: Any, x: Any, grid: Any, *rest: Any) -> Any:
+def _grid_sampling_backward(gradient: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> Any:
     return tuple(pull_back(lambda x, grid: aten.grid_sampler_2d(x, grid, *rest[:-1]), [x, grid], gradient))
 
 
-def _distances(first: Any, second: Any, p: float, _mode: Any = None) -> Any:
+def _distances(first: Tensor, second: Tensor, p: float, _mode: Any = None) -> Tensor:
     return torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p, -1)
 
 
@@ -59,47 +60,47 @@ def _distances_backward(gradient: Any, first: Any, second: Any, p: float, distan
     return (torch.where(sizes == 0, 0, differences.sign() * slopes) * gradient.unsqueeze(-1)).sum(-2)
 
 
-def _pairwise_distances(rows: Any, p: float = 2) -> Any:
+def _pairwise_distances(rows: Tensor, p: float = 2) -> Tensor:
     first, second = torch.triu_indices(len(rows), len(rows), 1)
     return torch.linalg.vector_norm(rows[first] - rows[second], p, -1)
 
 
-def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     positions = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(x.shape)
     return torch.where(mask, source.flatten()[positions], x) if source.numel() else x
 
 
-def _masked_scatter_backward(gradient: Any, mask: Any, shape: Sequence[int]) -> Any:
+def _masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
     mask, flat = mask.expand(gradient.shape).flatten(), gradient.new_zeros(shape).flatten()
     positions = (mask.cumsum(0) - 1).clamp(min=0)
     return flat.index_add(0, positions, torch.where(mask, gradient.flatten(), 0)).view(shape)
 
 
-def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
 
 
 def _index_reduce(
-    x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
-) -> Any:
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
     along = [-1 if axis == dim % max(x.ndim, 1) else 1 for axis in range(x.ndim)]
     places = index.view(along).expand(source.shape)
     return x.scatter_reduce(dim, places, source, reduce, include_self=include_self)
 
 
-def _repeated_positions(repeats: Any, *, output_size: int | None = None) -> Any:
+def _repeated_positions(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
     size = int(repeats.sum()) if output_size is None else output_size
     return torch.searchsorted(repeats.cumsum(0), torch.arange(size), right=True).to(repeats.dtype)
 
 
-def _kth_value(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+def _kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     pair = x.sort(dim=dim, stable=True)
     chosen = (ordered.narrow(dim, k - 1, 1) if x.ndim else ordered for ordered in pair)
     return tuple(part if keepdim else part.squeeze(dim) for part in chosen)
 
 
-def _median(x: Any, dim: int | None = None, keepdim: bool = False, *, skips_nan: bool = False) -> Any:
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False, *, skips_nan: bool = False) -> Any:
     if dim is None:
         return _median(x.flatten(), 0, skips_nan=skips_nan)[0] if x.numel() else x.new_full((), torch.nan)
     numbers = (~x.isnan()).sum(dim, keepdim=True)  # NaNs sort last.
@@ -110,7 +111,7 @@ def _median(x: Any, dim: int | None = None, keepdim: bool = False, *, skips_nan:
     return tuple(part if keepdim else part.squeeze(dim) for part in chosen)
 
 
-def histogram(values: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+def histogram(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     numbers = values.flatten().to(torch.promote_types(values.dtype, torch.float32))
     low, high = min, max
     if min == max:
@@ -123,13 +124,13 @@ def histogram(values: Any, bins: int = 100, min: float = 0, max: float = 0) -> A
 
 
 def _bags(
-    weight: Any,
-    indices: Any,
-    offsets: Any,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
     _scales: bool = False,
     mode: int = 0,
     _is_sparse: bool = False,
-    factors: Any = None,
+    factors: Tensor | None = None,
     has_last: bool = False,
     padding: int = -1,
 ) -> Any:
@@ -164,7 +165,7 @@ def _bags_backward(
     return zeros.index_add(0, indices, rows if factors is None else rows * factors[:, None])
 
 
-def _trilinear(*given: Any) -> Any:
+def _trilinear(*given: Any) -> Tensor:
     """Multiply three tensors, each with new dimensions in the places that are listed for it, and sum."""
     letters = string.ascii_letters[: given[0].ndim + len(given[3])]
     *operands, result = (
@@ -187,7 +188,7 @@ def _weight_norm_backward(gradient: Any, direction: Any, length: Any, _norms: An
     )
 
 
-def _huber_loss(x: Any, target: Any, reduction: int = 1, delta: Any = 1.0) -> Any:
+def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: Any = 1.0) -> Tensor:
     distance = (x - target).abs()
     losses = torch.where(distance < delta, distance.square() / 2, (distance - delta / 2) * delta)
     return (lambda value: value, torch.mean, torch.sum)[reduction](losses)

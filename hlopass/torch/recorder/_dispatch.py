@@ -127,6 +127,6 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
             self._planning.discard(use.key)
 
 
-def _traced(tensor: Any) -> TracedTensor:
+def _traced(tensor: torch.Tensor) -> TracedTensor:
     """Return a traced tensor. A real one in a decomposition becomes one of its constants."""
     return tensor if type(tensor) is TracedTensor else owning(new_constant(tensor.detach().clone()))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hlopass.torch.recorder._graph import Node, Verbatim
 from hlopass.torch.recorder._traced_tensor import arguments_of, owning
@@ -33,26 +34,26 @@ def _declared(signature: str) -> Callable[[Callable[..., Any]], Any]:
     return declare
 
 
-def _wide(tensor: Any, shape: Any) -> Any:
+def _wide(tensor: Tensor, shape: Any) -> Tensor:
     return tensor.new_empty(shape, dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
 @_declared(
     "(Tensor q, Tensor k, Tensor v, Tensor? bias, bool is_causal, float scale) -> (Tensor, Tensor, Tensor)"
 )
-def _attend(q: Any, k: Any, v: Any, *_: Any) -> Any:
+def _attend(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Any:
     return torch.empty_like(q), _wide(q, q.shape[:-1]), _wide(q, (*q.shape[:-1], k.shape[-2]))
 
 
 @_declared(
     "(Tensor q, Tensor k, Tensor v, Tensor weights, Tensor gradient, float scale) -> (Tensor, Tensor, Tensor)"
 )
-def _attend_backward(q: Any, k: Any, v: Any, *_: Any) -> Any:
+def _attend_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Any:
     return tuple(map(torch.empty_like, (q, k, v)))
 
 
 @_declared("(Tensor q, Tensor k, Tensor v, bool is_causal, float scale) -> (Tensor, Tensor)")
-def _attend_unmasked(q: Any, *_: Any) -> Any:
+def _attend_unmasked(q: Tensor, *_: Any) -> Any:
     return torch.empty_like(q), _wide(q, q.shape[:-1])
 
 
@@ -60,17 +61,17 @@ def _attend_unmasked(q: Any, *_: Any) -> Any:
     "(Tensor q, Tensor k, Tensor v, Tensor output, Tensor logsumexp, Tensor gradient, bool is_causal,"
     " float scale) -> (Tensor, Tensor, Tensor)"
 )
-def _attend_unmasked_backward(q: Any, k: Any, v: Any, *_: Any) -> Any:
+def _attend_unmasked_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Any:
     return tuple(map(torch.empty_like, (q, k, v)))
 
 
 @_declared("(Tensor logits, Tensor labels, int ignore_index) -> (Tensor, Tensor)")
-def _cross_entropy(logits: Any, labels: Any, _: int) -> Any:
+def _cross_entropy(logits: Tensor, labels: Tensor, _: int) -> Any:
     return _wide(logits, labels.shape), _wide(logits, labels.shape)
 
 
 @_declared("(Tensor logits, Tensor labels, Tensor logsumexp, Tensor gradient, int ignore_index) -> Tensor")
-def _cross_entropy_backward(logits: Any, *_: Any) -> Any:
+def _cross_entropy_backward(logits: Tensor, *_: Any) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
@@ -93,26 +94,26 @@ def record_site(operands: Any, target: str, types: str, config: str) -> Any:
     return list(map(owning, Node(call, [operand.alias.read() for operand in operands], results).results))
 
 
-def _scale(q: Any, scale: float | None) -> Any:
+def _scale(q: Tensor, scale: float | None) -> Any:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _suits_a_kernel(q: Any, k: Any, mask: Any) -> bool:
+def _suits_a_kernel(q: Tensor, k: Tensor, mask: Any) -> bool:
     return mask is None and q.dtype != torch.float64 and min(q.shape[-2], k.shape[-2]) >= _FEWEST_FOR_A_KERNEL
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     _dropout: float = 0,
     is_causal: bool = False,
     *,
-    attn_mask: Any = None,
+    attn_mask: Tensor | None = None,
     scale: Any = None,
 ) -> Any:
     """Record the CPU's fused attention, which PyTorch calls only without dropout."""
-    if isinstance(scale, torch.Tensor):  # It varies from call to call.
+    if isinstance(scale, Tensor):  # It varies from call to call.
         q, scale = q * scale, 1
     if _suits_a_kernel(q, k, attn_mask):
         return _attend_unmasked(q, k, v, is_causal, _scale(q, scale))
@@ -123,7 +124,7 @@ def attention_backward(
     gradient: Any, q: Any, k: Any, v: Any, *rest: Any, attn_mask: Any = None, scale: Any = None
 ) -> Any:
     output, logsumexp, _dropout, is_causal = rest
-    if isinstance(scale, torch.Tensor):
+    if isinstance(scale, Tensor):
         of_queries, *others = attention_backward(
             gradient, q * scale, k, v, *rest, attn_mask=attn_mask, scale=1
         )
@@ -134,18 +135,18 @@ def attention_backward(
     return _attend_backward(q, k, v, weights, gradient, _scale(q, scale))
 
 
-def _logits_behind(log_probabilities: Any) -> Any:
+def _logits_behind(log_probabilities: Tensor) -> Any:
     found = arguments_of("_log_softmax", log_probabilities)
     return found[0] if found and found[0].ndim == 2 and found[1] in (1, -1) and found[0].numel() else None
 
 
-def _token_weights(labels: Any, weight: Any, ignore_index: int, dtype: Any) -> Any:
+def _token_weights(labels: Tensor, weight: Any, ignore_index: int, dtype: Any) -> Tensor:
     is_counted = labels != ignore_index
     return (is_counted if weight is None else weight[labels.long() * is_counted] * is_counted).to(dtype)
 
 
 def loss_of_log_softmax(
-    log_probabilities: Any, labels: Any, weight: Any, reduction: int, ignore_index: int
+    log_probabilities: Tensor, labels: Tensor, weight: Any, reduction: int, ignore_index: int
 ) -> Any:
     if (logits := _logits_behind(log_probabilities)) is None:
         return NotImplemented
@@ -159,7 +160,7 @@ def loss_of_log_softmax(
     return loss.to(log_probabilities.dtype), total.to(log_probabilities.dtype)
 
 
-def log_softmax_backward_of_loss(gradient: Any, output: Any, _dim: int, dtype: Any) -> Any:
+def log_softmax_backward_of_loss(gradient: Tensor, output: Tensor, _dim: int, dtype: Any) -> Any:
     logits, loss = _logits_behind(output), arguments_of("nll_loss_backward", gradient)
     if logits is None or loss is None or loss[1].alias.read() != output.alias.read():
         return NotImplemented

@@ -46,7 +46,7 @@ class Verbatim(NamedTuple):
 
 
 class Constant(NamedTuple):
-    tensor: Any
+    tensor: torch.Tensor
 
 
 class Node:
@@ -88,7 +88,7 @@ def new_input(type: Type) -> Value:
     return Value(Node(None, (), [type]), 0)
 
 
-def new_constant(tensor: Any) -> Value:
+def new_constant(tensor: torch.Tensor) -> Value:
     return Value(Node(Constant(tensor), (), [Type(tuple(tensor.shape), tensor.dtype)]), 0)
 
 

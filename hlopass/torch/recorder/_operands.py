@@ -45,7 +45,7 @@ def _in_storage_order(dispatch: Dispatch, tensor: TracedTensor) -> TracedTensor:
     return _packed(tensor if order == sorted(order) else dispatch.call(aten.permute.default, tensor, order))
 
 
-def _reinterpreted(dispatch: Dispatch, base: TracedTensor, dtype: Any) -> Any:
+def _reinterpreted(dispatch: Dispatch, base: TracedTensor, dtype: torch.dtype) -> TracedTensor:
     """Return a tensor of another dtype that fills the same storage."""
     if not base.geometry.is_dense:
         raise NotImplementedError("another dtype in a tensor with gaps")
@@ -75,7 +75,7 @@ def _follow(dispatch: Dispatch, tensor: TracedTensor, way: Way, starts: Sequence
     return tensor
 
 
-def _window(tensor: TracedTensor, start: Any, dim: int, length: int) -> TracedTensor:
+def _window(tensor: TracedTensor, start: Value, dim: int, length: int) -> TracedTensor:
     """Return a slice whose start is an input of the program."""
     taking, putting = _window_recipes(tensor.geometry.type, dim, length)
 

@@ -124,7 +124,7 @@ def assembler(returned: Any, operands: Sequence[Any]) -> tuple[list[Any], Callab
 def _evaluator(use: Use) -> Callable[..., Sequence[Any]] | None:
     op, fill, are_numbers = use.op, use.filler(), [tensor.example is not None for tensor in use.tensors]
 
-    def evaluate(*tensors: Any) -> Sequence[Any]:
+    def evaluate(*tensors: torch.Tensor) -> Sequence[Any]:
         operands = [tensor.item() if is_number else tensor for tensor, is_number in zip(tensors, are_numbers)]
         args, kwargs = fill(operands)
         return list(filter(torch.is_tensor, pytree.tree_leaves(op(*args, **kwargs))))
@@ -140,7 +140,7 @@ def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
     fill, name, precisions = use.filler(), short_name(use.op), PRECISIONS.get()
     wanted = [Result(result.shape, numpy_dtype(result.dtype)) for result in results]
 
-    def lower(*arrays: Any) -> Sequence[Any]:
+    def lower(*arrays: jax.Array) -> Sequence[Any]:
         if not any(math.prod(result.shape) for result in wanted):
             return [jnp.zeros(*result) for result in wanted]
         args, kwargs = fill(list(map(jnp.asarray, arrays)))
@@ -156,7 +156,7 @@ def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
     return Recipe(name, operands, results, lower, None if lowering.draws else _evaluator(use), fill)
 
 
-def _conformed(array: Any, wanted: Result) -> Any:
+def _conformed(array: jax.Array, wanted: Result) -> jax.Array:
     """Round, reshape or broadcast what a lowering gave to the type that PyTorch gives."""
     array = cast(array, wanted.dtype)
     if array.shape == wanted.shape:
@@ -220,7 +220,7 @@ def pull_back(
     inputs = list(map(new_input, types))
     forward = partial(lowered, inputs, [function(*map(owning, inputs)).alias.read()])
 
-    def lower(cotangent: Any, *arrays: Any) -> Sequence[Any]:
+    def lower(cotangent: jax.Array, *arrays: jax.Array) -> Sequence[Any]:
         # For complex numbers, PyTorch's gradient is the conjugate of JAX's.
         return [gradient.conj() for gradient in jax.vjp(forward, *arrays)[1]([cotangent.conj()])]
 

@@ -68,7 +68,7 @@ def _geometry_after(use: Use) -> Geometry:
     return Geometry.of(use.op(ample.as_strided(shape, strides, offset), *use.args[1:], **use.kwargs))
 
 
-def _put_back(op: Any, old: Any, new: Any, arguments: Sequence[Any]) -> Any:
+def _put_back(op: Any, old: TracedTensor, new: TracedTensor, arguments: Sequence[Any]) -> TracedTensor:
     if inverse := _PUTTING_BACK.get(short_name(op)):
         return inverse(old, new, *arguments)
     positions = op(torch.arange(old.numel()).view(old.shape), *arguments)
@@ -87,7 +87,7 @@ def whole_memory(tensor: TracedTensor, size: Sequence[int], stride: Sequence[int
     return owner.permute(sorted(range(owner.ndim), key=owner.stride, reverse=True)).view(-1)
 
 
-def assign(tensor: TracedTensor, source: Any, non_blocking: bool = False) -> TracedTensor:
+def assign(tensor: TracedTensor, source: TracedTensor, non_blocking: bool = False) -> TracedTensor:
     if source.geometry.type != tensor.geometry.type:
         source = source.to(tensor.dtype).expand(tensor.shape)
     tensor.alias.write(source.alias.read())
@@ -124,7 +124,7 @@ def as_assignment(op: Any, call: Callable[..., Any]) -> Callable[..., Any] | Non
     return into if outs else in_place
 
 
-def _castable(result: Any, target: Any, *, is_resized: bool) -> Any:
+def _castable(result: torch.Tensor, target: torch.Tensor, *, is_resized: bool) -> torch.Tensor:
     if not torch.can_cast(result.dtype, target.dtype):
         raise RuntimeError(f"a result of {result.dtype} cannot be stored in a tensor of {target.dtype}")
     if not is_resized and result.shape != target.shape:

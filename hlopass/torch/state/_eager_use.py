@@ -43,7 +43,7 @@ def _use_blank(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return run_eagerly(overload_named(name), *args, **kwargs)
 
 
-def _is_away(tensor: Any) -> bool:
+def _is_away(tensor: torch.Tensor) -> bool:
     """Whether a tensor's value must be fetched. hlopass's own code may read an exposed storage directly."""
     return placeholder_tensors.is_blank(tensor) or (
         memory_of(tensor) is not None and not dispatch_keys.is_unnoticed()
@@ -57,7 +57,7 @@ def _is_exported(memory: Memory) -> bool:
 def _reading(method: Callable[..., Any], read: Callable[[Any], Any]) -> Callable[..., Any]:
     """Return the method, applied to the ordinary tensor that `read` gives for one whose value is away."""
 
-    def wrapped(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         TURNS.reads += not dispatch_keys.is_unnoticed()
         if pytorch.is_at_home(tensor) or not _is_away(inner := tensors.unwrapped(tensor)):
             with dispatch_keys.without(dispatch_keys.RECORDING):
@@ -70,12 +70,12 @@ def _reading(method: Callable[..., Any], read: Callable[[Any], Any]) -> Callable
     return wrapped
 
 
-def _brought_home(tensor: Any) -> Any:
+def _brought_home(tensor: torch.Tensor) -> torch.Tensor:
     bring_home(tensor)
     return tensor
 
 
-def _copy_to_read(tensor: Any) -> Any:
+def _copy_to_read(tensor: torch.Tensor) -> torch.Tensor:
     """Return an ordinary tensor to read. A value that no recording uses goes home, for later reads."""
     memory = memory_of(tensor)
     is_in_use = memory is not None and memory.segment is not None
@@ -86,7 +86,7 @@ def _addressing(method: Callable[[Any], int]) -> Callable[[Any], int]:
     """Wrap `data_ptr` so that `data_ptr() % 16`, by which libraries choose a kernel, fetches no value."""
     real = _reading(method, _brought_home)
 
-    def wrapped(tensor: Any) -> int:
+    def wrapped(tensor: torch.Tensor) -> int:
         if (memory := memory_of(tensor)) and _is_away(tensor):
             caller = sys._getframe(1)
             if _is_exported(memory) or _is_followed_by_remainder(caller.f_code, caller.f_lasti):
@@ -111,7 +111,7 @@ def _is_followed_by_remainder(code: CodeType, offset: int) -> bool:
 def _taking_storage(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a method that puts a tensor on another storage, so that a blank's old value is not fetched."""
 
-    def wrapped(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if args and torch.is_storage(args[0]) and placeholder_tensors.is_blank(tensor):
             placeholder_tensors.clear(tensor)
         return method(tensor, *args, **kwargs)
@@ -122,7 +122,7 @@ def _taking_storage(method: Callable[..., Any]) -> Callable[..., Any]:
 def _overwriting(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a method that changes a tensor without any op, so that a recording drops its copies of it."""
 
-    def wrapped(tensor: Any, *args: Any) -> Any:
+    def wrapped(tensor: torch.Tensor, *args: Any) -> Any:
         TURNS.reads += 1
         for operand in tensors_in((tensor, args)):
             bring_home(operand)
@@ -135,7 +135,7 @@ def _overwriting(method: Callable[..., Any]) -> Callable[..., Any]:
 def _lending(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `__dlpack__` to lend an alias that holds its storage, and so is never made a blank."""
 
-    def wrapped(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensors.is_ordinary(tensor) and not (tensor.requires_grad or placeholder_tensors.is_blank(tensor)):
             tensor = tensor.detach()
             tensor.held_storage = tensors.storage_of(tensor)
@@ -151,7 +151,7 @@ tensors.wrap_method("__dlpack__", _lending)
 def _printing(method: Callable[..., str]) -> Callable[..., str]:
     """Wrap printing, which runs many ops on the tensor itself, to lend it an ordinary storage meanwhile."""
 
-    def wrapped(tensor: Any, **options: Any) -> str:
+    def wrapped(tensor: torch.Tensor, **options: Any) -> str:
         inner = tensors.unwrapped(tensor)
         if (memory := memory_of(inner)) and (memory.is_lost or _is_exported(memory)):
             return f"<tensor of {tensor.dtype}{list(tensor.shape)} with no value>"

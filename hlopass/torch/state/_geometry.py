@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,19 +13,19 @@ CPU = torch.device("cpu")
 
 class Type(NamedTuple):
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: torch.dtype
 
 
 class Geometry(NamedTuple):
     """A tensor's type, strides and offset. The last two count in elements."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: torch.dtype
     strides: tuple[int, ...]
     offset: int = 0
 
     @staticmethod
-    def of(tensor: Any) -> Geometry:
+    def of(tensor: torch.Tensor) -> Geometry:
         return Geometry(tuple(tensor.shape), tensor.dtype, tensor.stride(), tensor.storage_offset())
 
     @property
@@ -81,10 +81,10 @@ class Layout(NamedTuple):
     """All that it takes to make a tensor on a storage of its own."""
 
     geometry: Geometry
-    device: Any
+    device: torch.device
     nbytes: int
 
     @staticmethod
     @lru_cache(maxsize=4096)
-    def of(geometry: Geometry, device: Any) -> Layout:
+    def of(geometry: Geometry, device: torch.device) -> Layout:
         return Layout(geometry, device, geometry.span * int(geometry.dtype.itemsize))

@@ -65,11 +65,11 @@ class Memory:
         return self.layout.geometry
 
     @property
-    def device(self) -> Any:
+    def device(self) -> torch.device:
         return self.layout.device
 
     @staticmethod
-    def adopt(tensor: Any, *, is_copied: bool) -> Memory:
+    def adopt(tensor: torch.Tensor, *, is_copied: bool) -> Memory:
         """Take charge of an ordinary tensor's storage, which is exposed until its tensors are hidden."""
         storage, root = storage_of(tensor), pytorch.root_of(tensor)
         flat = dense(Type((storage.nbytes() // tensor.itemsize,), tensor.dtype))
@@ -84,7 +84,7 @@ class Memory:
         return memory
 
     @staticmethod
-    def count_own_holders(tensor: Any) -> int:
+    def count_own_holders(tensor: torch.Tensor) -> int:
         """Count hlopass's own references to an ordinary tensor's storage, which are those of its blanks."""
         return sum(reference() is not None for reference in getattr(storage_of(tensor), "blanks", ()))
 
@@ -93,7 +93,7 @@ class Memory:
         found = [*(reference() for reference in self.blanks), self.real]
         return [storage for storage in found if storage is not None]
 
-    def as_operand(self) -> Any:
+    def as_operand(self) -> torch.Tensor:
         """Return a blank that fills the memory, for a recorded op to take."""
         tensor = new_tensor(self.layout, self.contents)[0]
         storage_of(tensor).memory = self
@@ -108,7 +108,7 @@ class Memory:
     def is_lost(self) -> bool:
         return self.contents.residence is Residence.LOST
 
-    def is_filled_by(self, tensor: Any) -> bool:
+    def is_filled_by(self, tensor: torch.Tensor) -> bool:
         """Whether the contents are just this tensor's value, which for a view they may not be."""
         return Geometry.of(tensor) == self.geometry and not (tensor.is_conj() or tensor.is_neg())
 
@@ -160,14 +160,14 @@ class Memory:
                 notes=[failure.message, "the tensor now holds NaNs; load a checkpoint"],
             )
 
-    def leave_in(self, home: Any) -> None:
+    def leave_in(self, home: torch.UntypedStorage) -> None:
         """End the memory, whose value is in this real storage."""
         home.blanks = self.blanks
         for storage in self.storages():
             storage.home, storage.memory = None if storage is home else home, None
         self.blanks, self.real = [], None
 
-    def _storage_for(self, value: Any) -> Any:
+    def _storage_for(self, value: torch.Tensor) -> torch.UntypedStorage:
         """Return the storage that a value goes home to. That is its own if it lies rightly there."""
         nbytes = self.storages()[0].nbytes()
         if self.anchor is not None:
@@ -177,7 +177,7 @@ class Memory:
         return torch.UntypedStorage(nbytes, device=self.device)
 
 
-def _fills(geometry: Geometry, storage: Any) -> bool:
+def _fills(geometry: Geometry, storage: torch.UntypedStorage) -> bool:
     return geometry.nbytes == storage.nbytes() and not geometry.offset and geometry.is_dense
 
 
@@ -194,12 +194,12 @@ def new_blank(geometry: Geometry, device: torch.device, contents: Contents) -> t
     return new_tensor(Layout.of(geometry, device), contents)[0]
 
 
-def memory_of(tensor: Any) -> Memory | None:
+def memory_of(tensor: torch.Tensor) -> Memory | None:
     """Return the memory that has a tensor's value, or None for an ordinary tensor."""
     return getattr(storage_of(tensor), "memory", None) if tensors.has_storage(tensor) else None
 
 
-def bring_home(tensor: Any) -> None:
+def bring_home(tensor: torch.Tensor) -> None:
     """Make a tensor an ordinary one, with its current value."""
     if memory_of(tensor):
         with TURNS.take(), TURNS.lock, plainly():
@@ -211,7 +211,7 @@ def bring_home(tensor: Any) -> None:
         placeholder_tensors.move_to(tensor, storage if home is None else home)
 
 
-def peek(tensor: Any) -> Any:
+def peek(tensor: torch.Tensor) -> torch.Tensor:
     """Return an ordinary tensor with the same value and geometry, to be read. The value stays where it is."""
     with TURNS.take(), TURNS.lock, plainly():
         if not (memory := memory_of(tensor)):
@@ -226,7 +226,7 @@ def peek(tensor: Any) -> Any:
         return alias
 
 
-def send_away(tensor: Any) -> Memory | None:
+def send_away(tensor: torch.Tensor) -> Memory | None:
     """Return a memory that is away for a tensor, unless it has other aliases. Call it `plainly`."""
     if not (memory := memory_of(tensor)):
         bring_home(tensor)

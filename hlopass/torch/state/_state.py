@@ -25,7 +25,7 @@ from hlopass.torch.state._trees import Tree
 class Entry:
     """One tensor of the state."""
 
-    tensor: Any
+    tensor: torch.Tensor
     names: list[str] = field(default_factory=list)
     """A tied weight has several. The first is the one that the module uses."""
     holders: list[tuple[dict[str, Any], str]] = field(default_factory=list)
@@ -51,10 +51,10 @@ class State:
 
     def __init__(self, members: Any, function: Callable[..., Any] | None = None) -> None:
         """The traced `function` is a member too, if it is a module."""
-        self.optimizers: list[Any] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
         self.objects: dict[str, Any] = {}
-        self._tensors: dict[str, Any] = {}
-        modules: dict[str, Any] = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        modules: dict[str, torch.nn.Module] = {}
         for path, member in pytree.tree_leaves_with_path(members):
             name = pytree.keystr(path).translate({ord("["): ".", ord("]"): "", ord("'"): ""})[1:]
             if isinstance(member, torch.nn.Module):
@@ -77,7 +77,7 @@ class State:
         self.roots = modules
         """The modules by the prefix of their weights' names. One alone has none."""
 
-    def modules(self) -> Iterator[tuple[str, Any]]:
+    def modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         for prefix, root in self.roots.items():
             yield from root.named_modules(prefix=prefix, remove_duplicate=False)
 
@@ -115,7 +115,7 @@ class State:
         """Return the tensors. They are found afresh, since loading a checkpoint replaces an optimizer's."""
         found: dict[int, Entry] = {}
 
-        def note(name: str, tensor: Any, weight: Any = None) -> Entry:
+        def note(name: str, tensor: torch.Tensor, weight: torch.Tensor | None = None) -> Entry:
             entry = found.setdefault(id(tensor), Entry(tensor, weight=weight))
             entry.names.append(name)
             return entry
@@ -146,5 +146,5 @@ class State:
         return list(found.values())
 
 
-def weights_of(optimizer: Any) -> list[Any]:
+def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -102,12 +102,12 @@ class _Export(Session):
         self.constants: dict[int, tuple[Any, Any]] = {}
         """By its id, each tensor from outside that was read, with the blank that stands for it."""
 
-    def new_input(self, geometry: Geometry, constant: Any = None) -> Any:
+    def new_input(self, geometry: Geometry, constant: Any = None) -> torch.Tensor:
         tensor, memory = new_tensor(Layout.of(geometry, CPU), PENDING)
         self.attach(memory, self.add_input(memory.layout, LOST, constant))
         return tensor
 
-    def take_literal(self, tensor: torch.Tensor) -> Any:
+    def take_literal(self, tensor: torch.Tensor) -> torch.Tensor:
         with plainly():
             value = peek(tensor).to(CPU, memory_format=torch.contiguous_format, copy=True)
             return self.new_input(dense_like(tensor), value)
@@ -118,7 +118,7 @@ class _Export(Session):
             tensor = self._constant_for(tensor)
         return super().admit(tensor, numbers, is_written=is_written)
 
-    def _constant_for(self, tensor: torch.Tensor) -> Any:
+    def _constant_for(self, tensor: torch.Tensor) -> torch.Tensor:
         root = pytorch.root_of(tensor)
         if pytorch.plain_tensor(tensor).is_xla:
             raise NeedsTorchXla
@@ -240,7 +240,7 @@ class Recorder(Sites, Tracer):
         finally:
             self._session.discard()
 
-    def stand_in(self, tensor: torch.Tensor) -> Any:
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         _require_dense(tensor)
         geometry = Geometry.of(tensor)._replace(offset=0)
         self._inputs.append(len(self._session.memories))

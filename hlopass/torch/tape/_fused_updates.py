@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
-def _wide(tensor: torch.Tensor) -> Any:
+def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -20,7 +21,7 @@ def _store(found_inf: Any, *pairs: tuple[Any, Any]) -> None:
         tensor.copy_(value if found_inf is None else torch.where(found_inf.reshape(()) == 1, tensor, value))
 
 
-def _slope(gradient: torch.Tensor, grad_scale: Any, found_inf: Any, *, maximize: bool) -> Any:
+def _slope(gradient: Tensor, grad_scale: Any, found_inf: Any, *, maximize: bool) -> Tensor:
     """Return the gradient to descend along. One that was scaled is unscaled in place."""
     slope = _wide(gradient)
     if grad_scale is not None:
@@ -80,7 +81,7 @@ def _sgd(
         _store(found_inf, (weight, _wide(weight) - slope * lr))
 
 
-def _unscale(gradients: Sequence[torch.Tensor], found_inf: Any, inverse_scale: Any) -> None:
+def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     if gradients:
         found_inf.masked_fill_(~torch.stack([gradient.isfinite().all() for gradient in gradients]).all(), 1)
     for gradient in gradients:
@@ -88,8 +89,8 @@ def _unscale(gradients: Sequence[torch.Tensor], found_inf: Any, inverse_scale: A
 
 
 def _update_scale(
-    scale: Any, streak: Any, found_inf: Any, growth: float, backoff: float, interval: int
-) -> Any:
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
     has_failed = found_inf.reshape(()) != 0
     is_due, grown = streak + 1 == interval, scale * growth
     new_scale = torch.where(has_failed, scale * backoff, torch.where(is_due & grown.isfinite(), grown, scale))

@@ -64,7 +64,7 @@ class Inputs(Segment):
 
     def __init__(self, tape: Tape) -> None:
         super().__init__(tape)
-        self.arguments: list[Any] = []
+        self.arguments: list[torch.Tensor] = []
         """The tensors that the function was passed."""
 
     def _start(self) -> None:
@@ -164,7 +164,7 @@ class Inputs(Segment):
         regions: list[_Region] = storage.regions
         return regions
 
-    def take_literal(self, tensor: torch.Tensor) -> Any:
+    def take_literal(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the tensor for one that `torch.tensor` has just filled."""
         if tensors.has_storage(tensor):
             storage_of(tensor).maker = self._stamp

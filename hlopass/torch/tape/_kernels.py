@@ -132,7 +132,7 @@ def _override(op: AtenOp, /, *args: Any, **kwargs: Any) -> Any:
         return _OVERRIDES[op.name](session, op, *args, **kwargs) if session else op.overload(*args, **kwargs)
 
 
-def _attention(session: Session, op: AtenOp, /, *args: Any, **kwargs: Any) -> Any:
+def _attention(session: Session, op: AtenOp, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     device = args[0].device.type
     if device == "cpu" and not session.stands_in_for_cuda:
         return op.overload(*args, **kwargs)

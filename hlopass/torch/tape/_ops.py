@@ -118,12 +118,12 @@ def _mixes_dtypes(*args: Any) -> bool:
     return len({tensor.dtype for tensor in tensors_in(args)}) > 1
 
 
-def _mixes_statistics(x: Any, *args: Any) -> bool:
+def _mixes_statistics(x: torch.Tensor, *args: Any) -> bool:
     """Whether a norm's dtypes differ. One of 16-bit numbers may have float32 weights."""
     return bool(x.itemsize != 2 and _mixes_dtypes(x, *args))
 
 
-def _overflows(x: Any, *args: Any) -> bool:
+def _overflows(x: torch.Tensor, *args: Any) -> bool:
     number = args[-1]
     if type(number) not in (int, float) or x.dtype == torch.bool or x.is_complex():
         return False
@@ -131,7 +131,7 @@ def _overflows(x: Any, *args: Any) -> bool:
     return bool(max(limits.max, -limits.min) < abs(number) < torch.inf)
 
 
-def _reflects_too_far(x: Any, padding: Sequence[int]) -> bool:
+def _reflects_too_far(x: torch.Tensor, padding: Sequence[int]) -> bool:
     return any(width >= x.shape[-1 - position // 2] for position, width in enumerate(padding))
 
 

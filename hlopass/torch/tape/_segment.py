@@ -70,7 +70,7 @@ class Segment(Reader, ABC):
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self.places = tape, Places(tape.module_paths)
-        self.updating: list[Any] = []
+        self.updating: list[torch.optim.Optimizer] = []
         """The optimizers whose steps are running. One may wrap another."""
         self._start()
 
@@ -107,7 +107,7 @@ class Segment(Reader, ABC):
         """Whether an optimizer itself is running, and not its closure."""
         return bool(self.updating) and not torch.is_grad_enabled() and autograd.current_node() is None
 
-    def device_of_results(self, op: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def device_of_results(self, op: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
         devices = (tensor.device for tensor in tensors_in(args) if tensor.device != CPU)
         device = kwargs.get("device") or next(devices, CPU)
         if device.type not in ("cpu", "cuda") or kwargs.get("layout") not in (None, torch.strided):
@@ -190,7 +190,7 @@ class Segment(Reader, ABC):
             self.cursor, self._replay = step.parent or self.tape.root, None
             raise
 
-    def _new_tensor(self, pool: Pool) -> Any:
+    def _new_tensor(self, pool: Pool) -> torch.Tensor:
         spare, memories = pool.take(), self.memories
         spare.memory.segment, spare.memory.slot = self, len(memories)
         memories.append(spare)

@@ -25,7 +25,7 @@ class Places:
         self._paths = module_paths
         self.outermost: FrameType | None = None
         """The frame that called the function. Modules above it are not the function's."""
-        self.roots: list[Any] = []
+        self.roots: list[torch.nn.Module] = []
         """The modules that were met outside any known one."""
         self.origins: dict[int, TapeStep] = {}
         """By the number that autograd would give its next node, the first step that was recorded then."""
@@ -57,7 +57,7 @@ class Places:
             frame = frame.f_back
         return modules
 
-    def _path_of(self, modules: list[Any]) -> str:
+    def _path_of(self, modules: list[torch.nn.Module]) -> str:
         path = ""
         for module in reversed(modules):
             if id(module) not in self._paths:

@@ -135,7 +135,7 @@ class TracedState(Rehearsal):
                         states[kind] = first_state(optimizer, group, weight)
                     self._give_state(optimizer.state[weight], weight, states[kind])
 
-    def _give_state(self, holder: dict[str, Any], weight: Any, state: dict[str, Any]) -> None:
+    def _give_state(self, holder: dict[str, Any], weight: torch.Tensor, state: dict[str, Any]) -> None:
         for key, tensor in state.items():
             name = f"{self._names[id(weight)]}.{key}"
             input = Input([name], tensor, Role.OPTIMIZER_STATE, is_state=True, weight=weight)

@@ -37,13 +37,13 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
         raise HlopassError(f"{context.what} has no gradient", notes=[hint])
 
 
-def numpy_dtype(dtype: Any) -> Any:
+def numpy_dtype(dtype: torch.dtype) -> Any:
     if dtype is torch.complex32:
         raise HlopassError(f"XLA has no {dtype}")
     return dtype_named(str(dtype).removeprefix("torch."))
 
 
-def torch_dtype(dtype: Any) -> Any:
+def torch_dtype(dtype: Any) -> torch.dtype:
     if _MISSING_DTYPE.fullmatch(dtype.name):
         raise HlopassError(
             f"a call site cannot give tensors of dtype {dtype.name}; convert the result in JAX"

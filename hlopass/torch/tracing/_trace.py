@@ -85,7 +85,7 @@ def _run(call: Call, state: TracedState) -> dict[str, Any]:
     return _results(returned, _changed(objects), finals)
 
 
-def role_of_argument(argument: Any, *, has_model: bool) -> Role | None:
+def role_of_argument(argument: torch.Tensor, *, has_model: bool) -> Role | None:
     """Return an argument's role, or None with no model: the weights may then be among the arguments."""
     if isinstance(argument, torch.nn.Parameter):
         return Role.WEIGHT

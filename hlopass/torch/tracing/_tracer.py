@@ -49,7 +49,7 @@ class SiteWriter(Protocol):
     device: str
     """The type of device that the graph's tensors say they are on."""
 
-    def operand(self, value: Any, label: str) -> Any:
+    def operand(self, value: Any, label: str) -> torch.Tensor:
         """Return an operand of a call site as a tensor of the graph, or refuse it under this label."""
 
     def custom_call(
@@ -68,7 +68,7 @@ class Tracer(SiteWriter, ABC):
         """Return the context of the whole trace. These are the user's own tensors and optimizers."""
 
     @abstractmethod
-    def stand_in(self, tensor: torch.Tensor) -> Any:
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add an input of this tensor's shape and dtype, and return a traced tensor for it."""
 
     @abstractmethod

@@ -56,7 +56,7 @@ class LiveComputation:
         )
 
 
-def xla_tensor(value: Any, label: str) -> Any:
+def xla_tensor(value: Any, label: str) -> torch.Tensor:
     tensor = pytorch.plain_tensor(value)
     if not isinstance(tensor, torch.Tensor) or not tensor.is_xla:
         found = f"on {tensor.device}" if isinstance(tensor, torch.Tensor) else f"a {type(tensor).__name__}"
@@ -64,7 +64,7 @@ def xla_tensor(value: Any, label: str) -> Any:
     return tensor
 
 
-def spare_operand() -> Any:
+def spare_operand() -> torch.Tensor:
     """Return an operand for an op that has none, since torch_xla takes the device from the first."""
     return torch.zeros((), dtype=torch.float32, device=torch_xla.device())
 
@@ -95,7 +95,7 @@ def as_function(module: Module) -> Callable[..., Any]:
         for port in module.main.inputs
     ]
 
-    def call(*tensors: Any) -> Any:
+    def call(*tensors: torch.Tensor) -> Any:
         if len(tensors) != len(expected):
             raise HlopassError(f"the module takes {len(expected)} arguments, not {len(tensors)}")
         plain = [xla_tensor(tensor, label) for tensor, (label, *_) in zip(tensors, expected)]

@@ -68,7 +68,7 @@ class ScopingMode(TorchFunctionMode):  # type: ignore[misc]
                 self._follow_backward(result.grad_fn, place._replace(phase=Phase.BACKWARD))
         return returned
 
-    def _enter(self, module: Any, _args: Any) -> None:
+    def _enter(self, module: torch.nn.Module, _args: Any) -> None:
         if id(module) not in self._paths:
             root = ".".join([*filter(None, self._running[-1:]), type(module).__name__])
             self._paths = {id(child): path for path, child in module.named_modules(prefix=root)} | self._paths

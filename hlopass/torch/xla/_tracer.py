@@ -67,7 +67,7 @@ class XlaTracer(Tracer):
     def forget_temporaries(self) -> None:
         self._scoping.losses, self._moved = [], {}
 
-    def stand_in(self, tensor: torch.Tensor) -> Any:
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         [made] = self.custom_call(STAND_IN, [], [(tensor.shape, tensor.dtype)], str(len(self._inputs)))
         self._inputs.append(described(tensor))
         return made
@@ -137,7 +137,7 @@ class XlaTracer(Tracer):
             args = (args[0], torch_xla_tensors.within_bounds(args[1], args[0].shape), *args[2:])
         return torch_xla_tensors.with_usable_indices(function(*args, **kwargs))
 
-    def _on_device(self, tensor: torch.Tensor) -> Any:
+    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_xla:
             return tensor
         if tensor.is_meta or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
@@ -147,7 +147,7 @@ class XlaTracer(Tracer):
             self._moved[id(tensor)] = (tensor, version, tensor.to(torch_xla.device()))
         return self._moved[id(tensor)][2]
 
-    def operand(self, value: Any, label: str) -> Any:
+    def operand(self, value: Any, label: str) -> torch.Tensor:
         return xla_tensor(value, label)
 
     def custom_call(

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from hlopass.compat import torch_tracing, torch_xla_tracing
@@ -35,7 +36,7 @@ def mended(
 ) -> Callable[..., Any] | None:
     """Return what to call in a function's place, when one of its operands is an XLA tensor."""
 
-    def divide(left: Any, right: Any, *rest: Any, **options: Any) -> Any:
+    def divide(left: Any, right: Any, *rest: Any, **options: Any) -> Tensor:
         """Divide integers exactly. torch_xla divides them as floats, and 61 / 61 is then below 1."""
         mode = "floor" if "floor" in name else options.get("rounding_mode")
         dtype = torch.result_type(left, right)
@@ -48,19 +49,19 @@ def mended(
             left.copy_(quotient) if name.startswith("__i") or name.endswith(("div_", "divide_")) else quotient
         )
 
-    def accumulate(x: Any, *args: Any, **options: Any) -> Any:
+    def accumulate(x: Tensor, *args: Any, **options: Any) -> Tensor:
         """Accumulate integers and masks in int64. torch_xla would keep a mask's dtype."""
         is_inexact = x.is_floating_point() or x.is_complex()
         return function(x if is_inexact else x.to(options.get("dtype") or torch.int64), *args, **options)
 
-    def normalize(x: Any, *args: Any, **options: Any) -> Any:
+    def normalize(x: Tensor, *args: Any, **options: Any) -> Tensor:
         """Normalize float16 in float32, since its sum of squares would overflow."""
         given = map_tensors(
             lambda tensor: tensor.float() if tensor.dtype == torch.float16 else tensor, ((x, *args), options)
         )
         return function(*given[0], **given[1]).to(x.dtype)
 
-    def score(scores: Any, labels: Any, *args: Any, **options: Any) -> Any:
+    def score(scores: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
         """Give one example a batch, without which torch_xla would crash the process."""
         if scores.ndim > 1:
             return function(scores, labels, *args, **options)
@@ -146,7 +147,7 @@ def _grouped_matmul(
 
 
 def _batch_norm(
-    values: Any,
+    values: Tensor,
     weight: Any,
     bias: Any,
     mean: Any,
@@ -155,7 +156,7 @@ def _batch_norm(
     momentum: float,
     eps: float,
     _cudnn: bool,
-) -> Any:
+) -> Tensor:
     """Do batch norm. torch_xla's averages the biased variance, and has no gradient outside training."""
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
     if training:
@@ -171,7 +172,7 @@ def _batch_norm(
     return (result if bias is None else result + bias.view(channels)).to(values.dtype)
 
 
-def _attention_under_autocast(*args: Any, **kwargs: Any) -> Any:
+def _attention_under_autocast(*args: Any, **kwargs: Any) -> Tensor:
     """Do attention in autocast's dtype. torch_xla would leave the operands in several."""
     dtype = torch.get_autocast_dtype("xla")
     narrowed = (

@@ -10,30 +10,30 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from hlopass.composites import Attention, CrossEntropy
 from hlopass.torch.recorder.lowerings._linear_algebra import matmul
 from hlopass.torch.recorder.lowerings._table import Result, cast, lowers, precision_for, wide
 
 
-def _for_each_query_head(x: Any, q: Any) -> Any:
+def _for_each_query_head(x: Array, q: Array) -> Array:
     batch, heads, *rest = x.shape
     repeated = lax.broadcast_in_dim(x, (batch, heads, q.shape[1] // heads, *rest), (0, 1, 3, 4))
     return x if heads == q.shape[1] else repeated.reshape(batch, -1, *rest)
 
 
-def _for_each_key_head(gradient: Any, k: Any) -> Any:
+def _for_each_key_head(gradient: Array, k: Array) -> Array:
     return gradient if gradient.shape == k.shape else gradient.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2)
 
 
-def _causal(logits: Any) -> Any:
+def _causal(logits: Array) -> Array:
     queries, keys = (lax.broadcasted_iota(np.int32, logits.shape[-2:], dim) for dim in (0, 1))
     return jnp.where(queries >= keys, logits, -np.inf)
 
 
 @lowers("hlopass::attend")
-def _attend(out: Result, q: Any, k: Any, v: Any, bias: Any, is_causal: bool, scale: float) -> Any:
+def _attend(out: Result, q: Array, k: Array, v: Array, bias: Any, is_causal: bool, scale: float) -> Any:
     """Return the output, each row's log-sum-exp, and the weights. A row that sees no key gives zeros."""
     k, v = _for_each_query_head(k, q), _for_each_query_head(v, q)
     logits = matmul(q, k, wide(q.dtype), summed=(-1, -1)) * scale
@@ -62,15 +62,15 @@ def _attend_backward(out: Result, q: Any, k: Any, v: Any, weights: Any, gradient
     )
 
 
-def _grouped(x: Any, k: Any) -> Any:
+def _grouped(x: Array, k: Array) -> Array:
     return x.reshape(*k.shape[:2], -1, *x.shape[2:])
 
 
-def _scaled(x: Any, scale: float) -> Any:
+def _scaled(x: Array, scale: float) -> Array:
     return cast(cast(x, np.dtype(np.float32)) * scale, x.dtype)
 
 
-def _composite(q: Any, k: Any, v: Any, *saved: Any, is_causal: bool, scale: float) -> Any:
+def _composite(q: Array, k: Array, v: Array, *saved: Array, is_causal: bool, scale: float) -> Any:
     real = (jnp.ones((*k.shape[:2], side.shape[2]), bool) for side in (q, k))
     precision = precision_for(q) and "highest"
     attention = Attention(ahead=0 if is_causal else None, precision=precision, is_backward=bool(saved))
@@ -79,7 +79,7 @@ def _composite(q: Any, k: Any, v: Any, *saved: Any, is_causal: bool, scale: floa
 
 
 @lowers("hlopass::attend_unmasked")
-def _attend_unmasked(out: Result, q: Any, k: Any, v: Any, is_causal: bool, scale: float) -> Any:
+def _attend_unmasked(out: Result, q: Array, k: Array, v: Array, is_causal: bool, scale: float) -> Any:
     return _composite(q, k, v, is_causal=is_causal, scale=scale)
 
 
@@ -91,6 +91,6 @@ def _attend_unmasked_backward(out: Result, *given: Any) -> Any:
 
 
 @lowers("hlopass::cross_entropy hlopass::cross_entropy_backward")
-def _cross_entropy(out: Result, logits: Any, labels: Any, *rest: Any) -> Any:
+def _cross_entropy(out: Result, logits: Array, labels: Array, *rest: Any) -> Any:
     *saved, ignore_index = rest
     return CrossEntropy(ignore_index, is_backward=bool(saved))(logits, labels, *saved)

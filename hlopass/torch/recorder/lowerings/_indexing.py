@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from hlopass.torch.recorder.lowerings._table import Result, along, cast, is_float, lowers, promoted, widened
 
@@ -21,7 +21,7 @@ _COMBINING: dict[str | None, Callable[..., Any]] = {
 }
 
 
-def _narrow(positions: Any, size: int) -> Any:
+def _narrow(positions: Array, size: int) -> Array:
     """Return positions as int32 if they fit, since accelerators are slow with 64-bit integers."""
     return cast(positions, np.dtype(np.int32 if size < 2**31 else np.int64))
 
@@ -31,7 +31,7 @@ def _subscript(indices: Sequence[Any]) -> tuple[Any, ...]:
 
 
 @lowers("index")
-def _index(out: Result, x: Any, indices: Sequence[Any]) -> Any:
+def _index(out: Result, x: Array, indices: Sequence[Any]) -> Array:
     return x.at[_subscript(indices)].get(mode="clip")
 
 
@@ -44,28 +44,28 @@ def _index_put(out: Result, x: Any, indices: Sequence[Any], values: Any, accumul
 
 
 @lowers("index_select")
-def _index_select(out: Result, x: Any, dim: int, index: Any) -> Any:
+def _index_select(out: Result, x: Array, dim: int, index: Array) -> Array:
     x, dim = along(x, dim)
     return jnp.take(x, _narrow(index, x.shape[dim]), dim, mode="clip")
 
 
 @lowers("embedding")
-def _embedding(out: Result, table: Any, index: Any, *_: Any) -> Any:
+def _embedding(out: Result, table: Array, index: Array, *_: Any) -> Array:
     return _index_select(out, table, 0, index)
 
 
 @lowers("gather")
-def _gather(out: Result, x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
+def _gather(out: Result, x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
     (x, dim), index = along(x, dim), jnp.atleast_1d(index)
     return jnp.take_along_axis(_beside(x, index, dim), _narrow(index, x.shape[dim]), dim, mode="clip")
 
 
-def _beside(x: Any, index: Any, dim: int) -> Any:
+def _beside(x: Array, index: Array, dim: int) -> Array:
     """Return the part of an array that an index can reach along `dim`."""
     return lax.slice(x, [0] * x.ndim, [*index.shape[:dim], x.shape[dim], *index.shape[dim + 1 :]])
 
 
-def _scattered(x: Any, dim: int, index: Any, source: Any, reduce: str | None) -> Any:
+def _scattered(x: Array, dim: int, index: Array, source: Any, reduce: str | None) -> Array:
     """Scatter along one dimension. All others are batches, so that it can be sharded along them."""
     if x.dtype == np.bool_ and reduce:
         return _scattered(x.astype(np.int32), dim, index, cast(source, x.dtype), reduce) != 0
@@ -86,14 +86,14 @@ def _scatter(out: Result, x: Any, dim: int, index: Any, source: Any, *, reduce: 
 
 
 @lowers("scatter_add")
-def _scatter_add(out: Result, x: Any, dim: int, index: Any, source: Any) -> Any:
+def _scatter_add(out: Result, x: Array, dim: int, index: Array, source: Any) -> Array:
     return _scatter(out, x, dim, index, source, reduce="add")
 
 
 @lowers("scatter_reduce")
 def _scatter_reduce(
-    out: Result, x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
-) -> Any:
+    out: Result, x: Array, dim: int, index: Array, source: Any, reduce: str, *, include_self: bool = True
+) -> Array:
     if not include_self:
         # Any of the sources is neutral for a maximum or a minimum.
         x = _scatter(out, x, dim, index, {"sum": 0, "mean": 0, "prod": 1}.get(reduce, source))
@@ -113,12 +113,12 @@ def _search(
         return 0
     rows, x = promoted(rows if sorter is None else jnp.take_along_axis(rows, sorter, -1), x)
 
-    def search(row: Any, values: Any) -> Any:
+    def search(row: Array, values: Any) -> Array:
         return jnp.searchsorted(row, values, side or ("right" if right else "left"), method="scan_unrolled")
 
     return search(rows, x) if rows.ndim == 1 else jnp.vectorize(search, signature="(n),(m)->(m)")(rows, x)
 
 
 @lowers("bucketize")
-def _bucketize(out: Result, x: Any, boundaries: Any, **options: Any) -> Any:
+def _bucketize(out: Result, x: Any, boundaries: Array, **options: Any) -> Any:
     return _search(out, boundaries, x, **options)

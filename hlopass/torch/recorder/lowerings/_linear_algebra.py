@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from hlopass.compat.tracing import CPU_WIDENS_MATMULS
 from hlopass.torch.recorder.lowerings._ragged_dot import ragged_dot
@@ -26,7 +26,7 @@ from hlopass.torch.recorder.lowerings._table import (
 _NORMALIZING_POWERS = (0, 0.5, 1)
 
 
-def matmul(left: Any, right: Any, dtype: Any = None, *, summed: tuple[int, int] = (-1, -2)) -> Any:
+def matmul(left: Array, right: Array, dtype: Any = None, *, summed: tuple[int, int] = (-1, -2)) -> Array:
     """Multiply matrices, or equal batches of them. `summed` has the dimension of each that is summed over."""
     batch, dims = tuple(range(left.ndim - 2)), tuple((dim % left.ndim,) for dim in summed)
     precision = precision_for(left)
@@ -36,7 +36,7 @@ def matmul(left: Any, right: Any, dtype: Any = None, *, summed: tuple[int, int] 
 
 
 @lowers("mm bmm _int_mm")
-def _matmul(out: Result, left: Any, right: Any, _dtype: Any = None) -> Any:
+def _matmul(out: Result, left: Array, right: Array, _dtype: Any = None) -> Array:
     return matmul(left, right, out.dtype)
 
 
@@ -67,49 +67,49 @@ def _grouped_matmul(
 
 
 @lowers("transformers::grouped_mm_fallback_backward")
-def _grouped_matmul_backward(out: Result, rows: Any, matrices: Any, ends: Any, gradient: Any) -> Any:
+def _grouped_matmul_backward(out: Result, rows: Array, matrices: Array, ends: Array, gradient: Array) -> Any:
     """`transformers` declares these two ops for the dtypes that PyTorch's own does not take."""
     return _grouped_matmul(out, gradient, matrices.mT, ends), _grouped_matmul(out, rows.T, gradient, ends)
 
 
-def _adjoint(x: Any) -> Any:
+def _adjoint(x: Array) -> Array:
     return x.mT.conj()
 
 
-def _first_failure(factor: Any) -> Any:
+def _first_failure(factor: Array) -> Any:
     """Return LAPACK's status: the number of the first zero on a factor's diagonal, counted from 1, or 0."""
     is_zero = jnp.diagonal(factor, 0, -2, -1) == 0
     return jnp.where(is_zero.any(-1), is_zero.argmax(-1) + 1, 0) if factor.size else 0
 
 
 @lowers("linalg_cholesky_ex")
-def _cholesky(out: Result, x: Any, *, upper: bool = False, check_errors: bool = False) -> Any:
+def _cholesky(out: Result, x: Array, *, upper: bool = False, check_errors: bool = False) -> Any:
     lower = jnp.tril(lax.linalg.cholesky(_adjoint(x) if upper else x, symmetrize_input=False))
     return _adjoint(lower) if upper else lower, jnp.isnan(lower).any((-2, -1))
 
 
 @lowers("linalg_solve_triangular")
 def _solve_triangular(
-    out: Result, x: Any, sides: Any, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Any:
+    out: Result, x: Array, sides: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Array:
     x, sides = (jnp.broadcast_to(array, out.shape[:-2] + array.shape[-2:]) for array in (x, sides))
     return lax.linalg.triangular_solve(x, sides, left_side=left, lower=not upper, unit_diagonal=unitriangular)
 
 
 @lowers("cholesky_solve")
-def _cholesky_solve(out: Result, sides: Any, factor: Any, upper: bool = False) -> Any:
+def _cholesky_solve(out: Result, sides: Array, factor: Array, upper: bool = False) -> Array:
     lower = _adjoint(factor) if upper else factor
     adjoint, halfway = _adjoint(lower), _solve_triangular(out, lower, sides, upper=False)
     return _solve_triangular(out, adjoint, halfway, upper=True)
 
 
 @lowers("cholesky_inverse")
-def _cholesky_inverse(out: Result, factor: Any, upper: bool = False) -> Any:
+def _cholesky_inverse(out: Result, factor: Array, upper: bool = False) -> Array:
     return _cholesky_solve(out, jnp.eye(out.shape[-1], dtype=out.dtype), factor, upper)
 
 
 @lowers("linalg_lu_factor_ex")
-def _lu_factor(out: Result, x: Any, *, pivot: bool = True, check_errors: bool = False) -> Any:
+def _lu_factor(out: Result, x: Array, *, pivot: bool = True, check_errors: bool = False) -> Any:
     if not pivot:
         raise NotImplementedError("no pivoting")
     factors, pivots, _ = lax.linalg.lu(x)
@@ -128,31 +128,31 @@ def _lu_unpack(out: Result, factors: Any, pivots: Any, has_data: bool = True, ha
 
 @lowers("linalg_lu_solve")
 def _lu_solve(
-    out: Result, factors: Any, pivots: Any, sides: Any, *, left: bool = True, adjoint: bool = False
-) -> Any:
+    out: Result, factors: Array, pivots: Array, sides: Array, *, left: bool = True, adjoint: bool = False
+) -> Array:
     if not left:
         return _adjoint(_lu_solve(out, factors, pivots, _adjoint(sides), adjoint=not adjoint))
 
-    def solve(factors: Any, pivots: Any, sides: Any) -> Any:
+    def solve(factors: Array, pivots: Array, sides: Array) -> Array:
         return jax.scipy.linalg.lu_solve((factors, pivots - 1), sides, 2 * adjoint)
 
     return jnp.vectorize(solve, signature="(n,n),(n),(n,k)->(n,k)")(factors, pivots, sides)
 
 
 @lowers("linalg_inv_ex")
-def _invert(out: Result, x: Any, *, check_errors: bool = False) -> Any:
+def _invert(out: Result, x: Array, *, check_errors: bool = False) -> Any:
     factors, pivots, status = _lu_factor(out, x)
     return _lu_solve(out, factors, pivots, jnp.eye(x.shape[-1], dtype=x.dtype)), status
 
 
 @lowers("linalg_qr")
-def _qr(out: Result, x: Any, mode: str = "reduced") -> Any:
+def _qr(out: Result, x: Array, mode: str = "reduced") -> Any:
     q, r = jnp.linalg.qr(x, "complete" if mode == "complete" else "reduced")
     return 0 if mode == "r" else q, r
 
 
 @lowers("_linalg_eigh")
-def _eigh(out: Result, x: Any, triangle: str = "L", has_vectors: bool = True) -> Any:
+def _eigh(out: Result, x: Array, triangle: str = "L", has_vectors: bool = True) -> Any:
     vectors, values = lax.linalg.eigh(x, lower=triangle.upper() == "L", symmetrize_input=False)
     return values, vectors if has_vectors else 0
 
@@ -170,12 +170,12 @@ lower_each(
 )
 
 
-def _normalized(x: Any, shape: Sequence[int], dims: Sequence[int], normalization: int) -> Any:
+def _normalized(x: Array, shape: Sequence[int], dims: Sequence[int], normalization: int) -> Array:
     return x / math.prod(shape[dim] for dim in dims) ** _NORMALIZING_POWERS[normalization]
 
 
 @lowers("_fft_c2c")
-def _transform(out: Result, x: Any, dims: Sequence[int], normalization: int, is_forward: bool) -> Any:
+def _transform(out: Result, x: Array, dims: Sequence[int], normalization: int, is_forward: bool) -> Array:
     for dim in dims:
         x = jnp.fft.fft(x, axis=dim) if is_forward else jnp.fft.ifft(x, axis=dim, norm="forward")
     return _normalized(x, x.shape, dims, normalization)
@@ -188,6 +188,6 @@ def _transform_reals(out: Result, x: Any, dims: Sequence[int], normalization: in
 
 
 @lowers("_fft_c2r")
-def _transform_to_reals(out: Result, x: Any, dims: Sequence[int], normalization: int, size: int) -> Any:
+def _transform_to_reals(out: Result, x: Array, dims: Sequence[int], normalization: int, size: int) -> Array:
     reals = jnp.fft.irfft(_transform(out, x, dims[:-1], 0, False), size, dims[-1], norm="forward")
     return _normalized(reals, out.shape, dims, normalization)

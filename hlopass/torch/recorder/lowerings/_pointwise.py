@@ -8,10 +8,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.scipy import special
 
 from hlopass.torch.recorder.lowerings._table import (
@@ -28,32 +27,32 @@ from hlopass.torch.recorder.lowerings._table import (
 )
 
 
-def _computed(function: Callable[..., Any], out: Result, *operands: Any) -> Any:
+def _computed(function: Callable[..., Any], out: Result, *operands: Any) -> Array:
     return function(*(cast(operand, wide(out.dtype)) for operand in operands))
 
 
-def _exact(function: Callable[..., Any], out: Result, *operands: Any) -> Any:
+def _exact(function: Callable[..., Any], out: Result, *operands: Any) -> Array:
     """Apply a function for which narrow operands give what float32 would, after rounding."""
     is_narrow = all(getattr(operand, "dtype", None) == out.dtype for operand in operands)
     return function(*operands) if is_narrow else _computed(function, out, *operands)
 
 
-def _rounding(function: Callable[..., Any], out: Result, x: Any) -> Any:
+def _rounding(function: Callable[..., Any], out: Result, x: Array) -> Array:
     return function(x) if is_float(x.dtype) else x
 
 
-def _shift(function: Callable[..., Any], out: Result, x: Any, count: Any) -> Any:
+def _shift(function: Callable[..., Any], out: Result, x: Any, count: Any) -> Array:
     return function(cast(x, out.dtype), cast(count, out.dtype))
 
 
-def _sign(x: Any) -> Any:
+def _sign(x: Array) -> Array:
     """Return the sign, which for NaN is zero in PyTorch."""
     if x.dtype == np.bool_ or is_complex(x.dtype):
         return x if x.dtype == np.bool_ else jnp.sign(x)
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
-def _digamma(x: Any) -> Any:
+def _digamma(x: Array) -> Array:
     return jnp.where(x == 0, jnp.copysign(jnp.inf, -x), lax.digamma(x))
 
 
@@ -129,7 +128,7 @@ lower_each(
 )
 
 
-def _with_factor(combine: Callable[..., Any], out: Result, left: Any, right: Any, alpha: Any = 1) -> Any:
+def _with_factor(combine: Callable[..., Any], out: Result, left: Any, right: Any, alpha: Any = 1) -> Array:
     if is_number(alpha, 1):
         return _exact(combine, out, left, right)
     return _computed(lambda a, b, factor: combine(a, b * factor), out, left, right, alpha)
@@ -138,7 +137,7 @@ def _with_factor(combine: Callable[..., Any], out: Result, left: Any, right: Any
 lower_each({"add": operator.add, "sub": operator.sub}, _with_factor)
 
 
-def _adding(term: Callable[..., Any], out: Result, *operands: Any, value: Any = 1) -> Any:
+def _adding(term: Callable[..., Any], out: Result, *operands: Any, value: Any = 1) -> Array:
     x, first, second, factor = (cast(operand, wide(out.dtype)) for operand in (*operands, value))
     return x + term(first if is_number(value, 1) else factor * first, second)
 
@@ -148,16 +147,16 @@ lower_each({"addcdiv": operator.truediv, "addcmul": operator.mul}, _adding)
 
 
 @lowers("lerp.Scalar")
-def _interpolate(out: Result, start: Any, end: Any, weight: Any) -> Any:
+def _interpolate(out: Result, start: Array, end: Array, weight: Any) -> Array:
     start, end = cast(start, wide(out.dtype)), cast(end, wide(out.dtype))
     from_start, from_end = start + weight * (end - start), end - (1 - weight) * (end - start)
-    if isinstance(weight, jax.Array):
+    if isinstance(weight, Array):
         return jnp.where(abs(weight) < 0.5, from_start, from_end)
     return from_start if abs(weight) < 0.5 else from_end
 
 
 @lowers("where")
-def _where(out: Result, chosen: Any, *sides: Any) -> Any:
+def _where(out: Result, chosen: Array, *sides: Any) -> Array:
     operands = (cast(chosen, np.dtype(bool)), *(cast(side, out.dtype) for side in sides))
     return lax.select(*(jnp.broadcast_to(operand, out.shape) for operand in operands))
 
@@ -166,7 +165,7 @@ lowers("masked_fill")(lambda out, x, chosen, value: _where(out, chosen, value, x
 
 
 @lowers("div")
-def _divide(out: Result, left: Any, right: Any, *, rounding_mode: str | None = None) -> Any:
+def _divide(out: Result, left: Any, right: Any, *, rounding_mode: str | None = None) -> Array:
     a, b = jnp.broadcast_arrays(cast(left, wide(out.dtype)), cast(right, wide(out.dtype)))
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         return a // b if rounding_mode == "floor" else lax.div(a, b)
@@ -182,9 +181,9 @@ lowers("floor_divide")(functools.partial(_divide, rounding_mode="floor"))
 
 
 @lowers("pow")
-def _power(out: Result, base: Any, exponent: Any) -> Any:
+def _power(out: Result, base: Any, exponent: Any) -> Array:
     x, y = cast(base, wide(out.dtype)), cast(exponent, wide(out.dtype))
-    if not isinstance(exponent, jax.Array | complex) and out.dtype != np.bool_:
+    if not isinstance(exponent, Array | complex) and out.dtype != np.bool_:
         if exponent in (0.5, -0.5):
             return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
         if exponent in (-2, -1, 1, 2, 3):
@@ -195,23 +194,23 @@ def _power(out: Result, base: Any, exponent: Any) -> Any:
 
 
 @lowers("clamp")
-def _clamp(out: Result, x: Any, low: Any = None, high: Any = None) -> Any:
+def _clamp(out: Result, x: Array, low: Any = None, high: Any = None) -> Array:
     x = cast(x, out.dtype)
     x = x if low is None else jnp.maximum(x, cast(low, out.dtype))
     return x if high is None else jnp.minimum(x, cast(high, out.dtype))
 
 
 @lowers("round.decimals")
-def _round_to(out: Result, x: Any, *, decimals: int) -> Any:
+def _round_to(out: Result, x: Array, *, decimals: int) -> Array:
     x, scale = widened(x), 10.0 ** abs(decimals)
     return jnp.rint(x * scale) / scale if decimals >= 0 else jnp.rint(x / scale) * scale
 
 
-def _softplus(x: Any, beta: Any = 1, threshold: Any = 20) -> Any:
+def _softplus(x: Array, beta: Any = 1, threshold: Any = 20) -> Array:
     return jnp.where(x * beta > threshold, x, jnp.log1p(jnp.exp(x * beta)) / beta)
 
 
-def _elu(x: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
+def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Array:
     return scale * jnp.where(x > 0, x, alpha * jnp.expm1(x * input_scale))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax import core, lax
+from jax import Array, core, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -13,7 +13,7 @@ from hlopass.dialects import chlo, ir
 _RAGGED_DOT = Primitive("ragged_dot")
 
 
-def ragged_dot(left: Any, right: Any, sizes: Any, precision: str | None, dtype: Any) -> Any:
+def ragged_dot(left: Array, right: Array, sizes: Array, precision: str | None, dtype: Any) -> Array:
     """Multiply a matrix by a stack, which groups its rows, or by a matrix, which groups what is summed."""
     return _RAGGED_DOT.bind(left, right, sizes, precision=precision, dtype=dtype)
 
@@ -28,7 +28,7 @@ def _result_type(left: Any, right: Any, sizes: Any, *, precision: str | None, dt
     return core.ShapedArray((*groups, left.shape[0], right.shape[-1]), dtype)
 
 
-def _as_jax_does(left: Any, right: Any, sizes: Any, *, precision: str | None, dtype: Any) -> Any:
+def _as_jax_does(left: Array, right: Array, sizes: Array, *, precision: str | None, dtype: Any) -> Array:
     summed, *grouping = _dimensions(right)
     numbers = lax.RaggedDotDimensionNumbers((([1], summed), ((), ())), *grouping)
     return lax.ragged_dot_general(left, right, sizes, numbers, precision, dtype)

@@ -8,40 +8,40 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from hlopass.composites import DRAW_BITS, draw
 from hlopass.torch.recorder.lowerings._table import Result, cast, is_float, lowers, wide, widened
 
 
-def key_from(seed: Any) -> Any:
+def key_from(seed: Array) -> Array:
     halves = lax.bitcast_convert_type(jnp.asarray(seed), np.uint32)
     return jax.random.wrap_key_data(jnp.concatenate([halves, halves]), impl="rbg")
 
 
-def _uniform(key: Any, out: Result) -> Any:
+def _uniform(key: Array, out: Result) -> Array:
     return jax.random.uniform(key, out.shape, np.float64 if out.dtype == np.float64 else np.float32)
 
 
 @lowers("rand rand_like", draws=True)
-def _rand(out: Result, key: Any, *_: Any, **__: Any) -> Any:
+def _rand(out: Result, key: Array, *_: Any, **__: Any) -> Array:
     """Draw in the result's own dtype, since a wider number could round up to 1."""
     return jax.random.uniform(key, out.shape, out.dtype)
 
 
 @lowers("uniform", draws=True)
-def _uniform_between(out: Result, key: Any, x: Any, low: float = 0, high: float = 1) -> Any:
+def _uniform_between(out: Result, key: Array, x: Array, low: float = 0, high: float = 1) -> Array:
     drawn = cast(low + (high - low) * _uniform(key, out), out.dtype)
     return jnp.where(drawn == cast(high, out.dtype), cast(low, out.dtype), drawn)
 
 
 @lowers("randn randn_like", draws=True)
-def _randn(out: Result, key: Any, *_: Any, **__: Any) -> Any:
+def _randn(out: Result, key: Array, *_: Any, **__: Any) -> Array:
     return jax.random.normal(key, out.shape, wide(out.dtype))
 
 
 @lowers("normal", draws=True)
-def _normal(out: Result, key: Any, mean: Any = 0, deviation: Any = 1, *_: Any, **__: Any) -> Any:
+def _normal(out: Result, key: Array, mean: Any = 0, deviation: Any = 1, *_: Any, **__: Any) -> Array:
     return _randn(out, key) * cast(deviation, wide(out.dtype)) + cast(mean, wide(out.dtype))
 
 
@@ -49,7 +49,7 @@ lowers("normal_functional", draws=True)(lambda out, key, x, *moments: _normal(ou
 
 
 @lowers("bernoulli", draws=True)
-def _bernoulli(out: Result, key: Any, x: Any, chance: Any = None) -> Any:
+def _bernoulli(out: Result, key: Array, x: Array, chance: Any = None) -> Array:
     """Draw flags. With one chance for all, as in dropout, an attention's kernel can draw a block again."""
     chance = x if chance is None else chance
     if len(out.shape) < 2 or np.ndim(chance) or out.dtype == np.float64:
@@ -61,7 +61,7 @@ def _bernoulli(out: Result, key: Any, x: Any, chance: Any = None) -> Any:
     return draw(words[count:].reshape(*rows, 1), words[:count], threshold)
 
 
-def _integers(out: Result, key: Any, low: int, high: int | None) -> Any:
+def _integers(out: Result, key: Array, low: int, high: int | None) -> Array:
     if high is None:  # These are all that the dtype holds exactly.
         exact = 2 ** (jnp.finfo(out.dtype).nmant + 1) if is_float(out.dtype) else 1
         high = 1 + (np.iinfo(out.dtype).max if out.dtype.kind in "iu" else exact)
@@ -85,12 +85,12 @@ lowers("random.default", draws=True)(lambda out, key, _: _integers(out, key, 0, 
 
 
 @lowers("randperm", draws=True)
-def _permutation(out: Result, key: Any, count: int, **_: Any) -> Any:
+def _permutation(out: Result, key: Array, count: int, **_: Any) -> Array:
     return jnp.argsort(jax.random.bits(key, (count,), np.uint64))
 
 
 @lowers("multinomial", draws=True)
-def _multinomial(out: Result, key: Any, chances: Any, count: int, replacement: bool = False) -> Any:
+def _multinomial(out: Result, key: Array, chances: Array, count: int, replacement: bool = False) -> Array:
     logits = jnp.log(widened(chances))
     if replacement:
         return jax.random.categorical(key, logits[..., None, :], shape=out.shape)
@@ -106,6 +106,6 @@ lowers("_standard_gamma", draws=True)(
 )
 
 
-def _splittable(key: Any) -> Any:
+def _splittable(key: Array) -> Array:
     """Return a key of JAX's default kind, which the draws that it makes in a loop need."""
     return jax.random.wrap_key_data(jax.random.key_data(key)[:2], impl="threefry2x32")

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from hlopass.torch.recorder.lowerings._table import Result, along, cast, lower_each, lowers, wide, widened
 
@@ -16,32 +16,32 @@ Dims = int | Sequence[int] | None
 Reducer = Callable[..., Any]
 
 
-def _axes(x: Any, dims: Dims) -> tuple[int, ...]:
+def _axes(x: Array, dims: Dims) -> tuple[int, ...]:
     """Return the dimensions to reduce, counted from 0. No dimension stands for all."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     return tuple(axis % x.ndim for axis in listed) if x.ndim else ()
 
 
-def _accumulated(out: Result, x: Any) -> Any:
+def _accumulated(out: Result, x: Array) -> Array:
     """Convert to the result's dtype and then widen, as PyTorch does. So a sum of booleans counts."""
     return cast(cast(x, out.dtype), wide(out.dtype))
 
 
 def _reducing(
-    function: Reducer, out: Result, x: Any, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+    function: Reducer, out: Result, x: Array, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Array:
     return function(x := _accumulated(out, x), _axes(x, dims), dtype=x.dtype)
 
 
-def _testing(function: Reducer, out: Result, x: Any, dims: Dims = None, keepdim: bool = False) -> Any:
+def _testing(function: Reducer, out: Result, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return function(cast(x, np.dtype(bool)), () if dims == [] else _axes(x, dims))
 
 
-def _position_of(function: Reducer, out: Result, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+def _position_of(function: Reducer, out: Result, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
     return function(x) if dim is None else function(*along(x, dim))
 
 
-def _extreme(function: Reducer, out: Result, x: Any, dims: Dims = None, keepdim: bool = False) -> Any:
+def _extreme(function: Reducer, out: Result, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return function(x, _axes(x, dims))
 
 
@@ -61,7 +61,7 @@ lower_each(
 )
 
 
-def _running_extreme(scan: Reducer, out: Result, x: Any, dim: int) -> Any:
+def _running_extreme(scan: Reducer, out: Result, x: Array, dim: int) -> Any:
     x, dim = along(x, dim)
     extremes = scan(x, dim)
     positions = jnp.where((x == extremes) | (x != x), lax.broadcasted_iota(np.int32, x.shape, dim), 0)
@@ -73,8 +73,8 @@ lower_each({"cummax": lax.cummax, "cummin": lax.cummin}, _running_extreme)
 
 @lowers("var")
 def _variance(
-    out: Result, x: Any, dims: Dims = None, *, correction: Any = None, keepdim: bool = False
-) -> Any:
+    out: Result, x: Array, dims: Dims = None, *, correction: Any = None, keepdim: bool = False
+) -> Array:
     x, axes = widened(x), _axes(x, dims)
     centred = x - x.mean(axes, keepdims=True)
     count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
@@ -82,7 +82,7 @@ def _variance(
 
 
 @lowers("sort")
-def _sort(out: Result, x: Any, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+def _sort(out: Result, x: Array, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
     x, dim = along(x, dim)
     pairs = (x, lax.broadcasted_iota(np.int32, x.shape, dim))
     # Reversing before and after keeps equal elements in their order, and puts NaNs first.
@@ -97,7 +97,7 @@ def _top(out: Result, x: Any, count: int, dim: int = -1, largest: bool = True, i
 
 
 @lowers("_softmax")
-def _softmax(out: Result, x: Any, dim: int, half_to_float: bool) -> Any:
+def _softmax(out: Result, x: Array, dim: int, half_to_float: bool) -> Array:
     x, dim = along(widened(x), dim)
     exponentials = jnp.exp(x - x.max(dim, keepdims=True))
     return exponentials / exponentials.sum(dim, keepdims=True)

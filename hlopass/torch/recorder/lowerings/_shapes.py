@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from hlopass.torch.recorder.lowerings._table import Result, along, cast, is_float, lower_each, lowers
 
@@ -54,11 +53,11 @@ def _bounds(size: int, start: int | None, end: int | None, step: int) -> tuple[i
 
 
 @lowers("slice")
-def _slice(out: Result, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+def _slice(out: Result, x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
     return lax.slice_in_dim(x, *_bounds(x.shape[dim], start, end, step), dim % x.ndim)
 
 
-def _spread(part: Any, shape: Sequence[int], dim: int, start: int, step: int) -> Any:
+def _spread(part: Array, shape: Sequence[int], dim: int, start: int, step: int) -> Array:
     """Return zeros of this shape, with the part in the places of a slice."""
     if not part.size:
         return jnp.zeros(shape, part.dtype)
@@ -68,9 +67,9 @@ def _spread(part: Any, shape: Sequence[int], dim: int, start: int, step: int) ->
 
 
 @lowers("slice_backward")
-def _slice_backward(out: Result, part: Any, _: Any, dim: int, start: Any, end: Any, step: int) -> Any:
+def _slice_backward(out: Result, part: Array, _: Any, dim: int, start: Any, end: Any, step: int) -> Array:
     size = out.shape[dim]
-    if not isinstance(start, jax.Array):
+    if not isinstance(start, Array):
         return _spread(part, out.shape, dim, _bounds(size, start, None, step)[0], step)
     if step != 1:
         raise NotImplementedError("a step, with a start that varies")
@@ -79,14 +78,14 @@ def _slice_backward(out: Result, part: Any, _: Any, dim: int, start: Any, end: A
 
 
 @lowers("select_backward")
-def _select_backward(out: Result, part: Any, sizes: Any, dim: int, index: Any) -> Any:
+def _select_backward(out: Result, part: Array, sizes: Any, dim: int, index: Any) -> Array:
     return _slice_backward(out, jnp.expand_dims(part, dim), sizes, dim, index, None, 1)
 
 
 @lowers("slice_scatter")
 def _slice_scatter(
-    out: Result, x: Any, part: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
+    out: Result, x: Array, part: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Array:
     first, part = _bounds(x.shape[dim], start, end, step)[0], cast(part, x.dtype)
     if step == 1:
         return lax.dynamic_update_slice_in_dim(
@@ -97,25 +96,25 @@ def _slice_scatter(
 
 
 @lowers("select_scatter")
-def _select_scatter(out: Result, x: Any, part: Any, dim: int, index: int) -> Any:
+def _select_scatter(out: Result, x: Array, part: Array, dim: int, index: int) -> Array:
     return _slice_scatter(out, x, jnp.expand_dims(part, dim), dim, index % x.shape[dim])
 
 
 @lowers("cat")
-def _concatenate(out: Result, parts: Sequence[Any], dim: int = 0) -> Any:
+def _concatenate(out: Result, parts: Sequence[Any], dim: int = 0) -> Array:
     return lax.concatenate([cast(part, out.dtype) for part in parts if part.size], dim % len(out.shape))
 
 
 @lowers("constant_pad_nd")
-def _pad(out: Result, x: Any, pad: Sequence[int], value: Any = 0) -> Any:
+def _pad(out: Result, x: Array, pad: Sequence[int], value: Any = 0) -> Array:
     sides = [(before, after, 0) for before, after in zip(pad[::2], pad[1::2])][::-1]
     return lax.pad(x, cast(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(sides)) + sides)
 
 
 @lowers("as_strided")
 def _as_strided(
-    out: Result, flat: Any, size: Sequence[int], stride: Sequence[int], offset: Any = None
-) -> Any:
+    out: Result, flat: Array, size: Sequence[int], stride: Sequence[int], offset: Any = None
+) -> Array:
     """Pick elements by their strides. The recorder gives this op all of a memory, as a vector."""
     order = sorted(range(len(size)), key=lambda dim: -stride[dim])
     stored = [size[dim] for dim in order]
@@ -129,14 +128,14 @@ def _as_strided(
 
 
 @lowers("diagonal")
-def _diagonal(out: Result, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
+def _diagonal(out: Result, x: Array, offset: int = 0, first: int = 0, second: int = 1) -> Array:
     matrices = jnp.moveaxis(x, (first, second), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     positions = jnp.arange(min(matrices.shape[-2:]))
     return matrices[..., positions, positions]
 
 
 @lowers("unfold")
-def _unfold(out: Result, x: Any, dim: int, size: int, step: int) -> Any:
+def _unfold(out: Result, x: Array, dim: int, size: int, step: int) -> Array:
     x, dim = along(x, dim)
     positions = jnp.arange(0, x.shape[dim] - size + 1, step)[:, None] + jnp.arange(size)
     return jnp.moveaxis(jnp.take(x, positions, dim, mode="clip"), dim + 1, -1)

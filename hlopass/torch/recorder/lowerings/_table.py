@@ -89,7 +89,7 @@ def wide(dtype: Any) -> Any:
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
-def cast(value: Any, dtype: Any) -> Any:
+def cast(value: Any, dtype: Any) -> jax.Array:
     """Convert an array or a Python number as PyTorch does, where integers wrap around."""
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if is_complex(array.dtype) and not is_complex(dtype):
@@ -98,7 +98,7 @@ def cast(value: Any, dtype: Any) -> Any:
         return jnp.asarray(array.astype(dtype))
 
 
-def widened(array: Any) -> Any:
+def widened(array: jax.Array) -> jax.Array:
     return cast(array, wide(array.dtype))
 
 
@@ -114,13 +114,13 @@ def promoted(left: Any, right: Any) -> tuple[Any, Any]:
     return cast(left, dtype), cast(right, dtype)
 
 
-def precision_for(array: Any, *, is_convolution: bool = False) -> str | None:
+def precision_for(array: jax.Array, *, is_convolution: bool = False) -> str | None:
     """Return a product's precision. XLA's default rounds float32, which PyTorch does only on request."""
     if array.dtype not in (np.float32, np.complex64):
         return None
     return PRECISIONS.get().convolution if is_convolution else PRECISIONS.get().matmul
 
 
-def along(array: Any, dim: int) -> tuple[Any, int]:
+def along(array: jax.Array, dim: int) -> tuple[Any, int]:
     """Return an array and a dimension that counts from 0. To PyTorch, a 0-d tensor has a dimension too."""
     return (array, dim % array.ndim) if array.ndim else (array.reshape(1), 0)

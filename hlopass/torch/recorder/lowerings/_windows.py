@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from hlopass.torch.recorder.lowerings._table import Result, cast, is_float, lowers, precision_for, widened
 
@@ -22,7 +22,7 @@ def _for_each(sizes: Sizes | int, rank: int) -> list[int]:
 
 
 @lowers("convolution")
-def _convolution(out: Result, x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
+def _convolution(out: Result, x: Array, weight: Array, bias: Any, *settings: Any) -> Array:
     rank, is_transposed, groups = x.ndim - 2, settings[3], settings[5]
     stride, padding, dilation, extra = (_for_each(settings[place], rank) for place in (0, 1, 2, 4))
     convolve = functools.partial(
@@ -55,7 +55,7 @@ class _Pool(NamedTuple):
 
     @staticmethod
     def of(
-        out: Result, x: Any, rank: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
+        out: Result, x: Array, rank: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
     ) -> _Pool:
         """Return PyTorch's windows. The padding at the end gives their number, in either rounding mode."""
         whole = x.ndim - rank
@@ -74,14 +74,14 @@ class _Pool(NamedTuple):
 def _average_pool(
     rank: int,
     out: Result,
-    x: Any,
+    x: Array,
     size: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
     ceil_mode: bool = False,
     counts_padding: bool = True,
     divisor: int | None = None,
-) -> Any:
+) -> Array:
     pool, x, counts = _Pool.of(out, x, rank, size, stride, padding, [1]), widened(x), np.ones((), int)
     for dim in range(-rank, 0):
         pad = pool.padding[dim][0]
@@ -100,7 +100,7 @@ def _before_any(dtype: Any) -> tuple[Any, Any]:
     return np.array(-np.inf if is_float(dtype) else np.iinfo(dtype).min, dtype), np.int32(2**31 - 1)
 
 
-def _flat_positions(x: Any, rank: int) -> Any:
+def _flat_positions(x: Array, rank: int) -> Array:
     return jnp.broadcast_to(lax.iota(np.int32, math.prod(x.shape[-rank:])).reshape(x.shape[-rank:]), x.shape)
 
 
@@ -114,7 +114,7 @@ def _greater(left: Sequence[Any], right: Sequence[Any]) -> tuple[Any, ...]:
 def _max_pool(
     rank: int,
     out: Result,
-    x: Any,
+    x: Array,
     size: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
@@ -127,7 +127,7 @@ def _max_pool(
     return lax.reduce_window(x, start[0], lax.max, *pool), positions
 
 
-def _adaptive_windows(x: Any, dim: int, count: int) -> tuple[Any, Any]:
+def _adaptive_windows(x: Array, dim: int, count: int) -> tuple[Any, Any]:
     """Return the windows along a dimension, in a new last one, and which of their places are real.
 
     A window that is shorter than the longest repeats its last element.
@@ -144,7 +144,7 @@ def _adaptive_windows(x: Any, dim: int, count: int) -> tuple[Any, Any]:
 
 
 @lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-def _adaptive_average(out: Result, x: Any, sizes: Sizes) -> Any:
+def _adaptive_average(out: Result, x: Array, sizes: Sizes) -> Array:
     x = widened(x)
     for dim in range(x.ndim - len(sizes), x.ndim):
         windows, is_real = _adaptive_windows(x, dim, out.shape[dim])
@@ -153,7 +153,7 @@ def _adaptive_average(out: Result, x: Any, sizes: Sizes) -> Any:
 
 
 @lowers("adaptive_max_pool2d adaptive_max_pool3d")
-def _adaptive_maximum(out: Result, x: Any, sizes: Sizes) -> Any:
+def _adaptive_maximum(out: Result, x: Array, sizes: Sizes) -> Any:
     pair, start = (x, _flat_positions(x, len(sizes))), _before_any(x.dtype)
     for dim in range(x.ndim - len(sizes), x.ndim):
         windows = tuple(_adaptive_windows(array, dim, out.shape[dim])[0] for array in pair)
