@@ -22,8 +22,8 @@ from hlopass.torch.state import (
     Contents,
     Geometry,
     Layout,
-    Memory,
     Structure,
+    TensorMemory,
     Tree,
     memory_of,
     new_tensor,
@@ -38,11 +38,11 @@ from hlopass.torch.tracing import TensorFactors
 class _Lasting:
     """A memory that outlasts the call. Eager code may take it home, as `generate` does a cache's length."""
 
-    def __init__(self, memory: Memory, tensor: torch.Tensor) -> None:
+    def __init__(self, memory: TensorMemory, tensor: torch.Tensor) -> None:
         self._memory, self._geometry = weakref.ref(memory), memory.geometry
         self._tensor = None if tensor is None else weakref.ref(tensor)
 
-    def find(self) -> Memory | None:
+    def find(self) -> TensorMemory | None:
         if (memory := self._memory()) and memory.is_away:
             return memory
         tensor = self._tensor and self._tensor()

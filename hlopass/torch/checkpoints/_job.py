@@ -18,7 +18,7 @@ from hlopass.torch.state import TURNS, postponing_signals, require_verdicts
 from hlopass.torch.tape import current_session, pausing
 
 
-class Job(NamedTuple):
+class ProcessGroup(NamedTuple):
     rank: int
     size: int
 
@@ -62,7 +62,7 @@ def _exchange(value: Any) -> list[Any]:
 
 
 @contextmanager
-def between_steps() -> Iterator[Job]:
+def between_steps() -> Iterator[ProcessGroup]:
     """Run the pending ops, and then keep other threads' steps and signal handlers off the state."""
     with TURNS.take(), TURNS.lock, postponing_signals():
         if session := current_session():
@@ -72,4 +72,8 @@ def between_steps() -> Iterator[Job]:
             session.flush()
         require_verdicts()
         with pausing(), torch.inference_mode(False), torch.no_grad():
-            yield Job(jax.process_index(), jax.process_count()) if forks.is_in_a_job() else Job(0, 1)
+            yield (
+                ProcessGroup(jax.process_index(), jax.process_count())
+                if forks.is_in_a_job()
+                else ProcessGroup(0, 1)
+            )

@@ -20,7 +20,7 @@ from hlopass.runtime import to_torch
 from hlopass.support import StrPath, reporting_os_errors
 from hlopass.torch.checkpoints._files import File, Stored, dtype_name
 from hlopass.torch.checkpoints._index import Index, decode
-from hlopass.torch.checkpoints._job import Job, between_steps
+from hlopass.torch.checkpoints._job import ProcessGroup, between_steps
 from hlopass.torch.checkpoints._members import Members, Stateful
 from hlopass.torch.checkpoints._transformers import computed_buffers
 from hlopass.torch.state import (
@@ -139,7 +139,7 @@ class _Loading:
                 )
         return _read_as(first, tensor)
 
-    def verify(self, job: Job) -> None:
+    def verify(self, job: ProcessGroup) -> None:
         """Check this process's share of the blocks. No process knows yet which shards it will need."""
         blocks = [(stored, block) for stored in self._stored.values() for block in stored.blocks]
         with interruptible():

@@ -22,9 +22,9 @@ from hlopass.torch.recorder._dispatch import Dispatch as Dispatch
 from hlopass.torch.recorder._emitting import build_module as build_module
 from hlopass.torch.recorder._graph import PLACE as PLACE
 from hlopass.torch.recorder._graph import SEED as SEED
-from hlopass.torch.recorder._graph import Node as Node
+from hlopass.torch.recorder._graph import GraphNode as GraphNode
+from hlopass.torch.recorder._graph import GraphValue as GraphValue
 from hlopass.torch.recorder._graph import Seeds as Seeds
-from hlopass.torch.recorder._graph import Value as Value
 from hlopass.torch.recorder._graph import evaluated as evaluated
 from hlopass.torch.recorder._graph import new_constant as new_constant
 from hlopass.torch.recorder._graph import new_input as new_input

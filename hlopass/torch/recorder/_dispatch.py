@@ -11,8 +11,8 @@ import torch
 from hlopass.compat import dispatching
 from hlopass.torch.recorder._decompositions import DECOMPOSITIONS
 from hlopass.torch.recorder._emitting import require_lowering
-from hlopass.torch.recorder._graph import Node, Seeds, Value, evaluated, new_constant
-from hlopass.torch.recorder._recipes import Plan, Use, plan_decomposition, plan_lowering, short_name
+from hlopass.torch.recorder._graph import GraphNode, GraphValue, Seeds, evaluated, new_constant
+from hlopass.torch.recorder._recipes import OpPlan, OpUse, plan_decomposition, plan_lowering, short_name
 from hlopass.torch.recorder._rules import RULES
 from hlopass.torch.recorder._traced_tensor import TracedTensor, owning
 from hlopass.torch.recorder._views import Views, as_assignment
@@ -30,12 +30,12 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, *, tries_lowerings: bool) -> None:
         """With `tries_lowerings`, an op that JAX will not lower raises at once, and not with its module."""
         super().__init__()
-        self.take_seed: Callable[[], Value] = Seeds().take
-        self.wholes: dict[Hashable, Node] = {}
+        self.take_seed: Callable[[], GraphValue] = Seeds().take
+        self.wholes: dict[Hashable, GraphNode] = {}
         """The fused ops of the current graph. A backward pass asks for its forward one, and gets the same."""
         self._tries_lowerings, self._views = tries_lowerings, Views(self)
         self._handlers: dict[Any, Handler] = {}
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, OpPlan] = {}
         self._planning: set[Hashable] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +50,7 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
 
     def record_view(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Record a view by its lowering, whatever rule it has."""
-        return self._views.record(Use.of(op, args, kwargs))
+        return self._views.record(OpUse.of(op, args, kwargs))
 
     def _handler(self, op: Any) -> Handler:
         """Choose how to record an op. What may give or change an alias is recorded in terms of other ops."""
@@ -85,7 +85,7 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
         return plain(*args, **kwargs) if returned is NotImplemented else returned
 
     def _compute(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        use = Use.of(op, args, kwargs)
+        use = OpUse.of(op, args, kwargs)
         operands = [tensor.alias.read() for tensor in use.tensors]
         if use.key not in self._plans:
             try:
@@ -100,12 +100,12 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
         plan = self._plans[use.key]
         if plan.takes_a_seed:
             operands.append(self.take_seed())
-        node = Node(plan.recipe, operands, plan.recipe.results)
+        node = GraphNode(plan.recipe, operands, plan.recipe.results)
         if op.namespace == "hlopass":
             node = self.wholes.setdefault((plan.recipe, *operands), node)
         return plan.deliver(node, use.tensors)
 
-    def _plan(self, use: Use) -> Plan:
+    def _plan(self, use: OpUse) -> OpPlan:
         op = use.op
         if (lowering := lowering_of(op)) and not dispatching.schema_of(op).is_mutable:
             plan = plan_lowering(use, lowering)

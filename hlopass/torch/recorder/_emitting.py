@@ -33,17 +33,19 @@ from hlopass.ir import (
 from hlopass.kernels import lower
 from hlopass.rewrite import erase_unused_functions
 from hlopass.runtime import from_torch
-from hlopass.torch.recorder._graph import Constant, Node, Recipe, Value, Verbatim, nodes_before
+from hlopass.torch.recorder._graph import Constant, GraphNode, GraphValue, Recipe, Verbatim, nodes_before
 from hlopass.torch.tracing import REWRITE, Place, numpy_dtype
 from hlopass.transforms import inline_calls
 
 _CONSTANT = "stablehlo.constant"
 
 
-def build_module(inputs: Sequence[Value], outputs: Sequence[Value], platform: str, source: str) -> Module:
+def build_module(
+    inputs: Sequence[GraphValue], outputs: Sequence[GraphValue], platform: str, source: str
+) -> Module:
     """Return a module that computes the outputs from the inputs, which may be any values of the graph."""
     nodes = nodes_before(outputs, set(inputs))
-    first_nodes: dict[Recipe, Node] = {}
+    first_nodes: dict[Recipe, GraphNode] = {}
     for node in nodes:
         if isinstance(node.operation, Recipe):
             first_nodes.setdefault(node.operation, node)
@@ -61,7 +63,7 @@ def build_module(inputs: Sequence[Value], outputs: Sequence[Value], platform: st
     return module
 
 
-def _lower_recipes(recipes: Mapping[Recipe, Node], platform: str, source: str) -> Module:
+def _lower_recipes(recipes: Mapping[Recipe, GraphNode], platform: str, source: str) -> Module:
     def side_by_side(*operands: Sequence[Any]) -> list[Sequence[Any]]:
         return [_lower(*pair, arrays) for pair, arrays in zip(recipes.items(), operands)]
 
@@ -98,7 +100,7 @@ def _operand_types(recipe: Recipe) -> list[Any]:
     return [jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)) for shape, dtype in recipe.operands]
 
 
-def _lower(recipe: Recipe, node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
+def _lower(recipe: Recipe, node: GraphNode, arrays: Sequence[Any]) -> Sequence[Any]:
     try:
         return recipe.lower(*arrays)
     except (ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError) as error:
@@ -109,7 +111,7 @@ def _lower(recipe: Recipe, node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
         ) from None
 
 
-class _Step(NamedTuple):
+class _TemplateOp(NamedTuple):
     """An op of a template, with what copying it needs read out once."""
 
     op: ir.Operation
@@ -121,14 +123,14 @@ class _Step(NamedTuple):
     has_regions: bool
 
     @classmethod
-    def of(cls, op: ir.Operation) -> _Step:
+    def of(cls, op: ir.Operation) -> _TemplateOp:
         types, attributes = list(op.results.types), dict(mlir.attributes_of(op))
         return cls(op, op.name, types, attributes, inputs_of(op), list(op.results), len(op.regions) > 0)
 
 
 class _Template(NamedTuple):
     arguments: list[ir.Value]
-    steps: list[_Step]
+    steps: list[_TemplateOp]
     results: list[ir.Value]
 
 
@@ -142,7 +144,7 @@ def _templates(function: Function, recipes: Sequence[Recipe]) -> Iterator[_Templ
     for recipe in recipes:
         returned = list(itertools.islice(results, len(recipe.results)))
         ops = reachable(producers(returned), lambda op: producers(inputs_of(op.raw)))
-        steps = [_Step.of(op.raw) for op in sorted(ops, key=positions.__getitem__)]
+        steps = [_TemplateOp.of(op.raw) for op in sorted(ops, key=positions.__getitem__)]
         yield _Template(list(itertools.islice(arguments, len(recipe.operands))), steps, returned)
 
 
@@ -150,7 +152,7 @@ class _Writer:
     """Writes nodes into a new function of the module."""
 
     def __init__(
-        self, module: Module, templates: Mapping[Recipe, _Template], inputs: Sequence[Value]
+        self, module: Module, templates: Mapping[Recipe, _Template], inputs: Sequence[GraphValue]
     ) -> None:
         self._module, self._templates, context = module, templates, module.context
         self._type = cache(lambda type: tensor_type(type.shape, numpy_dtype(type.dtype), context))
@@ -163,9 +165,9 @@ class _Writer:
         self._constants: dict[ir.Attribute, ir.Operation] = {}
         self._misplaced: dict[Op, ir.Location] = {}
         """These were cloned, and so have their template's location. Each is given with its own."""
-        self._values: dict[Value, ir.Value] = dict(zip(inputs, self._main.block.arguments))
+        self._values: dict[GraphValue, ir.Value] = dict(zip(inputs, self._main.block.arguments))
 
-    def write(self, node: Node) -> None:
+    def write(self, node: GraphNode) -> None:
         operands = [self._values[value] for value in node.operands]
         mark = self._marks[node.place.phase] if node.place else {}
         match operation := node.operation:
@@ -182,7 +184,7 @@ class _Writer:
         for value, result in zip(node.results, results, strict=True):
             self._values.setdefault(value, result)  # One of several results may be an input.
 
-    def finish(self, outputs: Sequence[Value]) -> Function:
+    def finish(self, outputs: Sequence[GraphValue]) -> Function:
         self._module.note_raw_edits()
         self._main.set_outputs([self._values[value] for value in outputs])
         for op, location in self._misplaced.items():
@@ -196,7 +198,9 @@ class _Writer:
             )
         return self._constants[value]
 
-    def _create(self, node: Node, name: str, operands: list[ir.Value], attributes: Mapping[str, Any]) -> Any:
+    def _create(
+        self, node: GraphNode, name: str, operands: list[ir.Value], attributes: Mapping[str, Any]
+    ) -> Any:
         converted = {key: to_attribute(item, self._module.context) for key, item in attributes.items()}
         types = list(map(self._type, node.types))
         location = self._location(node.place, name.partition(".")[2])

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hlopass.torch.recorder._graph import Node, Verbatim
+from hlopass.torch.recorder._graph import GraphNode, Verbatim
 from hlopass.torch.recorder._traced_tensor import arguments_of, owning
 from hlopass.torch.state import Type
 
@@ -82,7 +82,9 @@ _LIBRARY.define("site(Tensor[] operands, str target, str types, str config) -> T
 def record_barrier(tensors: Any) -> None:
     """Pass the tensors through one `stablehlo.optimization_barrier`, in place."""
     values = [tensor.alias.read() for tensor in tensors]
-    barrier = Node(Verbatim("stablehlo.optimization_barrier", {}), values, [value.type for value in values])
+    barrier = GraphNode(
+        Verbatim("stablehlo.optimization_barrier", {}), values, [value.type for value in values]
+    )
     for tensor, value in zip(tensors, barrier.results):
         tensor.alias.write(value)
 
@@ -91,7 +93,7 @@ def record_site(operands: Any, target: str, types: str, config: str) -> Any:
     """Add a `stablehlo.custom_call`. `types` lists the shape and the dtype of each result, as JSON."""
     call = Verbatim("stablehlo.custom_call", {"call_target_name": target, "backend_config": config})
     results = [Type(tuple(shape), getattr(torch, dtype)) for shape, dtype in json.loads(types)]
-    return list(map(owning, Node(call, [operand.alias.read() for operand in operands], results).results))
+    return list(map(owning, GraphNode(call, [operand.alias.read() for operand in operands], results).results))
 
 
 def _scale(q: Tensor, scale: float | None) -> Any:

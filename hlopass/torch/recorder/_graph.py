@@ -49,13 +49,16 @@ class Constant(NamedTuple):
     tensor: torch.Tensor
 
 
-class Node:
+class GraphNode:
     """One op of the graph. Nodes are numbered in the order that they are made."""
 
     __slots__ = ("is_constant", "number", "operands", "operation", "place", "types")
 
     def __init__(
-        self, operation: Recipe | Verbatim | Constant | None, operands: Sequence[Value], types: Sequence[Type]
+        self,
+        operation: Recipe | Verbatim | Constant | None,
+        operands: Sequence[GraphValue],
+        types: Sequence[Type],
     ) -> None:
         """An input has no operation."""
         self.operation, self.operands, self.types = operation, operands, types
@@ -69,14 +72,14 @@ class Node:
         return isinstance(operation, Constant) or (isinstance(operation, Recipe) and bool(operation.evaluate))
 
     @property
-    def results(self) -> list[Value]:
-        return [Value(self, index) for index in range(len(self.types))]
+    def results(self) -> list[GraphValue]:
+        return [GraphValue(self, index) for index in range(len(self.types))]
 
 
-class Value(NamedTuple):
+class GraphValue(NamedTuple):
     """One result of a node."""
 
-    node: Node
+    node: GraphNode
     position: int
 
     @property
@@ -84,15 +87,15 @@ class Value(NamedTuple):
         return self.node.types[self.position]
 
 
-def new_input(type: Type) -> Value:
-    return Value(Node(None, (), [type]), 0)
+def new_input(type: Type) -> GraphValue:
+    return GraphValue(GraphNode(None, (), [type]), 0)
 
 
-def new_constant(tensor: torch.Tensor) -> Value:
-    return Value(Node(Constant(tensor), (), [Type(tuple(tensor.shape), tensor.dtype)]), 0)
+def new_constant(tensor: torch.Tensor) -> GraphValue:
+    return GraphValue(GraphNode(Constant(tensor), (), [Type(tuple(tensor.shape), tensor.dtype)]), 0)
 
 
-def nodes_before(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
+def nodes_before(values: Iterable[GraphValue], known: Container[GraphValue] = ()) -> list[GraphNode]:
     """Return the nodes that compute these values from the `known` ones, in the order of the program."""
     found = reachable(
         (value.node for value in values if value not in known),
@@ -101,7 +104,7 @@ def nodes_before(values: Iterable[Value], known: Container[Value] = ()) -> list[
     return sorted(found, key=lambda node: node.number)
 
 
-def evaluated(values: Sequence[Value], given: Mapping[Value, Any] | None = None) -> list[Any]:
+def evaluated(values: Sequence[GraphValue], given: Mapping[GraphValue, Any] | None = None) -> list[Any]:
     """Compute values with PyTorch, from the tensors that are `given` for the inputs."""
     known = dict(given or {})
     for node in nodes_before(values, known):
@@ -115,14 +118,14 @@ def evaluated(values: Sequence[Value], given: Mapping[Value, Any] | None = None)
     return [known[value] for value in values]
 
 
-def lowered(inputs: Sequence[Value], values: Sequence[Value], *arrays: Any) -> list[Any]:
+def lowered(inputs: Sequence[GraphValue], values: Sequence[GraphValue], *arrays: Any) -> list[Any]:
     """Compute values with JAX, from an array for each of the inputs."""
     known = dict(zip(inputs, arrays, strict=True))
     for node in nodes_before(values):
         if isinstance(node.operation, Recipe):
             known.update(zip(node.results, node.operation.lower(*(known[value] for value in node.operands))))
         elif isinstance(node.operation, Constant):
-            known[Value(node, 0)] = from_torch(node.operation.tensor)
+            known[GraphValue(node, 0)] = from_torch(node.operation.tensor)
     return [known[value] for value in values]
 
 
@@ -138,8 +141,8 @@ class Seeds:
     def is_used(self) -> bool:
         return self._last is not self.first
 
-    def take(self) -> Value:
-        [self._last] = Node(_advancing(self._depth), [self._last], [SEED]).results
+    def take(self) -> GraphValue:
+        [self._last] = GraphNode(_advancing(self._depth), [self._last], [SEED]).results
         return self._last
 
 

@@ -10,9 +10,9 @@ import torch
 from jax import lax
 
 from hlopass.torch.recorder._dispatch import Dispatch
-from hlopass.torch.recorder._graph import Node, Recipe, Value
+from hlopass.torch.recorder._graph import GraphNode, GraphValue, Recipe
 from hlopass.torch.recorder._strides import Way, storage_order, way_between
-from hlopass.torch.recorder._traced_tensor import TracedTensor, View, traced
+from hlopass.torch.recorder._traced_tensor import TracedTensor, ViewAlias, traced
 from hlopass.torch.state import Geometry, Type, dense
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ POSITION = Type((), torch.int32)
 _STAGES = {"permute": aten.permute.default, "reshape": aten.view.default, "expand": aten.expand.default}
 
 
-def view_of(dispatch: Dispatch, base: TracedTensor, geometry: Geometry, starts: Sequence[Value]) -> Any:
+def view_of(dispatch: Dispatch, base: TracedTensor, geometry: Geometry, starts: Sequence[GraphValue]) -> Any:
     """Return the view of `base` that has this geometry. `starts` replace those of its `Way`, if given."""
     if not geometry.count:
         return dispatch.call(aten.empty.memory_format, geometry.shape, dtype=geometry.dtype)
@@ -60,7 +60,7 @@ def _reinterpreted(dispatch: Dispatch, base: TracedTensor, dtype: torch.dtype) -
         return torch.view_as_complex(tensor.unflatten(-1, (-1, 2))) if dtype.is_complex else tensor
 
 
-def _follow(dispatch: Dispatch, tensor: TracedTensor, way: Way, starts: Sequence[Value]) -> TracedTensor:
+def _follow(dispatch: Dispatch, tensor: TracedTensor, way: Way, starts: Sequence[GraphValue]) -> TracedTensor:
     remaining = iter(starts or way.starts)
     for kind, numbers in way.stages:
         tensor = _packed(tensor)
@@ -75,14 +75,14 @@ def _follow(dispatch: Dispatch, tensor: TracedTensor, way: Way, starts: Sequence
     return tensor
 
 
-def _window(tensor: TracedTensor, start: Value, dim: int, length: int) -> TracedTensor:
+def _window(tensor: TracedTensor, start: GraphValue, dim: int, length: int) -> TracedTensor:
     """Return a slice whose start is an input of the program."""
     taking, putting = _window_recipes(tensor.geometry.type, dim, length)
 
-    def put_back(old: Value, new: Value) -> Value:
-        return Value(Node(putting, [old, new, start], putting.results), 0)
+    def put_back(old: GraphValue, new: GraphValue) -> GraphValue:
+        return GraphValue(GraphNode(putting, [old, new, start], putting.results), 0)
 
-    return traced(View(tensor.alias, taking, put_back, [start]), dense(taking.results[0]))
+    return traced(ViewAlias(tensor.alias, taking, put_back, [start]), dense(taking.results[0]))
 
 
 @cache

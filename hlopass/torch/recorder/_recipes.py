@@ -15,7 +15,7 @@ import torch
 from hlopass.compat import dispatching, pytorch
 from hlopass.compat.pytorch import pytree
 from hlopass.support import replacing_value
-from hlopass.torch.recorder._graph import SEED, Node, Recipe, Seeds, lowered, new_input
+from hlopass.torch.recorder._graph import SEED, GraphNode, Recipe, Seeds, lowered, new_input
 from hlopass.torch.recorder._traced_tensor import TracedTensor, owning
 from hlopass.torch.recorder.lowerings import PRECISIONS, Lowering, Result, cast, key_from
 from hlopass.torch.state import CPU, Geometry, Type, dense_like, map_tensors
@@ -26,7 +26,7 @@ _HOLE = object()
 _OVERRIDDEN = {"device": CPU, "non_blocking": False, "pin_memory": False}
 
 
-class Use(NamedTuple):
+class OpUse(NamedTuple):
     """One call of an op, with the tensors taken out of its arguments."""
 
     op: Any
@@ -37,11 +37,11 @@ class Use(NamedTuple):
     """Calls with equal keys share a plan."""
 
     @staticmethod
-    def of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Use:
+    def of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> OpUse:
         tensors: list[TracedTensor] = []
         kwargs = {name: _OVERRIDDEN.get(name, value) for name, value in kwargs.items()}
         key = (op, _key(args, tensors), *[(name, _key(value, tensors)) for name, value in kwargs.items()])
-        return Use(op, args, kwargs, tensors, (key, torch.get_default_dtype(), PRECISIONS.get()))
+        return OpUse(op, args, kwargs, tensors, (key, torch.get_default_dtype(), PRECISIONS.get()))
 
     def filler(self) -> Callable[[Sequence[Any]], tuple[Any, Any]]:
         """Return a function that gives the arguments with other operands. It keeps no tensor alive."""
@@ -85,7 +85,7 @@ def _filled(template: Any, operands: Iterator[Any]) -> Any:
     return pytree.tree_map(lambda leaf: next(operands) if leaf is _HOLE else leaf, template)
 
 
-class Plan(NamedTuple):
+class OpPlan(NamedTuple):
     """A recipe, and how to give its results to the caller as the op would."""
 
     recipe: Recipe
@@ -97,7 +97,7 @@ class Plan(NamedTuple):
     """The numbers of the operands that are changed in place. Their new values are the other results."""
     takes_a_seed: bool = False
 
-    def deliver(self, node: Node, operands: Sequence[TracedTensor]) -> Any:
+    def deliver(self, node: GraphNode, operands: Sequence[TracedTensor]) -> Any:
         results = node.results
         for number, value in zip(self.changed, results[len(self.geometries) :]):
             operands[number].alias.write(value)
@@ -121,7 +121,7 @@ def assembler(returned: Any, operands: Sequence[Any]) -> tuple[list[Any], Callab
     return list(new.values()), assemble
 
 
-def _evaluator(use: Use) -> Callable[..., Sequence[Any]] | None:
+def _evaluator(use: OpUse) -> Callable[..., Sequence[Any]] | None:
     op, fill, are_numbers = use.op, use.filler(), [tensor.example is not None for tensor in use.tensors]
 
     def evaluate(*tensors: torch.Tensor) -> Sequence[Any]:
@@ -136,7 +136,7 @@ def short_name(op: Any) -> str:
     return str(op.overloadpacket.__name__)
 
 
-def recipe_of(use: Use, lowering: Lowering, results: Sequence[Type]) -> Recipe:
+def recipe_of(use: OpUse, lowering: Lowering, results: Sequence[Type]) -> Recipe:
     fill, name, precisions = use.filler(), short_name(use.op), PRECISIONS.get()
     wanted = [Result(result.shape, numpy_dtype(result.dtype)) for result in results]
 
@@ -165,14 +165,14 @@ def _conformed(array: jax.Array, wanted: Result) -> jax.Array:
     return array.reshape(wanted.shape) if is_whole else jnp.broadcast_to(array, wanted.shape)
 
 
-def plan_lowering(use: Use, lowering: Lowering) -> Plan:
+def plan_lowering(use: OpUse, lowering: Lowering) -> OpPlan:
     made, assemble = assembler(use.inferred(), ())
     geometries = list(map(dense_like, made))
     recipe = recipe_of(use, lowering, [geometry.type for geometry in geometries])
-    return Plan(recipe, geometries, assemble, takes_a_seed=lowering.draws)
+    return OpPlan(recipe, geometries, assemble, takes_a_seed=lowering.draws)
 
 
-def plan_decomposition(use: Use, decomposition: Callable[..., Any], seeds: Seeds) -> Plan:
+def plan_decomposition(use: OpUse, decomposition: Callable[..., Any], seeds: Seeds) -> OpPlan:
     """Record the decomposition on inputs of its own. Its draws must take their seeds from `seeds`."""
     inputs = [new_input(tensor.geometry.type) for tensor in use.tensors]
     operands = [owning(value, dense_like(tensor)) for value, tensor in zip(inputs, use.tensors)]
@@ -196,10 +196,10 @@ def plan_decomposition(use: Use, decomposition: Callable[..., Any], seeds: Seeds
         None if changed or seeds.is_used else _evaluator(use),
         use.filler(),
     )
-    return Plan(recipe, _as_eager_lays_out(made, use), assemble, changed, seeds.is_used)
+    return OpPlan(recipe, _as_eager_lays_out(made, use), assemble, changed, seeds.is_used)
 
 
-def _as_eager_lays_out(results: Sequence[Any], use: Use) -> list[Geometry]:
+def _as_eager_lays_out(results: Sequence[Any], use: OpUse) -> list[Geometry]:
     """Return the geometries of a decomposition's results, with the strides that the op itself gives.
 
     They decide which later ops give views, and so which changes in place are shared.
@@ -226,4 +226,4 @@ def pull_back(
 
     recipe = Recipe("pull_back", [gradient.geometry.type, *types], types, lower)
     values = [tensor.alias.read() for tensor in (gradient, *operands)]
-    return list(map(owning, Node(recipe, values, types).results))
+    return list(map(owning, GraphNode(recipe, values, types).results))

@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 from hlopass.torch.state import Geometry
 
 
-class Stage(NamedTuple):
+class WayStage(NamedTuple):
     """One op on the way. A `narrow` takes a dimension and a length, and `every` a dimension and a step."""
 
     kind: Literal["permute", "reshape", "narrow", "every", "expand"]
@@ -27,12 +27,12 @@ class Stage(NamedTuple):
 
 
 class Way(NamedTuple):
-    stages: tuple[Stage, ...]
+    stages: tuple[WayStage, ...]
     starts: tuple[int, ...]
     """Where each `narrow` begins. Views that differ only in these can share a program."""
 
 
-class _Run(NamedTuple):
+class _StridedRun(NamedTuple):
     """Some elements at equal distances."""
 
     size: int
@@ -47,8 +47,10 @@ def way_between(base: Geometry, view: Geometry) -> Way | None:
     if not (view.count and base.is_nested):
         return None
     base_order, view_order = storage_order(base), storage_order(view)
-    runs = _joined([_Run(view.shape[dim], view.strides[dim]) for dim in view_order if view.strides[dim]])
-    for axes in _coarsenings([_Run(base.shape[dim], base.strides[dim]) for dim in base_order]):
+    runs = _joined(
+        [_StridedRun(view.shape[dim], view.strides[dim]) for dim in view_order if view.strides[dim]]
+    )
+    for axes in _coarsenings([_StridedRun(base.shape[dim], base.strides[dim]) for dim in base_order]):
         builder = _Builder(base.shape)
         builder.permute(base_order)
         if (parts := _parts_of_axes(axes, runs, view.offset - base.offset)) and builder.cut(axes, parts):
@@ -67,17 +69,17 @@ def storage_order(geometry: Geometry) -> list[int]:
     return [sources.get(dim, dim) for dim in range(len(geometry.shape))]
 
 
-def _joined(runs: Sequence[_Run]) -> list[_Run]:
+def _joined(runs: Sequence[_StridedRun]) -> list[_StridedRun]:
     """Make one run of neighbours that continue each other, and drop those of one element."""
-    joined: list[_Run] = []
+    joined: list[_StridedRun] = []
     for run in (run for run in runs if run.size > 1):
         if joined and joined[-1].stride == run.size * run.stride:
-            run = _Run(joined.pop().size * run.size, run.stride)
+            run = _StridedRun(joined.pop().size * run.size, run.stride)
         joined.append(run)
     return joined
 
 
-def _coarsenings(axes: list[_Run]) -> Iterator[list[_Run]]:
+def _coarsenings(axes: list[_StridedRun]) -> Iterator[list[_StridedRun]]:
     """Yield the axes, and then every way to merge neighbours, fewest first. Merging would hide shardings."""
     yield axes
     wide = [axis for axis in axes if axis.size > 1]
@@ -88,9 +90,11 @@ def _coarsenings(axes: list[_Run]) -> Iterator[list[_Run]]:
             yield [_joined(wide[first:last])[0] for first, last in itertools.pairwise(cuts)]
 
 
-def _parts_of_axes(axes: Sequence[_Run], runs: Sequence[_Run], offset: int) -> list[tuple[int, list[_Run]]]:
+def _parts_of_axes(
+    axes: Sequence[_StridedRun], runs: Sequence[_StridedRun], offset: int
+) -> list[tuple[int, list[_StridedRun]]]:
     """Return, for each axis, where the view starts on it and its runs along it. It is empty on failure."""
-    parts: list[tuple[int, list[_Run]]] = []
+    parts: list[tuple[int, list[_StridedRun]]] = []
     for axis in axes:
         start, offset = divmod(offset, axis.stride) if axis.size > 1 else (0, offset)
         parts.append((start, []))
@@ -105,14 +109,14 @@ def _parts_of_axes(axes: Sequence[_Run], runs: Sequence[_Run], offset: int) -> l
             inner, left_over = divmod(axes[at].size, step)
             if left_over or inner < 2 or size % inner:
                 return []
-            pending.append(_Run(size // inner, stride * inner))
+            pending.append(_StridedRun(size // inner, stride * inner))
             size = inner
-        parts[at][1].insert(0, _Run(size, step))
+        parts[at][1].insert(0, _StridedRun(size, step))
     fits = all(start >= 0 and start + _span(own) <= axis.size for axis, (start, own) in zip(axes, parts))
     return parts if fits and not offset else []
 
 
-def _span(runs: Sequence[_Run]) -> int:
+def _span(runs: Sequence[_StridedRun]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in runs)
 
 
@@ -120,49 +124,49 @@ class _Builder:
     """Lists the stages, and leaves out those that change nothing."""
 
     def __init__(self, shape: Sequence[int]) -> None:
-        self.stages: list[Stage] = []
+        self.stages: list[WayStage] = []
         self.starts: list[int] = []
         self._shape = list(shape)
 
-    def cut(self, axes: Sequence[_Run], parts: Sequence[tuple[int, list[_Run]]]) -> bool:
+    def cut(self, axes: Sequence[_StridedRun], parts: Sequence[tuple[int, list[_StridedRun]]]) -> bool:
         """Cut each axis down to the view's elements, and return whether that was possible."""
         shape, dim = [axis.size for axis in axes], 0
         for start, runs in parts:
-            *outer, last = runs or [_Run(1, 1)]
+            *outer, last = runs or [_StridedRun(1, 1)]
             for number, (size, stride) in enumerate(outer):
                 # The run's elements are the rows of a window, and the faster runs must lie within a row.
                 inner = _span(runs[number + 1 :])
                 first = min(max(start - start % stride, start + inner - stride), shape[dim] - size * stride)
                 if not 0 <= first <= start <= first + stride - inner:
                     return False
-                self._slice(shape, dim, first, _Run(size * stride, 1))
+                self._slice(shape, dim, first, _StridedRun(size * stride, 1))
                 shape[dim : dim + 1], dim, start = [size, stride], dim + 1, start - first
             self._slice(shape, dim, start, last)
             dim += 1
         return True
 
-    def _slice(self, shape: list[int], dim: int, start: int, run: _Run) -> None:
+    def _slice(self, shape: list[int], dim: int, start: int, run: _StridedRun) -> None:
         if run.size < shape[dim]:
             self.reshape(shape)
-            self.stages.append(Stage("narrow", (dim, _span([run]))))
+            self.stages.append(WayStage("narrow", (dim, _span([run]))))
             self.starts.append(start)
             if run.stride > 1:
-                self.stages.append(Stage("every", (dim, run.stride)))
+                self.stages.append(WayStage("every", (dim, run.stride)))
             shape[dim] = self._shape[dim] = run.size
 
     def reshape(self, shape: Sequence[int]) -> None:
         assert math.prod(shape) == math.prod(self._shape)
-        self._change(Stage("reshape", tuple(shape)), shape)
+        self._change(WayStage("reshape", tuple(shape)), shape)
 
     def expand(self, shape: Sequence[int]) -> None:
-        self._change(Stage("expand", tuple(shape)), shape)
+        self._change(WayStage("expand", tuple(shape)), shape)
 
     def permute(self, order: Sequence[int]) -> None:
         if list(order) != sorted(order):
-            self.stages.append(Stage("permute", tuple(order)))
+            self.stages.append(WayStage("permute", tuple(order)))
             self._shape = [self._shape[dim] for dim in order]
 
-    def _change(self, stage: Stage, shape: Sequence[int]) -> None:
+    def _change(self, stage: WayStage, shape: Sequence[int]) -> None:
         if list(shape) != self._shape:
             self.stages.append(stage)
             self._shape = list(shape)

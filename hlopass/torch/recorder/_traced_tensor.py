@@ -1,7 +1,7 @@
 """Traced tensors, and the elements that several of them may share.
 
-A graph has only values, which never change. So a `Base` holds the latest value of a tensor that owns its
-elements, and a `View` says how to compute its own value from its parent's, and how to put a change back.
+A graph has only values, which never change. So a `BaseAlias` holds the latest value of a tensor that owns its
+elements, and a `ViewAlias` says how to compute its own value from its parent's, and how to put a change back.
 """
 
 from __future__ import annotations
@@ -12,56 +12,56 @@ from typing import Any
 import torch
 
 from hlopass.compat import dispatching
-from hlopass.torch.recorder._graph import Node, Recipe, Value
+from hlopass.torch.recorder._graph import GraphNode, GraphValue, Recipe
 from hlopass.torch.state import Geometry, dense
 
 
-class Base:
+class BaseAlias:
     shows_the_elements = True
 
-    def __init__(self, value: Value, geometry: Geometry) -> None:
+    def __init__(self, value: GraphValue, geometry: Geometry) -> None:
         self._value, self.geometry = value, geometry
 
     @property
-    def base(self) -> Base:
+    def base(self) -> BaseAlias:
         return self
 
-    def read(self) -> Value:
+    def read(self) -> GraphValue:
         return self._value
 
-    def write(self, value: Value) -> None:
+    def write(self, value: GraphValue) -> None:
         self._value = value
 
 
-class View:
+class ViewAlias:
     def __init__(
         self,
-        parent: Base | View,
+        parent: BaseAlias | ViewAlias,
         recipe: Recipe,
-        put_back: Callable[[Value, Value], Value],
-        positions: Sequence[Value] = (),
+        put_back: Callable[[GraphValue, GraphValue], GraphValue],
+        positions: Sequence[GraphValue] = (),
     ) -> None:
         """`put_back` takes the parent's value and the view's new one, and gives the parent's new one.
 
         The recipe takes the parent's value, and then any `positions`.
         """
         self._parent, self._recipe, self._put_back, self._positions = parent, recipe, put_back, positions
-        self.base: Base = parent.base
+        self.base: BaseAlias = parent.base
         is_signed = recipe.name in ("_conj", "_neg_view")
         self.shows_the_elements: bool = parent.shows_the_elements and not is_signed
         """It is false where the view has other values than its base does."""
         self._derive(parent.read())
 
-    def _derive(self, source: Value) -> None:
+    def _derive(self, source: GraphValue) -> None:
         self._source = source
-        self._value = Value(Node(self._recipe, [source, *self._positions], self._recipe.results), 0)
+        self._value = GraphValue(GraphNode(self._recipe, [source, *self._positions], self._recipe.results), 0)
 
-    def read(self) -> Value:
+    def read(self) -> GraphValue:
         if (source := self._parent.read()) is not self._source:
             self._derive(source)
         return self._value
 
-    def write(self, value: Value) -> None:
+    def write(self, value: GraphValue) -> None:
         self._parent.write(self._put_back(self._parent.read(), value))
         self._source, self._value = self._parent.read(), value
 
@@ -69,7 +69,7 @@ class View:
 class TracedTensor(torch.Tensor):  # type: ignore[misc]
     """What lowerings and decompositions are given. The user's code never meets one."""
 
-    alias: Base | View
+    alias: BaseAlias | ViewAlias
     geometry: Geometry
     example: Any = None
     """If the tensor stands where an op takes a Python number, one of the values that this has had."""
@@ -83,16 +83,16 @@ class TracedTensor(torch.Tensor):  # type: ignore[misc]
         return f"<traced tensor of {self.geometry.dtype}{list(self.geometry.shape)}>"
 
 
-def traced(alias: Base | View, geometry: Geometry) -> TracedTensor:
+def traced(alias: BaseAlias | ViewAlias, geometry: Geometry) -> TracedTensor:
     tensor: TracedTensor = dispatching.without_data(TracedTensor, *geometry)
     tensor.alias, tensor.geometry = alias, geometry
     return tensor
 
 
-def owning(value: Value, geometry: Geometry | None = None) -> TracedTensor:
+def owning(value: GraphValue, geometry: Geometry | None = None) -> TracedTensor:
     """Return a tensor of this value that shares its elements with no other."""
     geometry = geometry or dense(value.type)
-    return traced(Base(value, geometry), geometry)
+    return traced(BaseAlias(value, geometry), geometry)
 
 
 def become(tensor: TracedTensor, other: TracedTensor) -> None:

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from hlopass.compat import dispatching
-from hlopass.torch.recorder._graph import Recipe, Value
-from hlopass.torch.recorder._recipes import Use, recipe_of, short_name
-from hlopass.torch.recorder._traced_tensor import TracedTensor, View, become, owning, traced
+from hlopass.torch.recorder._graph import GraphValue, Recipe
+from hlopass.torch.recorder._recipes import OpUse, recipe_of, short_name
+from hlopass.torch.recorder._traced_tensor import TracedTensor, ViewAlias, become, owning, traced
 from hlopass.torch.recorder.lowerings import lowering_of
 from hlopass.torch.state import Geometry
 
@@ -46,23 +46,23 @@ class Views:
         self._recording = recording
         self._known: dict[Hashable, tuple[Recipe, Geometry]] = {}
 
-    def record(self, use: Use) -> TracedTensor:
+    def record(self, use: OpUse) -> TracedTensor:
         if use.key not in self._known:
             geometry, lowering = _geometry_after(use), lowering_of(use.op)
             assert lowering
             self._known[use.key] = recipe_of(use, lowering, [geometry.type]), geometry
         (recipe, geometry), [parent], op, rest = self._known[use.key], use.tensors, use.op, use.args[1:]
 
-        def put_back(old: Value, new: Value) -> Value:
+        def put_back(old: GraphValue, new: GraphValue) -> GraphValue:
             with self._recording:
                 changed: TracedTensor = _put_back(op, owning(old), owning(new), rest)
             return changed.alias.read()
 
         is_same = geometry.type == parent.geometry.type and recipe.name in (*_RESHAPING, "expand", "slice")
-        return traced(parent.alias if is_same else View(parent.alias, recipe, put_back), geometry)
+        return traced(parent.alias if is_same else ViewAlias(parent.alias, recipe, put_back), geometry)
 
 
-def _geometry_after(use: Use) -> Geometry:
+def _geometry_after(use: OpUse) -> Geometry:
     shape, dtype, strides, offset = use.tensors[0].geometry
     ample = torch.empty(2**48, dtype=dtype, device="meta")
     return Geometry.of(use.op(ample.as_strided(shape, strides, offset), *use.args[1:], **use.kwargs))

@@ -21,8 +21,8 @@ from hlopass.torch.state._geometry import Layout as Layout
 from hlopass.torch.state._geometry import Type as Type
 from hlopass.torch.state._geometry import dense as dense
 from hlopass.torch.state._geometry import dense_like as dense_like
-from hlopass.torch.state._memory import Memory as Memory
 from hlopass.torch.state._memory import Reader as Reader
+from hlopass.torch.state._memory import TensorMemory as TensorMemory
 from hlopass.torch.state._memory import bring_all_home as bring_all_home
 from hlopass.torch.state._memory import bring_home as bring_home
 from hlopass.torch.state._memory import live_tensors as live_tensors

@@ -19,7 +19,7 @@ import torch
 from hlopass.compat import dispatch_keys, placeholder_tensors, pytorch, tensors
 from hlopass.compat.dispatch_keys import overload_named, unnoticed
 from hlopass.support import replacing_value
-from hlopass.torch.state._memory import Memory, bring_home, memory_of, peek
+from hlopass.torch.state._memory import TensorMemory, bring_home, memory_of, peek
 from hlopass.torch.state._thread_turns import TURNS
 from hlopass.torch.state._trees import tensors_in
 
@@ -50,7 +50,7 @@ def _is_away(tensor: torch.Tensor) -> bool:
     )
 
 
-def _is_exported(memory: Memory) -> bool:
+def _is_exported(memory: TensorMemory) -> bool:
     return memory.segment is not None and memory.segment.is_exporting
 
 

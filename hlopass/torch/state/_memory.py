@@ -31,17 +31,17 @@ class Reader(Protocol):
     is_exporting: bool
     """Whether they never will."""
 
-    def read(self, memory: Memory) -> Contents:
+    def read(self, memory: TensorMemory) -> Contents:
         """Compute the memory's pending value."""
 
     def flush(self) -> None:
         """Run all the pending ops."""
 
-    def release(self, memory: Memory) -> None:
+    def release(self, memory: TensorMemory) -> None:
         """Stop using the memory, which eager code is about to take."""
 
 
-class Memory:
+class TensorMemory:
     """The value of one storage, and the tensors that stand for it meanwhile."""
 
     __slots__ = ("__weakref__", "anchor", "blanks", "contents", "layout", "real", "segment", "slot")
@@ -69,7 +69,7 @@ class Memory:
         return self.layout.device
 
     @staticmethod
-    def adopt(tensor: torch.Tensor, *, is_copied: bool) -> Memory:
+    def adopt(tensor: torch.Tensor, *, is_copied: bool) -> TensorMemory:
         """Take charge of an ordinary tensor's storage, which is exposed until its tensors are hidden."""
         storage, root = storage_of(tensor), pytorch.root_of(tensor)
         flat = dense(Type((storage.nbytes() // tensor.itemsize,), tensor.dtype))
@@ -77,7 +77,7 @@ class Memory:
         geometry = next((candidate for candidate in candidates if _fills(candidate, storage)), flat)
         host = pytorch.tensor_on(storage, *geometry)
         contents = Contents(host=host.clone() if is_copied else host)
-        memory = Memory(Layout.of(geometry, tensor.device), contents, getattr(storage, "blanks", []))
+        memory = TensorMemory(Layout.of(geometry, tensor.device), contents, getattr(storage, "blanks", []))
         memory.real = storage
         for holder in memory.storages():
             holder.memory = memory
@@ -181,11 +181,11 @@ def _fills(geometry: Geometry, storage: torch.UntypedStorage) -> bool:
     return geometry.nbytes == storage.nbytes() and not geometry.offset and geometry.is_dense
 
 
-def new_tensor(layout: Layout, contents: Contents) -> tuple[Any, Memory]:
+def new_tensor(layout: Layout, contents: Contents) -> tuple[Any, TensorMemory]:
     """Return a blank, and the new memory that it fills."""
     (shape, dtype, strides, _), device, nbytes = layout
     tensor, storage = placeholder_tensors.new_blank(shape, strides, dtype, device, nbytes)
-    storage.memory = memory = Memory(layout, contents, [weakref.ref(storage)])
+    storage.memory = memory = TensorMemory(layout, contents, [weakref.ref(storage)])
     return tensor, memory
 
 
@@ -194,7 +194,7 @@ def new_blank(geometry: Geometry, device: torch.device, contents: Contents) -> t
     return new_tensor(Layout.of(geometry, device), contents)[0]
 
 
-def memory_of(tensor: torch.Tensor) -> Memory | None:
+def memory_of(tensor: torch.Tensor) -> TensorMemory | None:
     """Return the memory that has a tensor's value, or None for an ordinary tensor."""
     return getattr(storage_of(tensor), "memory", None) if tensors.has_storage(tensor) else None
 
@@ -226,11 +226,11 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
         return alias
 
 
-def send_away(tensor: torch.Tensor) -> Memory | None:
+def send_away(tensor: torch.Tensor) -> TensorMemory | None:
     """Return a memory that is away for a tensor, unless it has other aliases. Call it `plainly`."""
     if not (memory := memory_of(tensor)):
         bring_home(tensor)
-        memory = Memory.adopt(tensor, is_copied=False)
+        memory = TensorMemory.adopt(tensor, is_copied=False)
         if not memory.hide([tensor], memory.contents):
             memory.leave_in(storage_of(tensor))
     return memory if memory.is_away else None

@@ -13,7 +13,7 @@ from hlopass.compat import dispatching, pytorch, tensors
 from hlopass.compat.dispatch_keys import plainly
 from hlopass.errors import HlopassError
 from hlopass.ir import Module
-from hlopass.torch.recorder import Seeds, Value, build_module, evaluated, new_constant, nodes_before
+from hlopass.torch.recorder import GraphValue, Seeds, build_module, evaluated, new_constant, nodes_before
 from hlopass.torch.state import (
     CPU,
     LOST,
@@ -22,7 +22,7 @@ from hlopass.torch.state import (
     Contents,
     Geometry,
     Layout,
-    Memory,
+    TensorMemory,
     dense,
     dense_like,
     map_tensors,
@@ -57,7 +57,7 @@ class _Draws:
 
     def __init__(self) -> None:
         self.seeds = Seeds()
-        self._by_number: dict[int, Value] = {}
+        self._by_number: dict[int, GraphValue] = {}
         self._restoring = ExitStack()
         self._outer_seeds: dict[int, int] = {}
         self._own: dict[int, Any] = {}
@@ -69,7 +69,7 @@ class _Draws:
             self._borrow(torch.default_generator)
             yield
 
-    def take(self, generator: Any) -> Value:
+    def take(self, generator: Any) -> GraphValue:
         generator = generator or torch.default_generator
         key = dispatching.generator_id(generator)
         if key not in self._own and key not in self._outer_seeds:
@@ -164,11 +164,11 @@ class _Export(Session):
             _require_dense(tensor)
         return map_tensors(self.take_literal, returned)
 
-    def _value_in(self, memory: Memory) -> Value:
+    def _value_in(self, memory: TensorMemory) -> GraphValue:
         with plainly():
             return self.replay().value_of(memory.slot)
 
-    def read(self, memory: Memory) -> Contents:
+    def read(self, memory: TensorMemory) -> Contents:
         if not (value := self._value_in(memory)).node.is_constant:
             raise needed_value(READER.get() or "item", remedy_for(READER.get()))
         return Contents(host=evaluated([value])[0].clone())

@@ -27,7 +27,7 @@ from hlopass.torch.state import (
     PENDING,
     TURNS,
     Contents,
-    Memory,
+    TensorMemory,
     postponing_signals,
     require_verdicts,
 )
@@ -62,7 +62,7 @@ class Running(Planning):
     def forget_lost_tensors(self) -> None:
         """Take the gradients and the optimizers' state that have no value out of their owners."""
 
-    def read(self, memory: Memory) -> Contents:
+    def read(self, memory: TensorMemory) -> Contents:
         slot, self.has_used_python = memory.slot, True
         if self.is_complete:
             self.flush()
@@ -117,7 +117,7 @@ class Running(Planning):
             self.discard()
             raise
 
-    def release(self, memory: Memory) -> None:
+    def release(self, memory: TensorMemory) -> None:
         sources: list[Source] = [memory.slot, *(kept for kept in self._kept if kept.slot == memory.slot)]
         for contents in filter(None, map(self.known.get, sources)):
             contents.free_host()
@@ -194,14 +194,14 @@ class Running(Planning):
             self._finish(memories)
             self.forget_lost_tensors()
 
-    def _constant_in(self, memory: Memory) -> Contents | None:
+    def _constant_in(self, memory: TensorMemory) -> Contents | None:
         """Compute a memory that depends on no input, so that a table which the function cached lives on."""
         value = self.replay().value_of(memory.slot)
         if not value.node.is_constant or memory.geometry.count > LARGEST_ON_HOST:
             return None
         return Contents(host=evaluated([value])[0].clone())
 
-    def _finish(self, memories: list[Memory]) -> None:
+    def _finish(self, memories: list[TensorMemory]) -> None:
         for memory in memories:
             memory.segment = None
         try:

@@ -3,7 +3,7 @@
 | Tensor | Becomes |
 |---|---|
 | One whose value hlopass has | That value, wherever it is |
-| A weight, one that is written, or one that an earlier call read too | A `Memory`, kept on the devices |
+| A weight, one that is written, or one that an earlier call read too | A `TensorMemory`, on the devices |
 | A 0-d tensor on the host | A number |
 | Any other, such as an argument | A copy of the part of its storage that is read, which is a *region* |
 """
@@ -30,7 +30,7 @@ from hlopass.torch.state import (
     Contents,
     Geometry,
     Layout,
-    Memory,
+    TensorMemory,
     bring_home,
     live_tensors,
     memory_of,
@@ -51,7 +51,7 @@ class _Region(NamedTuple):
 class _Exposed(NamedTuple):
     """A memory whose tensors are not blanks, with those of them that are known."""
 
-    memory: Memory
+    memory: TensorMemory
     aliases: list[weakref.ref[Any]]
     may_hide: bool
 
@@ -112,7 +112,7 @@ class Inputs(Segment):
         numbers.append(tensor.storage_offset())
         return _entry(memory.slot, tensor)
 
-    def _adopted(self, tensor: torch.Tensor, *, is_written: bool) -> Memory | None:
+    def _adopted(self, tensor: torch.Tensor, *, is_written: bool) -> TensorMemory | None:
         """Take charge of a tensor's storage, unless a copy of the tensor will do."""
         base = pytorch.root_of(tensor)
         is_weight = isinstance(base, torch.nn.Parameter)
@@ -131,7 +131,7 @@ class Inputs(Segment):
             return None
         regions, may_hide = self._regions_of(tensor), is_private and (is_own or is_state)
         aliases = [tensor, base, *self.arguments]
-        memory = Memory.adopt(tensor, is_copied=not may_hide)
+        memory = TensorMemory.adopt(tensor, is_copied=not may_hide)
         if not (may_hide and memory.hide(aliases, memory.contents)):
             self._exposed.append(_Exposed(memory, list(map(weakref.ref, aliases)), may_hide))
         if whole := next((region for region in regions if region.geometry == memory.geometry), None):
@@ -228,7 +228,7 @@ class Inputs(Segment):
                 self._warn_of_crossing(memory, times)
         self._exposed = []
 
-    def _warn_of_crossing(self, memory: Memory, times: int) -> None:
+    def _warn_of_crossing(self, memory: TensorMemory, times: int) -> None:
         if times > 2 and memory.geometry.count > _LARGEST_SENT_WHOLE and "crossing" not in self.tape.reported:
             self.tape.reported.add("crossing")
             LOG.warning(
@@ -264,7 +264,7 @@ def _contains(outer: Geometry, inner: Geometry) -> bool:
 
 def _is_held(tensor: torch.Tensor) -> bool:
     """Whether the user's Python has a tensor's storage."""
-    return tensors.count_holders_of_storage(tensor) > Memory.count_own_holders(tensor)
+    return tensors.count_holders_of_storage(tensor) > TensorMemory.count_own_holders(tensor)
 
 
 def _is_private(tensor: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ import torch
 
 from hlopass.analysis import Phase
 from hlopass.support import pausing_the_collector, replacing_value
-from hlopass.torch.recorder import PLACE, Value, evaluated, owning
+from hlopass.torch.recorder import PLACE, GraphValue, evaluated, owning
 from hlopass.torch.state import CPU, PENDING, Contents, Verdict, interruptible
 from hlopass.torch.tape._counts import COUNTER
 from hlopass.torch.tape._inputs import Inputs
@@ -27,8 +27,8 @@ _MOST_HOST_OPS, LARGEST_ON_HOST = 200, 1 << 22
 class Request(NamedTuple):
     """A program to compile."""
 
-    inputs: dict[Value, Source]
-    outputs: list[Value]
+    inputs: dict[GraphValue, Source]
+    outputs: list[GraphValue]
     updates: dict[int, int]
     """For each input that is changed in place, the number of the output that is its new value."""
     losses: list[int]
@@ -172,7 +172,7 @@ class Planning(Inputs):
         losses = [output for output, slot in enumerate(slots) if slot in self.losses]
         return self._new_plan(self._compiled(cone, updates, losses), cone, slots, self._device_checks)
 
-    def _guarded(self, slots: list[int], checks: list[Value]) -> list[Value]:
+    def _guarded(self, slots: list[int], checks: list[GraphValue]) -> list[GraphValue]:
         """Return the slots' values, where all that is trained stays as it was unless the checks hold."""
         replay = self.replay()
         later = (step for step in self.steps if step.place and step.place.phase is not Phase.FORWARD)

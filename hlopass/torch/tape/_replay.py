@@ -16,10 +16,10 @@ from hlopass.torch.recorder import (
     PRECISIONS,
     SEED,
     Dispatch,
-    Node,
+    GraphNode,
+    GraphValue,
     Precisions,
     TracedTensor,
-    Value,
     assembler,
     check_of,
     new_constant,
@@ -59,9 +59,9 @@ Source = int | Number | Kept
 class Cone(NamedTuple):
     """The part of the graph that some values need."""
 
-    nodes: list[Node]
-    inputs: dict[Value, Source]
-    outputs: list[Value]
+    nodes: list[GraphNode]
+    inputs: dict[GraphValue, Source]
+    outputs: list[GraphValue]
     flops: int
 
 
@@ -82,32 +82,32 @@ class Replay:
     def __init__(self, dispatch: Dispatch) -> None:
         self.position = 0
         """How many steps the graph has."""
-        self.checks: dict[int, Value] = {}
+        self.checks: dict[int, GraphValue] = {}
         """By the position of a step, whether its check holds."""
         self.leaders: list[int] = []
         """For each varying number, the position of the first with which it shares an input."""
-        self._dispatch, self._wholes = dispatch, dict[Hashable, Node]()
+        self._dispatch, self._wholes = dispatch, dict[Hashable, GraphNode]()
         self._bases: list[TracedTensor] = []
-        self._histories: list[list[tuple[int, Value]]] = []
+        self._histories: list[list[tuple[int, GraphValue]]] = []
         self._last_uses: dict[int, int] = {}
         self._views: dict[Hashable, TracedTensor] = {}
-        self._sources: dict[Value, Source] = {}
-        self._shared: dict[Hashable, tuple[int, Value]] = {}
-        self._flops: dict[Node, int] = {}
+        self._sources: dict[GraphValue, Source] = {}
+        self._shared: dict[Hashable, tuple[int, GraphValue]] = {}
+        self._flops: dict[GraphNode, int] = {}
 
-    def value_of(self, slot: int, position: int | None = None) -> Value:
+    def value_of(self, slot: int, position: int | None = None) -> GraphValue:
         """Return what a slot holds now, or held after so many steps."""
         history = self._histories[slot]
         if position is None:
             return history[-1][1]
         return history[bisect.bisect_left(history, position, key=lambda entry: entry[0]) - 1][1]
 
-    def first_value_of(self, slot: int) -> Value:
+    def first_value_of(self, slot: int) -> GraphValue:
         return self._histories[slot][0][1]
 
-    def cone(self, outputs: Sequence[Value], kept: Sequence[Kept] = ()) -> Cone:
+    def cone(self, outputs: Sequence[GraphValue], kept: Sequence[Kept] = ()) -> Cone:
         """Return what computes these values from the tensors, the numbers and the values that are `kept`."""
-        known: dict[Value, Source] = {
+        known: dict[GraphValue, Source] = {
             self.value_of(earlier.slot, earlier.position): earlier for earlier in kept
         }
         known = {
@@ -120,7 +120,7 @@ class Replay:
 
     def crossing(self, position: int, cone: Cone, wanted: int) -> set[int]:
         """Return the slots through which a cone needs what was computed within so many steps."""
-        computed: Container[Node] = set(cone.nodes)
+        computed: Container[GraphNode] = set(cone.nodes)
         return {
             slot
             for slot, history in enumerate(self._histories)
@@ -179,7 +179,7 @@ class Replay:
         is_single = len(made) == 1 and returned is made[0]
         return Outcome(geometries, written, None if is_single else assemble, condition is not None)
 
-    def _condition(self, step: TapeStep, args: Any, kwargs: Any) -> Value | None:
+    def _condition(self, step: TapeStep, args: Any, kwargs: Any) -> GraphValue | None:
         """Return whether the op's check holds. A backward pass has none: its forward one has checked."""
         check = check_of(step.key[0].overload)
         if check is None or (step.place and step.place.phase is Phase.BACKWARD):
@@ -188,7 +188,7 @@ class Replay:
             holds = check.condition(*args, **kwargs)
             return None if holds is None else holds.all().alias.read()
 
-    def _add_slot(self, value: Value, geometry: Geometry) -> None:
+    def _add_slot(self, value: GraphValue, geometry: Geometry) -> None:
         self._bases.append(owning(value, geometry))
         self._histories.append([(self.position, value)])
 
@@ -242,10 +242,10 @@ class Replay:
             self._views[key] = view
         return self._views[key]
 
-    def _seed(self, seed: Any) -> Value:
-        return seed if isinstance(seed, Value) else self._number(seed, SEED.dtype, None, None)
+    def _seed(self, seed: Any) -> GraphValue:
+        return seed if isinstance(seed, GraphValue) else self._number(seed, SEED.dtype, None, None)
 
-    def _number(self, value: Any, dtype: torch.dtype, step: TapeStep | None, index: Hashable) -> Value:
+    def _number(self, value: Any, dtype: torch.dtype, step: TapeStep | None, index: Hashable) -> GraphValue:
         """Return the input for the next varying number.
 
         Equal numbers of one line share an input. So an optimizer has a few and not a few for each weight,

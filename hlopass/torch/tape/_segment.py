@@ -26,8 +26,8 @@ from hlopass.torch.state import (
     Contents,
     Geometry,
     Layout,
-    Memory,
     Reader,
+    TensorMemory,
     memory_of,
     tensors_in,
 )
@@ -79,7 +79,7 @@ class Segment(Reader, ABC):
         self.steps: list[TapeStep] = []
         self.numbers: list[Any] = []
         """The values of the steps' varying numbers."""
-        self.memories: list[Callable[[], Memory | None]] = []
+        self.memories: list[Callable[[], TensorMemory | None]] = []
         self.layouts: list[Layout] = []
         """For each slot, what gives its memory while that is in use, and its layout."""
         self.known: dict[Source, Contents] = {}
@@ -212,7 +212,7 @@ class Segment(Reader, ABC):
         self.layouts.append(layout)
         return slot
 
-    def attach(self, memory: Memory, slot: int) -> None:
+    def attach(self, memory: TensorMemory, slot: int) -> None:
         memory.segment, memory.slot = self, slot
         self.memories[slot] = weakref.ref(memory)
 

@@ -28,7 +28,7 @@ import torch
 
 from hlopass.compat import tensors
 from hlopass.torch.recorder import Check, Dispatch, way_between
-from hlopass.torch.state import PENDING, Geometry, Layout, Memory, new_tensor
+from hlopass.torch.state import PENDING, Geometry, Layout, TensorMemory, new_tensor
 from hlopass.torch.tracing import Place
 
 _MOST_PROGRAMS = 128
@@ -167,7 +167,7 @@ class Spare:
         self._storage = tensors.storage_of(self.template)
         self._count = tensors.counter_of_tensors_on(self._storage)
 
-    def __call__(self) -> Memory | None:
+    def __call__(self) -> TensorMemory | None:
         """Return the memory if the user has a tensor on it, as a weak reference would."""
         return self.memory if self._count() > tensors.ONE_TENSOR else None
 
@@ -186,7 +186,7 @@ class Pool:
         return free.pop() if free else Spare(self.layout, free)
 
 
-def living(references: list[Any]) -> list[Memory]:
+def living(references: list[Any]) -> list[TensorMemory]:
     """Return the memories that are in use, and give the other spares back. Neither stays in the list."""
     memories = []
     for slot, reference in enumerate(references):
