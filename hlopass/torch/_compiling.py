@@ -29,9 +29,9 @@ from hlopass.targets import Target, chip_of, memory_of
 from hlopass.torch._compile_log import CompileLog
 from hlopass.torch._export import finish_module
 from hlopass.torch._globs import Globs
+from hlopass.torch._pass_cache import rewrite_through_cache
 from hlopass.torch._program import Agreement, CompiledProgram
 from hlopass.torch._residents import Residents
-from hlopass.torch._rewriting import rewrite_through_cache
 from hlopass.torch.calls import Recording
 from hlopass.torch.recorder import build_module
 from hlopass.torch.tape import COUNTER, Number, Request

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import hlopass
 from hlopass.compiling import Cache
 from hlopass.support import _process
-from hlopass.torch import _compiling, _rewriting, jit
+from hlopass.torch import _compiling, _pass_cache, jit
 
 X = torch.arange(6.0).reshape(2, 3)
 
@@ -107,7 +107,7 @@ def test_a_terminal_shows_progress(monkeypatch):
 
 def test_the_passes_run_once_for_equal_programs(skips_passes, monkeypatch):
     assert not skips_passes()
-    monkeypatch.delattr(_rewriting, "rewritten"), monkeypatch.delattr(_compiling, "rewritten")
+    monkeypatch.delattr(_pass_cache, "rewritten"), monkeypatch.delattr(_compiling, "rewritten")
     assert skips_passes()
     assert Cache().info().entries == 2
     Cache().clear()
@@ -133,7 +133,7 @@ def test_other_code_or_a_damaged_entry_runs_the_passes(skips_passes, monkeypatch
     (entry,) = Cache().folder.glob("*.rewritten")
     entry.write_bytes(entry.read_bytes()[:-9])
     assert [skips_passes(), skips_passes()] == [False, True]
-    monkeypatch.setattr(_rewriting, "_digest_of_code", lambda: "another")
+    monkeypatch.setattr(_pass_cache, "_digest_of_code", lambda: "another")
     assert not skips_passes()
 
 

@@ -18,7 +18,9 @@ from hlopass.torch.state import TURNS, postponing_signals, require_verdicts
 from hlopass.torch.tape import current_session, pausing
 
 
-class ProcessGroup(NamedTuple):
+class Peers(NamedTuple):
+    """The processes of a job, as the one of this rank sees them."""
+
     rank: int
     size: int
 
@@ -62,7 +64,7 @@ def _exchange(value: Any) -> list[Any]:
 
 
 @contextmanager
-def between_steps() -> Iterator[ProcessGroup]:
+def between_steps() -> Iterator[Peers]:
     """Run the pending ops, and then keep other threads' steps and signal handlers off the state."""
     with TURNS.take(), TURNS.lock, postponing_signals():
         if session := current_session():
@@ -72,8 +74,4 @@ def between_steps() -> Iterator[ProcessGroup]:
             session.flush()
         require_verdicts()
         with pausing(), torch.inference_mode(False), torch.no_grad():
-            yield (
-                ProcessGroup(jax.process_index(), jax.process_count())
-                if forks.is_in_a_job()
-                else ProcessGroup(0, 1)
-            )
+            yield (Peers(jax.process_index(), jax.process_count()) if forks.is_in_a_job() else Peers(0, 1))

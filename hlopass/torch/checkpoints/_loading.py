@@ -20,7 +20,7 @@ from hlopass.runtime import to_torch
 from hlopass.support import StrPath, reporting_os_errors
 from hlopass.torch.checkpoints._files import File, Stored, dtype_name
 from hlopass.torch.checkpoints._index import Index, decode
-from hlopass.torch.checkpoints._job import ProcessGroup, between_steps
+from hlopass.torch.checkpoints._job import Peers, between_steps
 from hlopass.torch.checkpoints._members import Members, Stateful
 from hlopass.torch.checkpoints._transformers import computed_buffers
 from hlopass.torch.state import (
@@ -76,9 +76,8 @@ class _Loading:
         self._require_no_meta_attributes()
         wanted = [entry for entry in members.entries if entry.tensor.is_meta or not members.is_derived(entry)]
         # A configuration may have changed since the save, as a rotary embedding's does for longer sequences.
-        computed = computed_buffers(
-            members.state, [entry.name for entry in wanted if members.is_derived(entry)]
-        )
+        derived = [entry.name for entry in wanted if members.is_derived(entry)]
+        computed = computed_buffers(members.state, derived)
         self._sources = [
             (entry.tensor, computed[entry.name] if entry.name in computed else self._source_of(entry))
             for entry in wanted
@@ -139,7 +138,7 @@ class _Loading:
                 )
         return _read_as(first, tensor)
 
-    def verify(self, job: ProcessGroup) -> None:
+    def verify(self, job: Peers) -> None:
         """Check this process's share of the blocks. No process knows yet which shards it will need."""
         blocks = [(stored, block) for stored in self._stored.values() for block in stored.blocks]
         with interruptible():

@@ -28,7 +28,7 @@ from hlopass.torch.checkpoints._index import (
     sweep,
     write_durably,
 )
-from hlopass.torch.checkpoints._job import ProcessGroup, between_steps
+from hlopass.torch.checkpoints._job import Peers, between_steps
 from hlopass.torch.checkpoints._members import Members, Stateful, unused
 from hlopass.torch.checkpoints._transformers import configuration_files
 from hlopass.torch.state import all_processes_asking, interruptible, memory_of, peek
@@ -57,7 +57,7 @@ def save(state: Any, folder: StrPath) -> None:
 
 
 class _Saving:
-    def __init__(self, job: ProcessGroup, folder: Path) -> None:
+    def __init__(self, job: Peers, folder: Path) -> None:
         self._job, self.folder = job, folder
         self._tensors: dict[str, dict[str, Any]] = {"model": {}, "optimizer": {}, "state": {}}
         """By the kind of their file, and then by name."""
@@ -170,7 +170,7 @@ def _batched(named: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield batch
 
 
-def _own_parts(name: str, tensor: torch.Tensor, job: ProcessGroup) -> Iterator[tuple[Sequence[int], Array]]:
+def _own_parts(name: str, tensor: torch.Tensor, job: Peers) -> Iterator[tuple[Sequence[int], Array]]:
     """Yield the parts of a tensor that this process writes, and leave its value where it is."""
     if (memory := memory_of(tensor)) and memory.segment:
         memory.segment.flush()

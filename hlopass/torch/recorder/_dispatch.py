@@ -31,7 +31,7 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
         """With `tries_lowerings`, an op that JAX will not lower raises at once, and not with its module."""
         super().__init__()
         self.take_seed: Callable[[], GraphValue] = Seeds().take
-        self.wholes: dict[Hashable, GraphNode] = {}
+        self.fused: dict[Hashable, GraphNode] = {}
         """The fused ops of the current graph. A backward pass asks for its forward one, and gets the same."""
         self._tries_lowerings, self._views = tries_lowerings, Views(self)
         self._handlers: dict[Any, Handler] = {}
@@ -102,7 +102,7 @@ class Dispatch(dispatching.TorchDispatchMode):  # type: ignore[misc]
             operands.append(self.take_seed())
         node = GraphNode(plan.recipe, operands, plan.recipe.results)
         if op.namespace == "hlopass":
-            node = self.wholes.setdefault((plan.recipe, *operands), node)
+            node = self.fused.setdefault((plan.recipe, *operands), node)
         return plan.deliver(node, use.tensors)
 
     def _plan(self, use: OpUse) -> OpPlan:

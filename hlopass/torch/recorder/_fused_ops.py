@@ -82,9 +82,8 @@ _LIBRARY.define("site(Tensor[] operands, str target, str types, str config) -> T
 def record_barrier(tensors: Any) -> None:
     """Pass the tensors through one `stablehlo.optimization_barrier`, in place."""
     values = [tensor.alias.read() for tensor in tensors]
-    barrier = GraphNode(
-        Verbatim("stablehlo.optimization_barrier", {}), values, [value.type for value in values]
-    )
+    types = [value.type for value in values]
+    barrier = GraphNode(Verbatim("stablehlo.optimization_barrier", {}), values, types)
     for tensor, value in zip(tensors, barrier.results):
         tensor.alias.write(value)
 

@@ -27,6 +27,8 @@ class WayStage(NamedTuple):
 
 
 class Way(NamedTuple):
+    """The ops that lead from a tensor to one of its views."""
+
     stages: tuple[WayStage, ...]
     starts: tuple[int, ...]
     """Where each `narrow` begins. Views that differ only in these can share a program."""

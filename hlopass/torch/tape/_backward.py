@@ -58,6 +58,8 @@ def run_backward(roots: Sequence[Any], run: Callable[[], Any]) -> Any:
 
 
 class _Backward:
+    """Listens to one backward pass, and gives each op to the session of the call that made its node."""
+
     def __init__(self, forwards: Sequence[_Forward]) -> None:
         self.sessions: dict[Any, Session] = {}
         self._forwards = forwards

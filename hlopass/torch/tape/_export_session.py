@@ -91,7 +91,7 @@ class _Draws:
         self._own[dispatching.generator_id(generator)] = generator
 
 
-class _Export(Session):
+class _ExportSession(Session):
     is_exporting = defers_scalars = True
     draws_on_the_host = varies_hyperparameters = False
 
@@ -228,7 +228,7 @@ class Recorder(Sites, Tracer):
 
     def __init__(self, platform: str) -> None:
         install()
-        self._session = _Export(platform)
+        self._session = _ExportSession(platform)
         self._inputs: list[int] = []
 
     @contextmanager

@@ -32,7 +32,7 @@ from hlopass.torch.state import (
     require_verdicts,
 )
 from hlopass.torch.tape._counts import COUNTER
-from hlopass.torch.tape._plans import LARGEST_ON_HOST, OnTheHost, Planning, SlotPlan
+from hlopass.torch.tape._plans import LARGEST_ON_HOST, OnTheHost, SegmentWithPlans, SlotPlan
 from hlopass.torch.tape._replay import Kept, Number, Source
 from hlopass.torch.tape._steps import TapeStep, living, no_memory
 from hlopass.torch.tracing import numpy_dtype
@@ -41,7 +41,7 @@ from hlopass.torch.tracing import numpy_dtype
 _MOST_PARTIAL_READS = 8
 
 
-class Running(Planning):
+class RunnableSegment(SegmentWithPlans):
     """A segment that can run its plans, or take its ops back."""
 
     has_used_python = False
@@ -88,11 +88,8 @@ class Running(Planning):
         return len(self._reads)
 
     def _awaits_backward(self) -> bool:
-        return (
-            self.has_open_graph
-            and autograd.current_node() is None
-            and self.count_of_reads < _MOST_PARTIAL_READS
-        )
+        is_before_backward = self.has_open_graph and autograd.current_node() is None
+        return is_before_backward and self.count_of_reads < _MOST_PARTIAL_READS
 
     def read_all(self, slots: Sequence[int]) -> None:
         """Compute these slots with one program that is not kept, and leave the ops pending."""

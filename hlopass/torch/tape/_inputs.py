@@ -56,7 +56,7 @@ class _Exposed(NamedTuple):
     may_hide: bool
 
 
-class Inputs(Segment):
+class SegmentWithInputs(Segment):
     """A segment that admits the tensors from outside."""
 
     defers_scalars = False

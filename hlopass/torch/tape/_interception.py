@@ -62,6 +62,8 @@ class _Graph:
 
 
 class Interception:
+    """Listens to a script's ops, and cuts them into steps."""
+
     def __init__(self, new_step: Callable[[], ScriptStep]) -> None:
         self._new_step, self._step = new_step, new_step()
         self._is_inside = False

@@ -83,11 +83,11 @@ def _install_once() -> None:
     register_optimizer_step_post_hook(_end_update)
 
 
-class _Known(AtenOp):
+class _OpWithRewrite(AtenOp):
     rewrite = functools.cached_property(rewrite_of)
 
 
-_op_named = functools.cache(_Known)
+_op_named = functools.cache(_OpWithRewrite)
 
 
 def _bound(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:

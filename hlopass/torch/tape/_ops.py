@@ -95,9 +95,8 @@ class AtenOp:
     @cached_property
     def is_scalarwise(self) -> bool:
         """Whether the op gives one number when each of its operands is one."""
-        return bool(self._arguments) and (
-            torch.Tag.pointwise in self.overload.tags or self.name in _SCALARWISE
-        )
+        is_pointwise = torch.Tag.pointwise in self.overload.tags or self.name in _SCALARWISE
+        return is_pointwise and bool(self._arguments)
 
     @property
     def has_rigid_numbers(self) -> bool:

@@ -17,7 +17,7 @@ from hlopass.support import pausing_the_collector, replacing_value
 from hlopass.torch.recorder import PLACE, GraphValue, evaluated, owning
 from hlopass.torch.state import CPU, PENDING, Contents, Verdict, interruptible
 from hlopass.torch.tape._counts import COUNTER
-from hlopass.torch.tape._inputs import Inputs
+from hlopass.torch.tape._inputs import SegmentWithInputs
 from hlopass.torch.tape._replay import Cone, Kept, Number, Source
 
 # A value is computed by PyTorch only if that takes no matmul, and no more ops or larger tensors than these.
@@ -84,7 +84,7 @@ class OnTheHost(NamedTuple):
         return [Contents(host=value.clone()) for value in evaluated(self.cone.outputs, given)]
 
 
-class Planning(Inputs):
+class SegmentWithPlans(SegmentWithInputs):
     """A segment that can say how to compute its slots."""
 
     is_exporting = False

@@ -18,7 +18,7 @@ from hlopass.torch.tape._ops import AtenOp
 
 
 class RaggedTensors:
-    """Those of one call. Their storages carry it as a mark."""
+    """The ragged tensors of one call. Their storages carry this object as a mark."""
 
     def __init__(self, seen: dict[Hashable, int | None]) -> None:
         """`seen` has, for each line of the function, the one length that it has given, or else None."""

@@ -79,6 +79,8 @@ def _first(_made: Sequence[Any], args: Sequence[Any]) -> Any:
 
 
 class Replay:
+    """The graph of a segment's steps, with each value that each slot has had."""
+
     def __init__(self, dispatch: Dispatch) -> None:
         self.position = 0
         """How many steps the graph has."""
@@ -86,7 +88,7 @@ class Replay:
         """By the position of a step, whether its check holds."""
         self.leaders: list[int] = []
         """For each varying number, the position of the first with which it shares an input."""
-        self._dispatch, self._wholes = dispatch, dict[Hashable, GraphNode]()
+        self._dispatch, self._fused = dispatch, dict[Hashable, GraphNode]()
         self._bases: list[TracedTensor] = []
         self._histories: list[list[tuple[int, GraphValue]]] = []
         self._last_uses: dict[int, int] = {}
@@ -107,12 +109,8 @@ class Replay:
 
     def cone(self, outputs: Sequence[GraphValue], kept: Sequence[Kept] = ()) -> Cone:
         """Return what computes these values from the tensors, the numbers and the values that are `kept`."""
-        known: dict[GraphValue, Source] = {
-            self.value_of(earlier.slot, earlier.position): earlier for earlier in kept
-        }
-        known = {
-            value: source for value, source in known.items() if not value.node.is_constant
-        } | self._sources
+        pairs = ((self.value_of(earlier.slot, earlier.position), earlier) for earlier in kept)
+        known = {value: source for value, source in pairs if not value.node.is_constant} | self._sources
         nodes = nodes_before(outputs, known)
         used = {*outputs, *(operand for node in nodes for operand in node.operands)}
         inputs = {value: source for value, source in known.items() if value in used}
@@ -143,7 +141,7 @@ class Replay:
             return None
         slots = {entry[0] for entry in step.numbered_entries() if type(entry) is tuple} - {None}
         count = len(self.leaders)
-        self._dispatch.wholes, self._dispatch.take_seed = self._wholes, lambda: self._seed(take_seed())
+        self._dispatch.fused, self._dispatch.take_seed = self._fused, lambda: self._seed(take_seed())
         try:
             with replacing_value(PLACE, step.place), replacing_value(PRECISIONS, step.key[4] or Precisions()):
                 return self._add_op(step, values, slots)
@@ -154,7 +152,7 @@ class Replay:
             del self.leaders[count:]
             raise
         finally:
-            self._dispatch.wholes = {}
+            self._dispatch.fused = {}
 
     def _add_op(self, step: TapeStep, values: Iterator[Any], slots: set[int]) -> Outcome:
         op, (args, kwargs) = step.key[0], self._arguments(step, values)

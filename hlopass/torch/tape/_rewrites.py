@@ -65,9 +65,8 @@ _STATE_MAKERS = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_f
 def _draw(session: Session, op: AtenOp, *args: Any, **kwargs: Any) -> Any:
     """Have PyTorch make a small draw that reads no tensor. It then has eager's values, and can be read."""
     like = args[0] if isinstance(args[0], torch.Tensor) else None
-    sizes = (
-        next((value for value in args if isinstance(value, list)), args[:1]) if like is None else like.shape
-    )
+    lists = (value for value in args if isinstance(value, list))
+    sizes = next(lists, args[:1]) if like is None else like.shape
     if any(isinstance(value, torch.Tensor) for value in args[1:]):
         return _draw_from(session, op, *args, **kwargs)
     if not session.draws_on_the_host or math.prod(sizes) > _LARGEST_HOST_DRAW:
@@ -184,10 +183,8 @@ def rewrite_of(op: AtenOp) -> Rewrite | None:
     if rewrite := entry_for(_REWRITES, overload):
         return rewrite
     # Python that the user wrote runs at each call. The ops of a list are those of its tensors.
-    is_inlined = op.name.startswith("_foreach_") or (
-        pytorch.is_custom_op(overload) and not lowering_of(overload)
-    )
-    definition = dispatching.definition_of(overload) or (
-        is_inlined and dispatching.general_kernel_of(overload)
-    )
+    is_users = pytorch.is_custom_op(overload) and not lowering_of(overload)
+    definition = dispatching.definition_of(overload)
+    if not definition and (is_users or op.name.startswith("_foreach_")):
+        definition = dispatching.general_kernel_of(overload)
     return _inlined(definition) if definition else None

@@ -21,7 +21,7 @@ from hlopass.support import replacing_attribute
 from hlopass.torch.recorder import Precisions
 from hlopass.torch.state import bring_home, map_tensors, memory_of, peek, tensors_in
 from hlopass.torch.tape._counts import COUNTER, flops_of
-from hlopass.torch.tape._flushes import Running
+from hlopass.torch.tape._flushes import RunnableSegment
 from hlopass.torch.tape._inputs import LOG, forget_regions
 from hlopass.torch.tape._ops import AtenOp
 from hlopass.torch.tape._ragged import RaggedTensors
@@ -100,7 +100,7 @@ def run_at_once(
         return op.overload(*args, **kwargs)
 
 
-class Session(Running):
+class Session(RunnableSegment):
     """A segment that listens to a thread's ops, its backward passes and its optimizers."""
 
     draws_on_the_host = True

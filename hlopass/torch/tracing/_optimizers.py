@@ -31,7 +31,7 @@ def outer_optimizer() -> HlopassError:
 
 
 class OptimizerWatch(ExitStack):
-    """While it is entered, it notes the state that each optimizer has before its first step."""
+    """Notes, while it is entered, the state that each optimizer has before its first step."""
 
     def __init__(self, state: State, is_traced: Callable[[Any], bool]) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ _ONE_CALL = "gradients do not last from one call of an export to the next; loop 
 
 
 class Rehearsal(ExitStack):
-    """On leaving it, the state has the attributes, tensors and gradients that it had."""
+    """A block after which the state has the attributes, tensors and gradients that it had before."""
 
     def __init__(self, state: State) -> None:
         super().__init__()

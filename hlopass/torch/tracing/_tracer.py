@@ -44,7 +44,7 @@ class Place(NamedTuple):
 
 
 class SiteWriter(Protocol):
-    """It adds call sites to the graph that is being recorded."""
+    """Adds call sites to the graph that is being recorded."""
 
     device: str
     """The type of device that the graph's tensors say they are on."""
@@ -59,7 +59,7 @@ class SiteWriter(Protocol):
 
 
 class Tracer(SiteWriter, ABC):
-    """It builds the graph of one export."""
+    """Builds the graph of one export."""
 
     @abstractmethod
     def session(

@@ -68,7 +68,7 @@ def _grouped_matmul(
 
 @lowers("transformers::grouped_mm_fallback_backward")
 def _grouped_matmul_backward(out: Result, rows: Array, matrices: Array, ends: Array, gradient: Array) -> Any:
-    """`transformers` declares these two ops for the dtypes that PyTorch's own does not take."""
+    """Return both gradients. `transformers` declares this op for the dtypes that PyTorch's own refuses."""
     return _grouped_matmul(out, gradient, matrices.mT, ends), _grouped_matmul(out, rows.T, gradient, ends)
 
 

@@ -166,7 +166,7 @@ def _triangle(distances: Any) -> Any:
 
 
 def _cubic(distances: Any) -> Any:
-    """This is Keys' kernel, with the parameter -0.5."""
+    """Return Keys' kernel, with the parameter -0.5."""
     near, far = np.polyval([1.5, -2.5, 0, 1], distances), np.polyval([-0.5, 2.5, -4, 2], distances)
     return np.select([distances < 1, distances < 2], [near, far])
 
