@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -61,7 +61,7 @@ def _reinterpreted(dispatch: Dispatch, base: TracedTensor, dtype: torch.dtype) -
 
 
 def _follow(dispatch: Dispatch, tensor: TracedTensor, way: Way, starts: Sequence[GraphValue]) -> TracedTensor:
-    remaining = iter(starts or way.starts)
+    remaining: Iterator[GraphValue | int] = iter(starts or way.starts)
     for kind, numbers in way.stages:
         tensor = _packed(tensor)
         if kind == "every":

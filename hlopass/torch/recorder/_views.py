@@ -68,7 +68,7 @@ def _geometry_after(use: OpUse) -> Geometry:
     return Geometry.of(use.op(ample.as_strided(shape, strides, offset), *use.args[1:], **use.kwargs))
 
 
-def _put_back(op: Any, old: TracedTensor, new: TracedTensor, arguments: Sequence[Any]) -> TracedTensor:
+def _put_back(op: Any, old: TracedTensor, new: TracedTensor, arguments: Sequence[Any]) -> Any:
     if inverse := _PUTTING_BACK.get(short_name(op)):
         return inverse(old, new, *arguments)
     positions = op(torch.arange(old.numel()).view(old.shape), *arguments)

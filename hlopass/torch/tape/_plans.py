@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +75,8 @@ class SlotPlan(NamedTuple):
         return outputs[: len(self.slots)]
 
 
-class OnTheHost(NamedTuple):
+@dataclass
+class OnTheHost:
     """Computes a cone with PyTorch."""
 
     cone: Cone
