@@ -123,6 +123,14 @@ def test_a_result_that_is_lost_raises_and_never_shows_stray_memory():
     assert result.isnan().all()
 
 
+def test_the_result_of_a_call_whose_check_failed_is_refused_by_the_next_call():
+    result = jit(lambda table, x: table[(x @ x).long()])(X, torch.full((2, 2), 9.0))
+    with pytest.raises(IndexError):
+        result.sum()
+    with pytest.raises(hlopass.HlopassError, match="comes from an export or a failed call"):
+        jit(lambda x: x * 2)(result)
+
+
 def test_a_steady_loop_does_not_walk_the_state(monkeypatch):
     (step, state), (eager, (reference, _)) = training(), training()
     step = jit(step, state=state)

@@ -104,6 +104,8 @@ class Contents:
         """Return the value's own array, or its tensor if it is only on the host."""
         if self.stack is not None:
             self.array, self.stack = self.stack.take(self.row), None
+        if self.array is None and self.host is None:
+            raise _no_value()
         return self.host if self.array is None else self.array
 
     def locate(self) -> tuple[Any, int | None]:
@@ -139,10 +141,7 @@ class Contents:
     def fetch(self, device: Any) -> Any:
         """Return the value as an ordinary tensor, which must not be changed. A failure loses nothing."""
         if self.residence is Residence.LOST:
-            raise HlopassError(
-                "this tensor comes from an export or a failed call, and has no value outside that trace",
-                notes=["return it from the function, or keep it in a buffer of the state"],
-            )
+            raise _no_value()
         if self.residence is Residence.DEVICES:
             self._require_computed()
             self._require_readable()
@@ -170,6 +169,13 @@ class Contents:
 
 
 PENDING, LOST = Contents(), Contents()
+
+
+def _no_value() -> HlopassError:
+    return HlopassError(
+        "this tensor comes from an export or a failed call, and has no value outside that trace",
+        notes=["return it from the function, or keep it in a buffer of the state"],
+    )
 
 
 def all_processes_asking() -> AbstractContextManager[None]:
