@@ -128,13 +128,13 @@ class _TemplateOp(NamedTuple):
         return cls(op, op.name, types, attributes, inputs_of(op), list(op.results), len(op.regions) > 0)
 
 
-class _Template(NamedTuple):
+class _RecipeTemplate(NamedTuple):
     arguments: list[ir.Value]
     steps: list[_TemplateOp]
     results: list[ir.Value]
 
 
-def _templates(function: Function, recipes: Sequence[Recipe]) -> Iterator[_Template]:
+def _templates(function: Function, recipes: Sequence[Recipe]) -> Iterator[_RecipeTemplate]:
     arguments, results = iter(function.block.arguments), iter(function.terminator.raw.operands)
     positions = {op: position for position, op in enumerate(function.ops)}
 
@@ -145,14 +145,14 @@ def _templates(function: Function, recipes: Sequence[Recipe]) -> Iterator[_Templ
         returned = list(itertools.islice(results, len(recipe.results)))
         ops = reachable(producers(returned), lambda op: producers(inputs_of(op.raw)))
         steps = [_TemplateOp.of(op.raw) for op in sorted(ops, key=positions.__getitem__)]
-        yield _Template(list(itertools.islice(arguments, len(recipe.operands))), steps, returned)
+        yield _RecipeTemplate(list(itertools.islice(arguments, len(recipe.operands))), steps, returned)
 
 
 class _Writer:
     """Writes nodes into a new function of the module."""
 
     def __init__(
-        self, module: Module, templates: Mapping[Recipe, _Template], inputs: Sequence[GraphValue]
+        self, module: Module, templates: Mapping[Recipe, _RecipeTemplate], inputs: Sequence[GraphValue]
     ) -> None:
         self._module, self._templates, context = module, templates, module.context
         self._type = cache(lambda type: tensor_type(type.shape, numpy_dtype(type.dtype), context))
@@ -208,7 +208,7 @@ class _Writer:
 
     def _copy(
         self,
-        template: _Template,
+        template: _RecipeTemplate,
         operands: Sequence[ir.Value],
         location: ir.Location,
         mark: dict[str, ir.Attribute],
