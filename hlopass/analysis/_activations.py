@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hlopass.analysis._analysis import Analysis
 from hlopass.analysis._costs import Costs
-from hlopass.analysis._dataflow import Dataflow
+from hlopass.analysis._dataflow import Dataflow, NodeId, ValueId
 from hlopass.analysis._effects import Effects
 from hlopass.analysis._layers import Layer
 from hlopass.analysis._partial_sums import PartialSums
@@ -31,9 +31,9 @@ _KEEPING_DRAWS = {
 class RecomputableLayer(NamedTuple):
     """A layer that the backward pass reads. A node is an index into the entry's `Dataflow.ops`."""
 
-    nodes: set[int]
+    nodes: set[NodeId]
     """The nodes that may be computed again. Random draws, side effects and transfers are left out."""
-    readers: list[int]
+    readers: list[NodeId]
     """The nodes of the backward pass that read those, in order."""
     gradient: Value | None
     """The `Value` of the gradient that reaches the layer, as in `Layer`."""
@@ -50,43 +50,43 @@ class Activations(Analysis):
         self.layers: list[RecomputableLayer] = [layer for layer in layers if layer.readers]
         """The layers that have something to recompute."""
 
-    def needed(self, readers: Iterable[int], among: Container[int]) -> set[int]:
+    def needed(self, readers: Iterable[NodeId], among: Container[NodeId]) -> set[NodeId]:
         """Return the nodes of `among` that the readers need, directly or by way of others of `among`."""
-        flow = self._flow
 
-        def producers(node: int) -> Iterable[int]:
-            return filter(among.__contains__, map(flow.producers.__getitem__, flow.inputs[node]))
+        def producers(node: NodeId) -> Iterable[NodeId]:
+            return filter(among.__contains__, self._flow.predecessors[node])
 
         return reachable([producer for reader in readers for producer in producers(reader)], producers)
 
-    def worth_saving(self, budget: float) -> set[int]:
+    def worth_saving(self, budget: float) -> set[NodeId]:
         """Return the nodes whose results save the most work for each byte, up to `budget` bytes on a device.
 
         An op is saved in all layers or in none, so that the layers stay equal and can be rolled.
         """
-        saved: set[int] = set()
-        for column, size in self._columns if budget > 0 else ():
+        saved: set[NodeId] = set()
+        if budget <= 0:  # This spares the analysis of the costs.
+            return saved
+        for column, size in self._columns:
             if size <= budget:
                 budget -= size
                 saved.update(column)
         return saved
 
     @cached_property
-    def _columns(self) -> list[tuple[list[int], int]]:
+    def _columns(self) -> list[tuple[list[NodeId], int]]:
         """The same costly op in all layers, with their bytes. The most work for each element comes first."""
         flow, costs, partial_sums = self._flow, Costs.of(self.module), PartialSums.of(self.module)
-        columns: dict[Hashable, list[int]] = {}
+        columns: dict[Hashable, list[NodeId]] = {}
         for layer in self.layers:
             needed = sorted(self.needed(layer.readers, layer.nodes))
             costly = (node for node in needed if flow.names[node] in ops_with(Trait.COSTLY))
             for position, node in enumerate(costly):
                 if partial_sums.values.isdisjoint(flow.ops[node].results):
                     columns.setdefault((position, *flow.ops[node].result_types), []).append(node)
+        ranked = sorted(columns.values(), key=lambda column: -_flops_per_element(flow.ops[column[0]]))
         return [
             (column, sum(costs.bytes(value) for node in column for value in flow.ops[node].results))
-            for column in sorted(
-                columns.values(), key=lambda column: -_flops_per_element(flow.ops[column[0]])
-            )
+            for column in ranked
         ]
 
     def _recomputable(self, layer: Layer) -> RecomputableLayer:
@@ -98,14 +98,12 @@ class Activations(Analysis):
         )
         numbers = (flow.number_of(value) for op in repeatable for value in op.results)
         producers = (flow.producers[number] for number in numbers if number is not None)
-        nodes: set[int] = {node for node in producers if node in flow.body.nodes}
+        nodes = {node for node in producers if node in flow.body.nodes}
         nodes = (nodes | self.needed(nodes, self._after_masks)) - self._masks
-        users = {user for node in nodes for value in flow.results[node] for user in flow.users[value]} - nodes
-        return RecomputableLayer(nodes, sorted(filter(self._follows_a_gradient, users)), layer.gradient)
-
-    def _follows_a_gradient(self, node: int) -> bool:
-        values = map(self._flow.value_of, self._flow.results[node])
-        return any(self._step.depends_on(value, Phase.BACKWARD) for value in values)
+        users = {user for node in nodes for user in flow.successors(node)} - nodes
+        gradients = self._step.dependents(Phase.BACKWARD)
+        readers = (user for user in users if not gradients.isdisjoint(flow.results[user]))
+        return RecomputableLayer(nodes, sorted(readers), layer.gradient)
 
 
 def _flops_per_element(op: Op) -> float:
@@ -113,12 +111,12 @@ def _flops_per_element(op: Op) -> float:
     return Costs.flops(op) / max([1, *elements])
 
 
-def _random_masks(flow: Dataflow) -> tuple[set[int], set[int]]:
+def _random_masks(flow: Dataflow) -> tuple[set[NodeId], set[NodeId]]:
     """Return the comparisons that make booleans of random draws, and the cheap ops that follow those.
 
     Such a mask is smaller to save than its draw, and than the factors that dropout makes of it.
     """
-    drawn, masked, masks, later = set[int](), set[int](), set[int](), set[int]()
+    drawn, masked, masks, later = set[ValueId](), set[ValueId](), set[NodeId](), set[NodeId]()
     if set(_DRAWS).isdisjoint(flow.names):
         return masks, later
     for node in flow.body.nodes:

@@ -84,9 +84,8 @@ class Constants(Analysis):
             callee = self.module.function(str(op.target))
             if callee is None or not callee.has_body:
                 return None
-            return Constants(self.module, self._passed_by(op, depth), self._largest)._of(
-                callee.body.returned[value.index], depth
-            )
+            inside = Constants(self.module, self._passed_by(op, depth), self._largest)
+            return inside._of(callee.body.returned[value.index], depth)
         if (name := op.name.removeprefix("stablehlo.")) not in _EVALUATED or value.index:
             return None
         operands = []
@@ -103,10 +102,8 @@ class Constants(Analysis):
         """
         op, index = value.region.op, value.index
         if op.name == "stablehlo.while":
-            body = op.regions[1]
-            return (
-                self._of(op.operands[index], depth) if body.returned[index] == body.arguments[index] else None
-            )
+            is_passed_on = op.regions[1].returned[index] == op.regions[1].arguments[index]
+            return self._of(op.operands[index], depth) if is_passed_on else None
         if op.name == "sdy.manual_computation":
             whole = self._of(op.operands[index], depth)
             return whole if whole is not None and whole.shape in ((), value.shape) else None
@@ -233,9 +230,8 @@ def _rearranged(name: str, op: Op, operands: Sequence[Array], largest: int) -> A
         added = [dim for dim in range(len(shape)) if dim not in dims]
         return np.broadcast_to(np.expand_dims(whole[0].transpose(np.argsort(dims)), added), shape)
     if name == "slice":
-        return whole[0][
-            tuple(map(slice, *(attributes[key] for key in ("start_indices", "limit_indices", "strides"))))
-        ]
+        bounds = (attributes[key] for key in ("start_indices", "limit_indices", "strides"))
+        return whole[0][tuple(map(slice, *bounds))]
     if name == "reverse":
         return np.flip(whole[0], attributes["dimensions"])
     return whole[0].reshape(shape) if name == "reshape" else whole[0].transpose(attributes["permutation"])
@@ -247,19 +243,10 @@ def _gathered(op: Op, source: Array, indices: Array) -> Array | None:
     assert isinstance(dims, GatherDimensions)
     if dims.offset_dims or dims.start_index_map != tuple(range(source.ndim)) or not source.size:
         return None
-    vectors = (
-        indices[None]
-        if dims.index_vector_dim == indices.ndim
-        else np.moveaxis(indices, dims.index_vector_dim, 0)
-    )
-    return np.asarray(
-        source[
-            tuple(
-                vector.clip(0, min(size - 1, np.iinfo(vector.dtype).max))
-                for vector, size in zip(vectors, source.shape)
-            )
-        ]
-    )
+    is_implicit = dims.index_vector_dim == indices.ndim
+    vectors = indices[None] if is_implicit else np.moveaxis(indices, dims.index_vector_dim, 0)
+    lasts = (min(size - 1, np.iinfo(indices.dtype).max) for size in source.shape)
+    return np.asarray(source[tuple(vector.clip(0, last) for vector, last in zip(vectors, lasts))])
 
 
 def _running_sum(op: Op, operands: Sequence[Array], largest: int) -> Array | None:

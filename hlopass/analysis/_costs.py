@@ -8,7 +8,7 @@ from functools import cached_property
 from hlopass.analysis._analysis import Analysis
 from hlopass.analysis._shardings import Shardings
 from hlopass.analysis._step import batch_shardings
-from hlopass.ir import ConvolutionDimensions, DotSide, Op, Value, byte_size, has_dtype, is_static
+from hlopass.ir import ConvolutionDimensions, DotSide, Op, Value, byte_size, has_dtype
 from hlopass.sharding import Sharding
 
 
@@ -17,8 +17,12 @@ class Costs(Analysis):
 
     def bytes(self, value: Value) -> int:
         """Return the bytes of a value on one device. What is no array of a known size counts as none."""
-        is_known = has_dtype(value.type) and is_static(value.type)
-        return byte_size(value.type) // self.tiles(value) if is_known else 0
+        return whole // self.tiles(value) if (whole := self.whole_bytes(value)) else 0
+
+    @staticmethod
+    def whole_bytes(value: Value) -> int:
+        """Return the bytes of a value before any sharding splits it."""
+        return byte_size(value.type) if has_dtype(value.type) else 0
 
     def tiles(self, value: Value) -> int:
         """Return the number of different parts that the devices hold of a value."""
@@ -48,8 +52,7 @@ class Costs(Analysis):
         A kernel is taken to sum over its operands' longest dimension, as attention does over its keys.
         """
         operands, results = (
-            [value.shape for value in values if has_dtype(value.type) and is_static(value.type)]
-            for values in (op.operands, op.results)
+            [value.shape for value in values if has_dtype(value.type)] for values in (op.operands, op.results)
         )
         elements = max(map(math.prod, results), default=0)
         if not elements or len(operands) < len(op.operands):

@@ -60,26 +60,20 @@ def _all_but(op: Op, mixed: Iterable[int]) -> Iterator[Cut]:
 
 
 def _taken_whole(op: Op, whole: Value, part: Value) -> Iterator[Cut]:
-    """Yield the cuts that a slice or an update takes whole.
-
-    It starts at 0 there, since starts are clamped.
-    """
+    """Yield the cuts that a slice or an update takes whole. It starts at 0 there, as starts are clamped."""
     return _in_place(op, (dim for dim in _dims(op) if whole.shape[dim] == part.shape[dim]))
 
 
 def _pad(op: Op) -> Iterator[Cut]:
-    amounts = zip(
-        *(op.attributes[name] for name in ("edge_padding_low", "edge_padding_high", "interior_padding"))
-    )
+    names = ("edge_padding_low", "edge_padding_high", "interior_padding")
+    amounts = zip(*(op.attributes[name] for name in names))
     return _in_place(op, (dim for dim, added in enumerate(amounts) if not any(added)))
 
 
 def _windows(op: Op) -> Iterator[Cut]:
     """Yield the cuts along which each window is one element, and each element is one window."""
-    ones = [1] * len(_dims(op))
-    steps = [
-        op.attributes.get(name, ones) for name in ("window_dimensions", "window_strides", "base_dilations")
-    ]
+    ones, names = [1] * len(_dims(op)), ("window_dimensions", "window_strides", "base_dilations")
+    steps = [op.attributes.get(name, ones) for name in names]
     for dim, (*own, padding) in enumerate(zip(*steps, op.attributes.get("padding", [(0, 0)] * len(ones)))):
         if own == [1, 1, 1] and not any(padding):
             yield from _in_place(op, [dim])
@@ -130,43 +124,33 @@ def _convolution(op: Op) -> Iterator[Cut]:
         yield Cut([None, numbers.kernel_output_feature_dimension], [numbers.output_feature_dimension])
 
 
-class _Lookup(NamedTuple):
-    """A gather or a scatter, as slices of a table. They are the gather's result, or the scatter's updates."""
+def _lookup(op: Op, table: Value, indices: Value, slices: Value) -> Iterator[tuple[int | None, ...]]:
+    """Yield each cut of a gather or a scatter, as a dimension of the table, the indices and the slices.
 
-    table: Value
-    indices: Value
-    slices: Value
-    numbers: GatherDimensions | ScatterDimensions
-
-    def of_indices(self) -> Iterator[tuple[int | None, int, int]]:
-        """Yield each dimension that lists slices, as that of the table, the indices and the slices."""
-        window, _, of_table, of_indices, _, vector = self.numbers
-        batched = dict(zip(of_indices, of_table))
-        listing = (dim for dim in range(_rank(self.indices)) if dim != vector)
-        for dim, place in zip(listing, (dim for dim in range(_rank(self.slices)) if dim not in window)):
-            yield batched.get(dim), dim, place
-
-    def of_windows(self) -> Iterator[tuple[int, None, int]]:
-        """Do the same for each dimension that a slice takes whole, and that no index moves it along."""
-        window, collapsed, of_table, _, indexed, _ = self.numbers
-        spanned = (dim for dim in range(_rank(self.table)) if dim not in (*collapsed, *of_table))
-        for dim, place in zip(spanned, window):
-            if dim not in indexed and self.table.shape[dim] == self.slices.shape[place]:
-                yield dim, None, place
+    The slices are the gather's result, or the scatter's updates.
+    """
+    assert isinstance(op.dimensions, GatherDimensions | ScatterDimensions)
+    window, collapsed, of_table, of_indices, indexed, vector = op.dimensions
+    # First come the dimensions that list slices.
+    batched = dict(zip(of_indices, of_table))
+    listing = (dim for dim in range(_rank(indices)) if dim != vector)
+    for dim, place in zip(listing, (dim for dim in range(_rank(slices)) if dim not in window)):
+        yield batched.get(dim), dim, place
+    # Then come those that a slice takes whole, and that no index moves it along.
+    spanned = (dim for dim in range(_rank(table)) if dim not in (*collapsed, *of_table))
+    for dim, place in zip(spanned, window):
+        if dim not in indexed and table.shape[dim] == slices.shape[place]:
+            yield dim, None, place
 
 
 def _gather(op: Op) -> Iterator[Cut]:
-    assert isinstance(op.dimensions, GatherDimensions)
-    lookup = _Lookup(op.operands[0], op.operands[1], op.result, op.dimensions)
-    for table, indices, slices in (*lookup.of_indices(), *lookup.of_windows()):
+    for table, indices, slices in _lookup(op, op.operands[0], op.operands[1], op.result):
         yield Cut([table, indices], [slices])
 
 
 def _scatter(op: Op) -> Iterator[Cut]:
-    assert isinstance(op.dimensions, ScatterDimensions)
     count = len(op.results)
-    lookup = _Lookup(op.operands[0], op.operands[count], op.operands[-1], op.dimensions)
-    for table, indices, slices in (*lookup.of_indices(), *lookup.of_windows()):
+    for table, indices, slices in _lookup(op, op.operands[0], op.operands[count], op.operands[-1]):
         yield Cut([*[table] * count, indices, *[slices] * count], [table] * count)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Reversible
 from functools import cached_property
-from typing import Any, NamedTuple, NewType, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, NewType, Protocol, TypeVar, cast, overload
 
 from hlopass.analysis._analysis import OpIndex
 from hlopass.dialects import ir
@@ -19,7 +19,7 @@ NO_VALUE = ValueId(-1)
 _Id = TypeVar("_Id", NodeId, ValueId, covariant=True)
 
 
-class Span(Collection[_Id], Reversible[_Id], Protocol):
+class IdRange(Collection[_Id], Reversible[_Id], Protocol):
     """A `range` of nodes or of values."""
 
     @property
@@ -28,17 +28,20 @@ class Span(Collection[_Id], Reversible[_Id], Protocol):
     @property
     def stop(self) -> _Id: ...
 
-    def __getitem__(self, index: Any) -> Any: ...
+    @overload
+    def __getitem__(self, index: int) -> _Id: ...
+    @overload
+    def __getitem__(self, index: slice) -> IdRange[_Id]: ...
 
 
-_span = cast("Callable[[int, int], Span[Any]]", range)
+_range = cast("Callable[[int, int], IdRange[Any]]", range)
 
 
 class Body(NamedTuple):
     """A region, as the numbers of its `arguments` and of its `nodes`. The last node is the terminator."""
 
-    arguments: Span[ValueId]
-    nodes: Span[NodeId]
+    arguments: IdRange[ValueId]
+    nodes: IdRange[NodeId]
 
 
 class Dataflow:
@@ -56,7 +59,7 @@ class Dataflow:
     def __init__(self, function: Function, index: OpIndex | None = None) -> None:
         self.function = function
         self.operands: list[list[ValueId]] = []
-        self.results: list[Span[ValueId]] = []
+        self.results: list[IdRange[ValueId]] = []
         self.regions: list[tuple[Body, ...]] = []
         self._ops: list[ir.Operation] = []
         self._numbers: dict[ir.Value, ValueId] = {}
@@ -91,7 +94,7 @@ class Dataflow:
         module = self.function.module
         return [Value(value, module, self._live_at) for value in self._numbers]
 
-    def value_of(self, number: int) -> Value:
+    def value_of(self, number: ValueId) -> Value:
         """Return one value, without the cost of listing them all."""
         return Value(self._raw_values[number], self.function.module, self._live_at)
 
@@ -132,16 +135,25 @@ class Dataflow:
                         users[value].append(node)
         return users
 
+    @cached_property
+    def predecessors(self) -> list[list[NodeId]]:
+        """For each node, the producer of each of its inputs."""
+        return [list(map(self.producers.__getitem__, inputs)) for inputs in self.inputs]
+
+    def successors(self, node: NodeId) -> list[NodeId]:
+        """Return the users of each of a node's results."""
+        return [user for value in self.results[node] for user in self.users[value]]
+
     def _read(self, block: ir.Block, unread: Iterator[ir.Operation]) -> Body:
         """Number a block's ops and values. `unread` gives the function's ops in the order of its text."""
         numbers, count = self._numbers, len(block.operations)
         first_value, first_node = len(numbers), len(self._ops)
         for argument in block.arguments:
             numbers[argument] = ValueId(len(numbers))
-        body = Body(_span(first_value, len(numbers)), _span(first_node, first_node + count))
+        body = Body(_range(first_value, len(numbers)), _range(first_node, first_node + count))
         self._ops += [None] * count
         self.operands += [[]] * count
-        self.results += [_span(0, 0)] * count
+        self.results += [_range(0, 0)] * count
         self.regions += [()] * count
         for node in body.nodes:
             op = self._ops[node] = next(unread)
@@ -153,5 +165,5 @@ class Dataflow:
             first_value = len(numbers)
             for result in op.results:
                 numbers[result] = ValueId(len(numbers))
-            self.results[node] = _span(first_value, len(numbers))
+            self.results[node] = _range(first_value, len(numbers))
         return body

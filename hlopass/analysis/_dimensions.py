@@ -26,8 +26,6 @@ from hlopass.dialects import ir
 from hlopass.ir import Function, Module, Op, Value, is_static, is_tensor
 from hlopass.sharding import is_constraint
 
-Mapping = list[list[int]]
-"""For each dimension of a tensor, the numbers of its factors, slowest first."""
 _BARRIER = "stablehlo.optimization_barrier"
 
 
@@ -59,8 +57,8 @@ class Treatment(enum.Enum):
 
 class _Rule(NamedTuple):
     sizes: list[int]
-    mappings: list[Mapping]
-    """Those of the operands, and then those of the results."""
+    mappings: list[list[list[int]]]
+    """For each operand and then each result, and each of its dimensions, the factors there, slowest first."""
 
     @classmethod
     def read(cls, attribute: ir.Attribute) -> _Rule:
@@ -94,15 +92,15 @@ class Dimensions(Analysis):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self._graph = graph = ValueGraph.of(module)
-        self._dims: dict[int, list[list[Dimension]]] = {}
-        self._splats: set[int] = set()
+        self._dims: dict[ValueId, list[list[Dimension]]] = {}
+        self._splats: set[ValueId] = set()
         self._keeping: dict[tuple[Function, Dimension], bool] = {}
         for frame, body in graph.bodies:
             for node in body.nodes[:-1]:
                 self._add(Site(frame, node))
             if frame.calls and body is frame.flow.body:
                 # A composite's operands share its cuts even if its decomposition does not read them.
-                self._add_cuts(frame.calls[-1], [frame.start + argument for argument in body.arguments])
+                self._add_cuts(frame.calls[-1], frame.numbers(body.arguments))
         for source, target in graph.passed_on:
             if source not in self._splats:
                 for own, other in zip(self._of(source), self._of(target)):
@@ -110,9 +108,11 @@ class Dimensions(Analysis):
 
     def __getitem__(self, value: Value) -> list[tuple[Dimension, ...]]:
         number = self._graph.number_of(value)
-        return [
-            tuple(_leaves(held_part)) for held_part in (self._of(number) if number >= 0 else _fresh(value))
-        ]
+        return [tuple(_leaves(parts)) for parts in (self._of(number) if number >= 0 else _fresh(value))]
+
+    def parts(self, value: Value) -> list[Dimension]:
+        """Return the `Dimension`s of all the value's dimensions in one list, slowest first."""
+        return [part for parts in self[value] for part in parts]
 
     def places(self, dimension: Dimension, value: Value) -> list[int]:
         """Return the numbers of the value's dimensions that hold this one. Attention's scores have two."""
@@ -123,7 +123,7 @@ class Dimensions(Analysis):
         held = self._held(op, dimension)
         if not any(held):
             return Treatment.ABSENT
-        if any(len(dimension) > 1 for dimension in held):
+        if any(len(positions) > 1 for positions in held):
             return Treatment.MIXED
         if op.name == _BARRIER:
             is_kept = True
@@ -153,10 +153,9 @@ class Dimensions(Analysis):
         return [] if cut is None or (place := cut.operands[position]) is None else [place]
 
     def _held(self, op: Op, dimension: Dimension) -> list[list[_Position]]:
+        """Return where each operand, and then each result, holds a dimension."""
         values = (*op.operands, *op.results)
-        return [
-            [] if self._is_splat_value(member) else self._positions(dimension, member) for member in values
-        ]
+        return [[] if self._is_splat_value(value) else self._positions(dimension, value) for value in values]
 
     def _positions(self, dimension: Dimension, value: Value) -> list[_Position]:
         return [
@@ -201,12 +200,10 @@ class Dimensions(Analysis):
                 return False
         if (key := (callee, dimension)) not in self._keeping:
             self._keeping[key] = False  # This is the answer if the function calls itself.
-            self._keeping[key] = all(
-                self._is_same_at_each_position(nested_op, dimension) for nested_op in callee.ops[:-1]
-            )
+            self._keeping[key] = all(self._is_positionwise(inner, dimension) for inner in callee.ops[:-1])
         return self._keeping[key]
 
-    def _is_same_at_each_position(self, op: Op, dimension: Dimension) -> bool:
+    def _is_positionwise(self, op: Op, dimension: Dimension) -> bool:
         is_captured = any(self.places(dimension, capture) for capture in op.captures)
         return not is_captured and self.treatment(op, dimension) in (Treatment.ABSENT, Treatment.KEPT)
 
@@ -223,13 +220,11 @@ class Dimensions(Analysis):
         elif site.name not in CALLS:
             self._add_cuts(site.op, [*operands, *results])
 
-    def _add_cuts(self, op: Op, numbers: Sequence[int]) -> None:
+    def _add_cuts(self, op: Op, numbers: Sequence[ValueId]) -> None:
         """Identify the dimensions along each of the op's cuts. `numbers` are its operands and results."""
         for cut in cuts_of(op):
             places = zip(numbers, (*cut.operands, *cut.results))
-            dims = [
-                self._of(place)[at] for place, at in places if at is not None and place not in self._splats
-            ]
+            dims = [self._of(held)[at] for held, at in places if at is not None and held not in self._splats]
             for first, second in itertools.pairwise(dims):
                 _identify(first, second)
 
@@ -238,19 +233,14 @@ class Dimensions(Analysis):
             value = site.op.attributes.raw("value")
             return isinstance(value, ir.DenseElementsAttr) and bool(value.is_splat)
         is_simple = site.name in ops_with(Trait.REARRANGING | Trait.ELEMENTWISE) or is_constraint(site.op)
-        return is_simple and all(
-            operand in self._splats or not self._of(operand) for operand in site.operands
-        )
+        return is_simple and all(value in self._splats or not self._of(value) for value in site.operands)
 
     def _rule(self, site: Site) -> _Rule | None:
         op = site.op
         if site.name in ops_with(Trait.ELEMENTWISE) or site.name == "stablehlo.iota" or is_constraint(op):
             shape = op.result.shape
             whole = [[dim] for dim in range(len(shape))]
-            return _Rule(
-                list(shape),
-                [whole if tensor_value.shape else [] for tensor_value in (*op.operands, op.result)],
-            )
+            return _Rule(list(shape), [whole if value.shape else [] for value in (*op.operands, op.result)])
         return self._written.get(op)
 
     @cached_property
@@ -265,9 +255,9 @@ class Dimensions(Analysis):
         rules = {rule: _Rule.read(rule) for rule in set(attributes.values()) if rule is not None}
         return {op: rules[attribute] for op, attribute in attributes.items() if attribute is not None}
 
-    def _of(self, number: int) -> list[list[Dimension]]:
+    def _of(self, number: ValueId) -> list[list[Dimension]]:
         if number not in self._dims:
-            self._dims[number] = _fresh(self._graph.value(ValueId(number)))
+            self._dims[number] = _fresh(self._graph.value(number))
         return self._dims[number]
 
 

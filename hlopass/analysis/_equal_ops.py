@@ -45,10 +45,7 @@ class EqualOps(Analysis):
         return GraphBuilder(self.module.functions, self._labels, PartialSums.of(self.module))
 
     def _regions_key(self, op: ir.Operation, numbers: dict[ir.Value, int]) -> Hashable:
-        """Return a key for an op's regions.
-
-        Values are numbered as they are met, as `Op.reads` orders them.
-        """
+        """Return a key for an op's regions. Values are numbered as they are met, as in `Op.reads`."""
 
         def numbered(values: Iterable[ir.Value]) -> tuple[int, ...]:
             return tuple([numbers.setdefault(value, len(numbers)) for value in values])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
@@ -101,15 +101,9 @@ class AttributeDigests:
             if (blob := resource_bytes(attribute)) is None:
                 raise ElidedConstantError("a constant's data was elided, so the module gets no hash")
             return digest("resource", str(attribute.type), blob), ()
-        return self._as_printed(str(attribute)), ()
-
-    def _as_printed(self, text: str) -> bytes:
-        """Digest an attribute's text, which has every bit.
-
-        A name in it might be a mesh's, so meshes count.
-        """
-        may_name_mesh = "@" in text or text.startswith("#sdy")
-        return digest("text", text, *self._meshes) if may_name_mesh else digest("text", text)
+        text = str(attribute)  # It has every bit. A name in it might be a mesh's, and then the meshes count.
+        meshes = self._meshes if "@" in text or text.startswith("#sdy") else []
+        return digest("text", text, *meshes), ()
 
 
 def _combined(header: list[str], found: list[tuple[bytes, tuple[str, ...]]]) -> tuple[bytes, tuple[str, ...]]:
@@ -118,6 +112,8 @@ def _combined(header: list[str], found: list[tuple[bytes, tuple[str, ...]]]) -> 
 
 
 class Field(NamedTuple):
+    """One named part of a label, with the functions that it refers to."""
+
     digest: bytes
     value: Any
     """What to show in a diff: an attribute, shardings or plain text."""
@@ -134,6 +130,8 @@ class Crossings(NamedTuple):
 
 @dataclass(eq=False)
 class Label:
+    """What an op, a port or a module is by itself. Its `digest` covers its name, fields and types."""
+
     name: str
     fields: Mapping[str, Field]
     types: Sequence[ir.Type] = ()
@@ -172,7 +170,7 @@ class Labels:
         self._exact_shardings = exact_shardings
         self._reader = ShardingReader.of(module)
         self._attributes = AttributeDigests(module)
-        self._known: dict[tuple[Any, ...], Label] = {}
+        self._known: dict[Hashable, Label] = {}
         self._sharding_digests: dict[Sharding, bytes] = {}
 
     def of_op(self, op: ir.Operation) -> Label:
@@ -221,9 +219,8 @@ class Labels:
         elif name in COLLECTIVES:
             self._respell_collective(op, attributes)
         elif name == "stablehlo.compare" and "compare_type" in attributes:
-            if to_python(attributes["compare_type"]) in implied_comparison_types(
-                op.operands[0].type.element_type
-            ):
+            implied = implied_comparison_types(op.operands[0].type.element_type)
+            if to_python(attributes["compare_type"]) in implied:
                 del attributes["compare_type"]
         elif op.target == PALLAS_TARGET and isinstance(config := op.attributes.get("backend_config"), str):
             payload = canonical_payload(config, op.attributes.get("kernel_name"))
@@ -271,9 +268,8 @@ class Labels:
         if attributes.pop(CHANNEL, None) is not None and Collective(op).channel > 0:
             attributes[CHANNEL] = to_attribute(True, context)
         if (groups := attributes.get("replica_groups")) is not None and names_mesh_axes(groups):
-            attributes["replica_groups"] = to_attribute(
-                dense_groups(op, groups, self._reader.meshes), context
-            )
+            dense = dense_groups(op, groups, self._reader.meshes)
+            attributes["replica_groups"] = to_attribute(dense, context)
 
     def _sharding_field(self, shardings: Sequence[Sharding]) -> Field:
         for sharding in shardings:

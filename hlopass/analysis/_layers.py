@@ -21,7 +21,7 @@ from hlopass.analysis._phases import Phase, Phases
 from hlopass.analysis._search import reachable
 from hlopass.analysis._spine import Repeat, Spine, stretches
 from hlopass.analysis._traits import Trait, ops_with
-from hlopass.analysis._value_graph import Frame, Site, ValueGraph
+from hlopass.analysis._value_graph import Frame, Site, ValueGraph, results_of
 from hlopass.ir import Op, Value, byte_size, has_dtype
 from hlopass.sharding import is_constraint
 
@@ -54,11 +54,9 @@ class LayerFinder:
         listed = (node for node in self._nodes if self._flow.names[node] in ops_with(Trait.COSTLY))
         self._costly = {node for node in listed if not is_constraint(self._flow.ops[node])}
         self._costly.update(node for start, node in graph.inside if start == frame.start)
-        self._products = {result for site in phases.forward_matmuls for result in site.results}
-        holding = filter(self._holds_forward_matmuls, self._nodes)
-        self._forward = (
-            self._nodes_with(graph.before(self._products)) | self._ancestors(holding)
-        ) - self._backward
+        self._products = set(results_of(phases.forward_matmuls))
+        holding = self._ancestors(filter(self._holds_forward_matmuls, self._nodes))
+        self._forward = (self._nodes_with(graph.before(self._products)) | holding) - self._backward
 
     def layers(self) -> list[Layer]:
         """Return the layers. Where one call or loop holds them, they are those of its body."""
@@ -79,25 +77,19 @@ class LayerFinder:
         """Return the layers of the weights that a matmul multiplies by, or that those in a call do."""
         inside = self._graph.inside.get((self._frame.start, node))
         sites = inside.matmuls if inside else [Site(self._frame, node)]
-        weights = (self._phases.weights.get(result, -1) for site in sites for result in site.results)
+        weights = (self._phases.weights.get(result, NO_VALUE) for result in results_of(sites))
         return {self._given[weight] for weight in weights if weight in self._given}
 
     def _layers_inside(self, node: NodeId) -> list[Layer]:
+        """Return the layers in a call. A loop is one layer, which gives its first carried activation."""
         frame, body, _ = self._graph.inside[self._frame.start, node]
-        inner = LayerFinder(self._graph, self._phases, self._given, frame, body)
         if self._flow.names[node] != "stablehlo.while":
-            return inner.layers()
-        carried = (
-            returned for returned in frame.flow.operands[body.nodes[-1]] if inner._is_activation(returned)
-        )
-        return [
-            Layer(
-                [frame.flow.ops[inner_node] for inner_node in body.nodes[:-1]],
-                frame.flow.value_of(value),
-                None,
-            )
-            for value in itertools.islice(carried, 1)
-        ]
+            return LayerFinder(self._graph, self._phases, self._given, frame, body).layers()
+        ops, phases = [frame.flow.ops[inner] for inner in body.nodes[:-1]], self._phases
+        for carried in Site(frame, body.nodes[-1]).operands:
+            if carried in phases.after_data and carried in phases.after_weights:
+                return [Layer(ops, self._graph.value(carried), None)]
+        return []
 
     def _members(self, starts: dict[ValueId, ValueId]) -> dict[ValueId, list[NodeId]]:
         """Return, by each layer's end, the nodes that only it needs. A shared mask is in no layer.
@@ -117,25 +109,20 @@ class LayerFinder:
         """Return each activation's layer: the one that reads it, or else the last that begins before it."""
         flow, boundaries = self._flow, sorted({*starts, *starts.values()} - {NO_VALUE})
         ends = {start: end for end, start in starts.items()}
-        after = dependence(flow, self._activations - self._backward, boundaries)
+        after = _dependence(flow, self._activations - self._backward, boundaries)
         following = [NO_VALUE, *(ends.get(boundary, NO_VALUE) for boundary in boundaries)]
         fixed = {flow.producers[boundary]: NO_VALUE for boundary in boundaries}
         fixed |= {flow.producers[end]: end for end in starts}
         owners = {node: following[bits.bit_length()] for node, bits in after.items()} | fixed
         forward = self._forward & after.keys()
         for node in sorted(forward - fixed.keys(), reverse=True):
-            if readers := {owners[user] for user in self._users(node) if user in forward} - {NO_VALUE}:
+            if readers := {owners[user] for user in flow.successors(node) if user in forward} - {NO_VALUE}:
                 owners[node] = readers.pop() if len(readers) == 1 else NO_VALUE
         # What is computed only for the backward pass, such as a transpose, goes with what it is made from.
         for node in sorted(after.keys() - forward):
-            sources = (
-                producer
-                for producer in map(flow.producers.__getitem__, flow.inputs[node])
-                if producer not in fixed
-            )
-            owners[node] = max(
-                [owners[node], *(owners[source] for source in sources if after.get(source) == after[node])]
-            )
+            sources = (producer for producer in flow.predecessors[node] if producer not in fixed)
+            alike = (source for source in sources if after.get(source) == after[node])
+            owners[node] = max(map(owners.__getitem__, [node, *alike]))
         return owners
 
     def _add_casts(self, owners: dict[NodeId, ValueId], of_weights: set[NodeId]) -> None:
@@ -143,25 +130,24 @@ class LayerFinder:
         of_arguments = self._nodes_with(self._graph.after(self._graph.entry.flow.body.arguments))
         for node in sorted(self._nodes.difference(owners, self._backward), reverse=True):
             if self._flow.inputs[node] and (node in of_weights or node not in of_arguments):
-                found = {owners[user] for user in self._users(node) if user in owners}
-                owners.update({node: found.pop()} if len(found) == 1 else {})
+                found = {owners[user] for user in self._flow.successors(node) if user in owners}
+                if len(found) == 1:
+                    owners[node] = found.pop()
 
     def _add_backward_casts(self, owners: dict[NodeId, ValueId], candidates: set[NodeId]) -> None:
         """Give a layer what the backward pass makes of its weights alone, such as their transposes."""
         flow, start = self._flow, self._frame.start
         for node in sorted(candidates - owners.keys()):
             weights = (read for read in flow.inputs[node] if start + read in self._phases.after_weights)
-            neighbours = (
-                other for weight in weights for other in (flow.producers[weight], *flow.users[weight])
-            )
-            found = {owners[neighbour] for neighbour in neighbours if neighbour in owners}
+            near = (other for weight in weights for other in (flow.producers[weight], *flow.users[weight]))
+            found = {owners[neighbour] for neighbour in near if neighbour in owners}
             if len(found) == 1 and self._phases.of(flow.ops[node]) is Phase.BACKWARD:
                 owners[node] = found.pop()
 
     def _gradients(self, members: dict[ValueId, list[NodeId]]) -> dict[ValueId, Value]:
         """Return, by each layer's end, the last backward waist that all the layer's readers depend on."""
         flow, waists, found = self._flow, self._backward_waists(), dict[ValueId, Value]()
-        after = dependence(flow, self._backward, waists)
+        after = _dependence(flow, self._backward, waists)
         for end, nodes in members.items():
             values = (value for node in nodes for value in flow.results[node] if value != end)
             readers = [after[user] for value in values for user in flow.users[value] if user in after]
@@ -172,22 +158,22 @@ class LayerFinder:
     def _backward_waists(self) -> list[ValueId]:
         graph, matmuls = self._graph, self._phases.backward_matmuls
         # The first layer may need no gradient of its input, and then only a weight's gradient comes after it.
-        last = self._nodes_with(graph.after(result for site in matmuls[-1:] for result in site.results))
-        chain = self._nodes_with(graph.before(result for site in matmuls for result in site.results))
+        last = self._nodes_with(graph.after(results_of(matmuls[-1:])))
+        chain = self._nodes_with(graph.before(results_of(matmuls)))
         chain |= self._ancestors(last & self._costly)
-        return sorted(
-            waist for tower in self._towers(chain & self._backward) for waist in tower.waists.values()
-        )
+        towers = self._towers(chain & self._backward)
+        return sorted(waist for tower in towers for waist in tower.waists.values())
 
     def _towers(self, nodes: set[NodeId]) -> Iterator[Tower]:
-        return towers(self._flow, nodes, self._costly, PartialSums.of(self._graph.module))
-
-    def _users(self, node: NodeId) -> list[NodeId]:
-        return [user for value in self._flow.results[node] for user in self._flow.users[value]]
-
-    def _is_activation(self, value: ValueId) -> bool:
-        number = self._frame.start + value
-        return number in self._phases.after_data and number in self._phases.after_weights
+        """Yield the towers among these nodes, the longest first."""
+        fewest = max(1, len(nodes & self._costly) / _MOST_TOWERS)
+        for _ in range(_MOST_TOWERS):
+            if len(nodes & self._costly) < fewest:
+                return
+            tower = Tower(self._flow, nodes, self._costly, PartialSums.of(self._graph.module))
+            if len(tower.costly) >= fewest:
+                yield tower
+            nodes = nodes - tower.nodes
 
     def _holds_forward_matmuls(self, node: NodeId) -> bool:
         inside = self._graph.inside.get((self._frame.start, node))
@@ -200,11 +186,8 @@ class LayerFinder:
         return self._nodes.intersection([producers[number - start] for number in numbers if number in own])
 
     def _ancestors(self, nodes: Iterable[NodeId]) -> set[NodeId]:
-        producers, inputs = self._flow.producers, self._flow.inputs
-        return reachable(
-            self._nodes.intersection(nodes),
-            lambda node: self._nodes.intersection(map(producers.__getitem__, inputs[node])),
-        )
+        own, predecessors = self._nodes.intersection, self._flow.predecessors
+        return reachable(own(nodes), lambda node: own(predecessors[node]))
 
 
 class Tower:
@@ -215,7 +198,7 @@ class Tower:
     ) -> None:
         self._flow, self._spine = flow, Spine(flow, nodes)
         path, stages = self._spine.path, self._spine.stages
-        after = dependence(flow, nodes, flow.results[path[0]])
+        after = _dependence(flow, nodes, flow.results[path[0]])
         self.nodes = {path[0], *(node for node in nodes if after[node] and stages[node] < len(path))}
         """Those on the way from the spine's first node to its last."""
         self.costly = self.nodes & costly
@@ -266,21 +249,7 @@ class Tower:
         return len(self.nodes.intersection(self._flow.users[value])) > 1
 
 
-def towers(
-    flow: Dataflow, nodes: set[NodeId], costly: set[NodeId], unusable: Container[Value]
-) -> Iterator[Tower]:
-    """Yield the towers among these nodes, the longest first."""
-    fewest = max(1, len(nodes & costly) / _MOST_TOWERS)
-    for _ in range(_MOST_TOWERS):
-        if len(nodes & costly) < fewest:
-            return
-        tower = Tower(flow, nodes, costly, unusable)
-        if len(tower.costly) >= fewest:
-            yield tower
-        nodes = nodes - tower.nodes
-
-
-def dependence(flow: Dataflow, nodes: Iterable[NodeId], values: Iterable[ValueId]) -> dict[NodeId, int]:
+def _dependence(flow: Dataflow, nodes: Iterable[NodeId], values: Iterable[ValueId]) -> dict[NodeId, int]:
     """Return, for each node, a bit for each of the values that it depends on. The first has the lowest."""
     found, of_values = dict[NodeId, int](), [0] * len(flow.producers)
     for index, value in enumerate(values):

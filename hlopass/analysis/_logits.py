@@ -84,9 +84,8 @@ def _is_normalized(logits: Value) -> bool:
     near = _readers([logits], through=lambda op: op.name in _CHEAP and 2 * math.prod(op.result.shape) > size)
     exponentials = [op.result for op in near if op.name == "stablehlo.exponential"]
     after = _readers(exponentials, through=lambda op: op.name == "stablehlo.convert")
-    return any(op.target in CrossEntropy.names for op in near) or any(
-        op.name == "stablehlo.reduce" for op in after
-    )
+    is_summed = any(op.name == "stablehlo.reduce" for op in after)
+    return is_summed or any(op.target in CrossEntropy.names for op in near)
 
 
 def _readers(values: Iterable[Value], through: Callable[[Op], bool]) -> set[Op]:

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hlopass.analysis._analysis import OpIndex
-from hlopass.analysis._dataflow import Body, Dataflow
+from hlopass.analysis._dataflow import Body, Dataflow, NodeId
 from hlopass.analysis._labels import CONSTRAINT, Crossings, Label, Labels, text_field
 from hlopass.analysis._partial_sums import PartialSums
 from hlopass.ir import Function, Value, is_used
@@ -24,6 +24,8 @@ _DIGEST = attrgetter("digest")
 
 
 class Node:
+    """A value or a part of a program, with the `digest` of its `label` and its `inputs`."""
+
     __slots__ = ("depth", "digest", "has_effect", "inputs", "label", "origin")
 
     def __init__(
@@ -51,7 +53,7 @@ def _marker(name: str, **numbers: int | str) -> Label:
 
 
 @dataclass
-class _Scope:
+class _Gathered:
     """What a region has gathered besides the values that it returns."""
 
     depth: int
@@ -76,8 +78,7 @@ def _run(task: Task) -> Any:
 
 
 class Listing:
-    """A function's dataflow graph with a label for each op, read once however often the function is
-    inlined."""
+    """A function's dataflow graph with a label for each op, read once however often it is inlined."""
 
     def __init__(
         self, function: Function, labels: Labels, index: OpIndex | None, disputed: Mapping[Value, str]
@@ -101,7 +102,7 @@ class Listing:
         return self.flow is not None and not any(label.fields for label in (self.label, *self.ports))
 
 
-class _Frame(NamedTuple):
+class _Evaluation(NamedTuple):
     """One evaluation of a function, with the graph's node for each of its values so far."""
 
     flow: Dataflow
@@ -109,12 +110,14 @@ class _Frame(NamedTuple):
     values: list[Any]
 
     @classmethod
-    def of(cls, listing: Listing) -> _Frame:
+    def of(cls, listing: Listing) -> _Evaluation:
         assert listing.flow is not None
         return cls(listing.flow, listing.labels, [None] * len(listing.flow._numbers))
 
 
 class GraphBuilder:
+    """Makes the node of each function once. With `inlines_calls`, a plain call counts as its body."""
+
     def __init__(
         self,
         functions: Iterable[Function],
@@ -136,15 +139,13 @@ class GraphBuilder:
 
     def listing(self, symbol: str) -> Listing:
         if symbol not in self._listings:
-            self._listings[symbol] = Listing(
-                self._functions[symbol], self._labels, self._index, self._disputed
-            )
+            function = self._functions[symbol]
+            self._listings[symbol] = Listing(function, self._labels, self._index, self._disputed)
         return self._listings[symbol]
 
     def is_plain_call(self, label: Label) -> bool:
-        return (
-            label.name == "func.call" and len(label.fields) == 1 and self.listing(label.symbols[0]).is_plain
-        )
+        is_bare_call = label.name == "func.call" and len(label.fields) == 1
+        return is_bare_call and self.listing(label.symbols[0]).is_plain
 
     def _function(self, symbol: str) -> Task:
         if symbol not in self._nodes:
@@ -154,12 +155,12 @@ class GraphBuilder:
             if listing.flow is None:  # Only its name says what a declaration does.
                 parts.append(Node(_marker("declaration", symbol=symbol), (), function, has_effect=True))
             else:
-                parts.append((yield self._region(_Frame.of(listing), listing.flow.body, 0)))
+                parts.append((yield self._region(_Evaluation.of(listing), listing.flow.body, 0)))
             fields = {**listing.label.fields, "arguments": text_field(len(function.type.inputs))}
             self._nodes[symbol] = Node(Label(FUNCTION, fields), parts, function, parts[-1].has_effect)
         return self._nodes[symbol]
 
-    def _region(self, frame: _Frame, body: Body, depth: int) -> Task:
+    def _region(self, frame: _Evaluation, body: Body, depth: int) -> Task:
         terminator, label = frame.flow._ops[body.nodes[-1]], frame.labels[body.nodes[-1]]
         types = list(map(str, terminator.block.arguments.types))
         # The depth tells a region's own arguments from those that it captures.
@@ -168,7 +169,7 @@ class GraphBuilder:
             for index, type in enumerate(types)
         ]
         start = Node(_marker(START, depth=depth), ())
-        scope = _Scope(depth, start)
+        scope = _Gathered(depth, start)
         returned = yield self._steps(frame, body, arguments, scope)
         anchors = sorted({anchor.digest: anchor for anchor in scope.anchors}.items())
         parts = [Node(label, returned, terminator), scope.last_effect, *(node for _, node in anchors)]
@@ -176,7 +177,7 @@ class GraphBuilder:
         return Node(_marker(REGION, depth=depth, arguments=",".join(types)), parts, terminator, has_effect)
 
     def _manual_region(
-        self, frame: _Frame, step: int, crossings: Crossings, inputs: Sequence[Node], scope: _Scope
+        self, frame: _Evaluation, step: NodeId, crossings: Crossings, inputs: Sequence[Node], scope: _Gathered
     ) -> Task:
         """Add a manual region. The order of its values must not count, since GSPMD marks each by itself."""
         op, [body] = frame.flow._ops[step], frame.flow.regions[step]
@@ -184,23 +185,19 @@ class GraphBuilder:
         def crossed(labels: Sequence[Label], nodes: Sequence[Node]) -> list[Node]:
             return [Node(label, [node], op, depth=scope.depth) for label, node in zip(labels, nodes)]
 
-        inner = _Scope(scope.depth + 1, scope.last_effect, scope.anchors)
+        inner = _Gathered(scope.depth + 1, scope.last_effect, scope.anchors)
         returned = yield self._steps(frame, body, crossed(crossings.inputs, inputs), inner)
         if inner.last_effect is not scope.last_effect:
             [scope.last_effect] = crossed([crossings.effects], [inner.last_effect])
         return crossed(crossings.outputs, returned)
 
-    def _steps(self, frame: _Frame, body: Body, arguments: Sequence[Node], scope: _Scope) -> Task:
+    def _steps(self, frame: _Evaluation, body: Body, arguments: Sequence[Node], scope: _Gathered) -> Task:
         flow, labels, values = frame
         value_of = values.__getitem__
         values[body.arguments.start : body.arguments.stop] = arguments
         for step in body.nodes[:-1]:
-            label, op, results, regions = (
-                labels[step],
-                flow._ops[step],
-                flow.results[step],
-                flow.regions[step],
-            )
+            label, op = labels[step], flow._ops[step]
+            results, regions = flow.results[step], flow.regions[step]
             inputs = list(map(value_of, flow.operands[step]))
             if label.is_ordinary and not regions:
                 values[results.start] = Node(label, inputs, op, False, scope.depth if inputs else 0)
@@ -211,10 +208,9 @@ class GraphBuilder:
             )
             has_effect = label.has_effect and not is_anchor
             if label.symbols and self.inlines_calls and self.is_plain_call(label):
-                callee = _Frame.of(self.listing(label.symbols[0]))
-                values[results.start : results.stop] = yield self._steps(
-                    callee, callee.flow.body, inputs, scope
-                )
+                callee = _Evaluation.of(self.listing(label.symbols[0]))
+                returned = yield self._steps(callee, callee.flow.body, inputs, scope)
+                values[results.start : results.stop] = returned
                 continue
             if label.symbols or regions:
                 if label.crossings:

@@ -11,13 +11,13 @@ from hlopass.analysis._dataflow import ValueId
 from hlopass.analysis._roles import Role, Roles
 from hlopass.analysis._search import reachable
 from hlopass.analysis._traits import Trait, ops_with, result_dimensions
-from hlopass.analysis._value_graph import Site, ValueGraph
+from hlopass.analysis._value_graph import Site, ValueGraph, results_of
 from hlopass.errors import unknown_name
 from hlopass.ir import (
     PHASE,
     ROLE,
     ConvolutionDimensions,
-    DotDimensions,
+    DotSide,
     Op,
     dtype_name_of,
     has_dtype,
@@ -27,7 +27,7 @@ from hlopass.sharding import is_constraint
 
 # JAX wraps the scopes of a derivative. In files from older releases, an op's name ends with its phase.
 _IN_A_NAME = re.compile(r" \((forward|backward|update)\)$|\b(transpose)\(jvp\(|\b(jvp)\(")
-_CHANGING_NO_DIMENSION = ("stablehlo.convert", "stablehlo.reverse", "stablehlo.transpose")
+_PASSING_ON = ("stablehlo.convert", "stablehlo.reshape", "stablehlo.reverse", "stablehlo.transpose")
 
 
 class Phase(enum.StrEnum):
@@ -70,7 +70,7 @@ class Phases:
         self.weights: dict[ValueId, ValueId] = {}
         """By the result of each matmul of a weight, that weight as it is stored."""
         forward, self.backward_matmuls = self._matmuls_of_weights()
-        self.after_backward = graph.after(result for site in self.backward_matmuls for result in site.results)
+        self.after_backward = graph.after(results_of(self.backward_matmuls))
         """The values that depend on a gradient, but for those of the loss and of the last layer's weight."""
         self.forward_matmuls = [site for site in forward if self.after_backward.isdisjoint(site.results)]
 
@@ -97,9 +97,9 @@ class Phases:
         """Follow dimensions back to the weight, or to the stack that a loop takes it from."""
         graph, dims = self._graph, list(dims)
         while True:
-            site, origin = graph.producer(value), graph.origin(value)
-            if origin is not None:
-                value = origin
+            site = graph.producer(value)
+            if value in graph.origins:
+                value = graph.origins[value]
             elif site and site.name == "stablehlo.dynamic_slice":
                 value = site.operands[0]
             elif site and _passes_on(site) and (places := result_dimensions(site.op)) is not None:
@@ -115,6 +115,7 @@ class Phases:
         return None
 
     def of(self, op: Op) -> Phase:
+        """Return the phase of an op."""
         numbers = list(map(self._graph.number_of, op.results))
         site = self._graph.producer(numbers[0]) if numbers and numbers[0] >= 0 else None
         if given := self._given([*site.frame.calls, op] if site else [op]):
@@ -153,15 +154,11 @@ class Phases:
     def _partition(self) -> tuple[set[ValueId], set[ValueId]]:
         """Return the forward values and the backward ones."""
         graph = self._graph
-        ends = [result for site in self.forward_matmuls for result in site.results]
-        forward = graph.before([*ends, *([] if self.loss is None else [self.loss])])
-        chain = graph.before(result for site in self.backward_matmuls for result in site.results) - forward
+        forward = graph.before(results_of(self.forward_matmuls) + ([] if self.loss is None else [self.loss]))
+        chain = graph.before(results_of(self.backward_matmuls)) - forward
 
         def readers(value: ValueId) -> Iterable[ValueId]:
-            """Return what reads a gradient.
-
-            A weight's is complete once an op has summed it over the batch.
-            """
+            """Return what reads a gradient. A weight's is complete once it is summed over the batch."""
             site = graph.producer(value)
             is_complete = value not in chain and site and site.name in ops_with(Trait.SUMMARIZING)
             return () if is_complete else set(graph.targets[value]) - forward - chain
@@ -175,14 +172,14 @@ class Phases:
 
 
 def _passes_on(site: Site) -> bool:
-    return site.name in (*_CHANGING_NO_DIMENSION, "stablehlo.reshape") or is_constraint(site.op)
+    return site.name in _PASSING_ON or is_constraint(site.op)
 
 
 def _summed_dimensions(matmul: Op, side: int) -> Iterable[int]:
-    if matmul.name not in ("stablehlo.dot_general", "stablehlo.convolution"):
-        return [len(matmul.operand_types[side].shape) - 1 - side]
-    numbers = matmul.dimensions
-    if isinstance(numbers, ConvolutionDimensions):
+    if matmul.name == "stablehlo.dot_general":
+        return DotSide.both(matmul)[side].summed
+    if matmul.name == "stablehlo.convolution":
+        numbers = matmul.dimensions
+        assert isinstance(numbers, ConvolutionDimensions)
         return [numbers.kernel_input_feature_dimension if side else numbers.input_feature_dimension]
-    assert isinstance(numbers, DotDimensions)
-    return numbers.rhs_contracting_dimensions if side else numbers.lhs_contracting_dimensions
+    return [len(matmul.operand_types[side].shape) - 1 - side]

@@ -11,9 +11,10 @@ from hlopass.analysis._dataflow import ValueId
 from hlopass.analysis._dimensions import Dimension, Dimensions, Treatment
 from hlopass.analysis._search import reachable
 from hlopass.analysis._traits import Trait, ops_with
-from hlopass.analysis._value_graph import Site, ValueGraph, nearest
+from hlopass.analysis._value_graph import Site, ValueGraph
+from hlopass.dialects import ir
 from hlopass.errors import unknown_name
-from hlopass.ir import ROLE, Port, Value, dtype_name_of, has_dtype, is_static, item_size, shape_of
+from hlopass.ir import ROLE, Port, dtype_name_of, has_dtype, is_static, item_size, shape_of
 
 
 class Role(enum.StrEnum):
@@ -31,21 +32,16 @@ class Roles:
     def __init__(self, graph: ValueGraph) -> None:
         self._graph, self._module = graph, graph.module
         self.before_matmul = graph.before(operand for site in graph.matmuls for operand in site.operands)
-        self._ports = graph.module.main.inputs
-        self._nearest: dict[tuple[ValueId, ...] | None, dict[ValueId, ValueId]] = {}
+        self.ports = graph.module.main.inputs
         with graph.module.main.batch():  # So that each port's attributes are fetched once.
-            self.by_index = {port.index: role for port in self._ports if (role := self._evident(port))}
+            self.by_index = {port.index: role for port in self.ports if (role := self._evident(port))}
         self.after_data = graph.after(self.arguments(Role.DATA))
         self._judge_matmul_operands()
         self._judge_the_rest()
 
-    def nearest_weight(self, value: Value, among: Iterable[Port] | None) -> Port | None:
-        """Return the weight, or the one of `among`, that is the fewest ops away, upstream or downstream."""
-        chosen = None if among is None else tuple(ValueId(port.index) for port in among)
-        if chosen not in self._nearest:
-            self._nearest[chosen] = nearest(chosen or self.arguments(Role.WEIGHT), self._neighbours)
-        found = self._nearest[chosen].get(self._graph.number_of(value))
-        return None if found is None else self._ports[found]
+    def arguments(self, role: Role) -> list[ValueId]:
+        """Return the arguments that have a role, in order."""
+        return sorted(ValueId(index) for index, found in self.by_index.items() if found is role)
 
     def _evident(self, port: Port) -> Role | None:
         """Return the role of an argument that does not have to be told from the data by its matmuls."""
@@ -67,7 +63,7 @@ class Roles:
     def _judge_matmul_operands(self) -> None:
         """Tell data from weights by the first matmul that reads each, since the forward pass comes first."""
         for position, site in enumerate(self._graph.matmuls):
-            if len(self.by_index) == len(self._ports):
+            if len(self.by_index) == len(self.ports):
                 return
             if site.name not in ops_with(Trait.MATMUL):
                 continue
@@ -78,26 +74,25 @@ class Roles:
             if not any(has_data) and (data := self._data_side(position, sides, unknown)) is not None:
                 self._assign(unknown[data], Role.DATA)
                 has_data[data] = True
-            for side in (0, 1):
-                self._assign(unknown[side] if has_data[1 - side] and not has_data[side] else (), Role.WEIGHT)
+            if sum(has_data) == 1:
+                self._assign(unknown[has_data.index(False)], Role.WEIGHT)
 
     def _read_whole_by(self, operand: ValueId) -> list[ValueId]:
         """Return the arguments that reach a value with no matmul, lookup or repetition in between."""
 
         def sources(value: ValueId) -> Iterable[ValueId]:
-            is_end = value in self.after_data or _reworks(self._graph.producer(value))
+            is_end = value in self.after_data or ((site := self._graph.producer(value)) and _reworks(site))
             return () if is_end else self._graph.sources[value]
 
-        return [value for value in reachable([operand], sources) if value < len(self._ports)]
+        return [value for value in reachable([operand], sources) if value < len(self.ports)]
 
     def _data_side(
         self, position: int, sides: list[list[ValueId]], unknown: list[list[ValueId]]
     ) -> int | None:
         """Choose the operand that holds the data, in a matmul that is the first to read any."""
-        site, has_weights = self._graph.matmuls[position], [len(read) for read in sides]
-        if not all(unknown):
-            chosen = next((side for side in (0, 1) if unknown[side]), None)
-            return chosen if chosen is not None and has_weights[1 - chosen] else None
+        site = self._graph.matmuls[position]
+        if not all(unknown):  # Then it is the unknown one, if the other reads a known argument.
+            return next((side for side in (0, 1) if unknown[side] and sides[1 - side]), None)
         if site.name == "stablehlo.convolution":  # Its definition says which operand is the kernel.
             return 0
         # In a loop over layers, the data is the operand that the last round's product becomes.
@@ -128,7 +123,7 @@ class Roles:
         )
         if (reader := next(following, None)) is None or not (dimensions := self._dimensions):
             return [False, False]
-        own, other = ({*_joined(dimensions, operand)} for operand in site.op.operands[:2])
+        own, other = (set(dimensions.parts(operand)) for operand in site.op.operands[:2])
         return [
             any(dimensions.treatment(reader.op, dimension) is Treatment.REDUCED for dimension in free)
             for free in (own - other, other - own)
@@ -136,18 +131,16 @@ class Roles:
 
     def _judge_the_rest(self) -> None:
         """Call what is left data if it has the batch, as labels and masks do, and otherwise a weight."""
-        rest = [port for port in self._ports if port.index not in self.by_index]
-        shaped = [port for port in rest if self._could_have_the_batch(port)]
+        rest = {ValueId(port.index): port for port in self.ports if port.index not in self.by_index}
+        shaped = [number for number, port in rest.items() if self._could_have_the_batch(port)]
         if shaped and (dimensions := self._dimensions):
-            self._assign(
-                [ValueId(port.index) for port in shaped if self.batch in _joined(dimensions, port.value)],
-                Role.DATA,
-            )
-        self._assign((ValueId(port.index) for port in rest if port.index not in self.by_index), Role.WEIGHT)
+            data = [number for number in shaped if self.batch in dimensions.parts(rest[number].value)]
+            self._assign(data, Role.DATA)
+        self._assign([number for number in rest if number not in self.by_index], Role.WEIGHT)
 
     def _could_have_the_batch(self, port: Port) -> bool:
         """Whether a port shares a leading size with the data. This spares most models a costlier analysis."""
-        shapes = (shape_of(self._ports[index].type) for index in self.arguments(Role.DATA))
+        shapes = (shape_of(self.ports[index].type) for index in self.arguments(Role.DATA))
         return any(size != 1 and size in shape_of(port.type) for shape in shapes for size in shape[:2])
 
     @cached_property
@@ -155,61 +148,36 @@ class Roles:
         """The data's first dimension that the first matmul of data keeps."""
         if not (dimensions := self._dimensions):
             return None
-        first = next(
-            (matmul for matmul in self._graph.matmuls if not self.after_data.isdisjoint(matmul.operands)),
-            None,
-        )
-        found = (
-            dimension
-            for index in self.arguments(Role.DATA)
-            for dimension in _joined(dimensions, self._ports[index].value)
-        )
-        return next(
-            (
-                dimension
-                for dimension in found
-                if not first or dimensions.treatment(first.op, dimension) is not Treatment.REDUCED
-            ),
-            None,
-        )
+        of_data = (site for site in self._graph.matmuls if not self.after_data.isdisjoint(site.operands))
+        first = next(of_data, None)
+        for argument in self.arguments(Role.DATA):
+            for dimension in dimensions.parts(self.ports[argument].value):
+                if not first or dimensions.treatment(first.op, dimension) is not Treatment.REDUCED:
+                    return dimension
+        return None
 
     @cached_property
     def _dimensions(self) -> Dimensions | None:
-        is_static_throughout = all(
-            is_static(port.type) or not hasattr(port.type, "shape") for port in self._ports
-        )
-        return Dimensions.of(self._module) if is_static_throughout else None
+        shaped = (port.type for port in self.ports if hasattr(port.type, "shape"))
+        return Dimensions.of(self._module) if all(map(is_static, shaped)) else None
 
-    def _assign(self, arguments: Iterable[ValueId], role: Role) -> None:
-        chosen = list(arguments)
-        self.by_index |= dict.fromkeys(chosen, role)
-        self._graph.after(chosen if role is Role.DATA else (), self.after_data)
-
-    def arguments(self, role: Role) -> list[ValueId]:
-        return sorted(ValueId(index) for index, found in self.by_index.items() if found is role)
+    def _assign(self, arguments: list[ValueId], role: Role) -> None:
+        self.by_index |= dict.fromkeys(arguments, role)
+        if role is Role.DATA:
+            self._graph.after(arguments, self.after_data)
 
     @cached_property
-    def _returned(self) -> set[object]:
+    def _returned(self) -> set[ir.Type]:
         return set(self._module.main.type.results)
 
     @cached_property
     def _multiplied_shapes(self) -> set[tuple[int, ...]]:
-        ports = (port for port in self._ports if port.index in self.before_matmul and is_static(port.type))
+        ports = (port for port in self.ports if port.index in self.before_matmul and is_static(port.type))
         return {shape_of(port.type) for port in ports}
-
-    @cached_property
-    def _neighbours(self) -> list[list[ValueId]]:
-        """Each value's sources and readers. A constant has none, since all layers share it."""
-        graph = self._graph
-        neighbours = [
-            [*sources, *targets] if sources else [] for sources, targets in zip(graph.sources, graph.targets)
-        ]
-        for weight in self.arguments(Role.WEIGHT):
-            neighbours[weight] = graph.targets[weight]
-        return neighbours
 
 
 def given_role(port: Port) -> Role | None:
+    """Return the role in a port's attribute, if it has one."""
     if (name := port.attributes.get(ROLE)) is not None and name not in list(Role):
         raise port.error(f"{port}: {unknown_name('role', str(name), Role).message}")
     return None if name is None else Role(name)
@@ -221,11 +189,8 @@ def holds_indices(port: Port) -> bool:
     return name == "bool" or ("int" in name and item_size(name) > 1)
 
 
-def _joined(dimensions: Dimensions, value: Value) -> list[Dimension]:
-    return [dimension for parts in dimensions[value] for dimension in parts]
-
-
-def _reworks(site: Site | None) -> bool:
-    if site is None or site.name != "stablehlo.broadcast_in_dim":
-        return site is not None and (site.name == "stablehlo.gather" or site.name in ops_with(Trait.MATMUL))
-    return math.prod(site.op.operand_types[0].shape) != math.prod(site.op.result_types[0].shape)
+def _reworks(site: Site) -> bool:
+    """Whether an op is a matmul, a lookup or a repetition."""
+    if site.name == "stablehlo.broadcast_in_dim":
+        return math.prod(site.op.operand_types[0].shape) != math.prod(site.op.result_types[0].shape)
+    return site.name == "stablehlo.gather" or site.name in ops_with(Trait.MATMUL)

@@ -66,8 +66,7 @@ class ManualScopes(IndexedAnalysis):
     def _uncertain(self) -> set[Function]:
         found: set[Function] = set()
         for function, callers in self._calls.items():
-            if len(set(map(self.manual_axes, callers))) > 1 or any(
-                call.function in found for call in callers
-            ):
+            has_uncertain_caller = any(call.function in found for call in callers)
+            if has_uncertain_caller or len(set(map(self.manual_axes, callers))) > 1:
                 found.add(function)
         return found

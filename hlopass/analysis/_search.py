@@ -1,7 +1,8 @@
-"""The one graph search. It works on ops, values, numbers or anything else that can be hashed."""
+"""The graph searches. They work on ops, values, numbers or anything else that can be hashed."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
@@ -25,3 +26,15 @@ def reachable(
                 found.add(neighbour)
                 pending.append(neighbour)
     return found
+
+
+def nearest(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> dict[T, T]:
+    """Return all that is reachable from the starts, each with the start that is the fewest steps away."""
+    origins = {start: start for start in starts}
+    pending = deque(origins)
+    while pending:
+        for neighbour in neighbours(item := pending.popleft()):
+            if neighbour not in origins:
+                origins[neighbour] = origins[item]
+                pending.append(neighbour)
+    return origins

@@ -64,12 +64,11 @@ class Spine:
         for position, node in enumerate(self.path):
             stages[node] = position
         self._by_stage: list[list[NodeId]] = [[] for _ in range(len(self.path) + 1)]
-        producers, inputs = flow.producers, flow.inputs
         for node in reversed(ordered):
             self._by_stage[stage := stages[node]].append(node)
-            for value in inputs[node]:
-                if stage < stages[producers[value]]:
-                    stages[producers[value]] = stage
+            for producer in flow.predecessors[node]:
+                if stage < stages[producer]:
+                    stages[producer] = stage
 
     def layer_ends(self, labels: Sequence[Hashable], fewest: int) -> Iterator[range]:
         """Yield the positions at which layers end, for each way to cut out at least `fewest` in a row.
@@ -87,20 +86,15 @@ class Spine:
     def waists(self) -> list[int]:
         """Return the positions that only one value passes or, where ops repeat, that the fewest do."""
         positions = range(len(self.path) - 1)
-        found = {
-            position
-            for position, width in zip(positions, self._widths(positions, len(positions)))
-            if width == 1
-        }
+        widths = self._widths(positions, len(positions))
+        found = {position for position, width in enumerate(widths) if width == 1}
         names = [self._flow.names[node] for node in self.path]
         for (start, end, period), *_ in stretches(names, 2):
             # Cheap ops also repeat, as a norm's two reductions do, but they make no layers.
             if _WORKING.isdisjoint(names[start:end]):
                 continue
             for first in self._narrowest(start, end, period):
-                found.update(
-                    position for position in range(first - period, end, period) if position >= start - 1
-                )
+                found.update(at for at in range(first - period, end, period) if at >= start - 1)
         return sorted(found.intersection(positions))
 
     def _narrowest(self, start: int, end: int, period: int) -> list[int]:
@@ -135,12 +129,12 @@ def _depths(flow: Dataflow, nodes: Iterable[NodeId]) -> list[int]:
 
     There is one entry more than there are nodes, so that `Dataflow.ARGUMENT`, which is -1, has one too.
     """
-    depths, producers, inputs = [0] * (len(flow.inputs) + 1), flow.producers, flow.inputs
+    depths = [0] * (len(flow.inputs) + 1)
     for node in nodes:
         deepest = 0
-        for value in inputs[node]:
-            if depths[producers[value]] > deepest:
-                deepest = depths[producers[value]]
+        for producer in flow.predecessors[node]:
+            if depths[producer] > deepest:
+                deepest = depths[producer]
         depths[node] = deepest + 1
     return depths
 
@@ -149,6 +143,5 @@ def _longest_path(flow: Dataflow, depths: list[int]) -> list[NodeId]:
     path, node = [], NodeId(depths.index(max(depths)))
     while depths[node]:
         path.append(node)
-        before = map(flow.producers.__getitem__, flow.inputs[node])
-        node = max(before, key=depths.__getitem__, default=Dataflow.ARGUMENT)
+        node = max(flow.predecessors[node], key=depths.__getitem__, default=Dataflow.ARGUMENT)
     return path[::-1]

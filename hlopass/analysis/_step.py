@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from hlopass.analysis._analysis import Analysis
+from hlopass.analysis._dataflow import ValueId
 from hlopass.analysis._dimensions import Dimension, Dimensions
 from hlopass.analysis._layers import Layer, LayerFinder
 from hlopass.analysis._phases import Phase, Phases
 from hlopass.analysis._roles import Role, Roles, given_role, holds_indices
+from hlopass.analysis._search import nearest
 from hlopass.analysis._value_graph import ValueGraph
 from hlopass.ir import LAYER, Module, Op, Port, Value, has_dtype
 from hlopass.sharding import Sharding, sharding_of
@@ -25,10 +27,15 @@ class Step(Analysis):
         super().__init__(module)
         self._graph = ValueGraph.of(module)
         self._roles = Roles(self._graph)
+        self._nearest: dict[tuple[ValueId, ...], dict[ValueId, ValueId]] = {}
 
     def role(self, port: Port) -> Role:
         """Return the role of an argument of the entry."""
         return self._roles.by_index[port.index]
+
+    def inputs(self, role: Role) -> list[Port]:
+        """Return the entry's arguments that have a role."""
+        return [self._roles.ports[argument] for argument in self._roles.arguments(role)]
 
     def phase(self, op: Op) -> Phase:
         """Return the phase of an op. In an inference, every op is in the forward pass."""
@@ -36,12 +43,15 @@ class Step(Analysis):
 
     def depends_on(self, value: Value, source: Role | Phase) -> bool:
         """Whether a value depends on `Role.DATA`, on `Role.WEIGHT`, or on a matmul of `Phase.BACKWARD`."""
+        return self._graph.number_of(value) in self.dependents(source)
+
+    def dependents(self, source: Role | Phase) -> set[ValueId]:
+        """Return the values for which `depends_on` holds. The entry's are numbered as in its `Dataflow`."""
         if source is Role.DATA:
-            return self._graph.number_of(value) in self._roles.after_data
+            return self._roles.after_data
         if source not in (Role.WEIGHT, Phase.BACKWARD):
             raise ValueError(f"a step does not follow what depends on '{source}'")
-        found = self._phases.after_weights if source is Role.WEIGHT else self._phases.after_backward
-        return self._graph.number_of(value) in found
+        return self._phases.after_weights if source is Role.WEIGHT else self._phases.after_backward
 
     def feeds_a_matmul(self, value: Value) -> bool:
         """Whether a matmul, a convolution or a Pallas kernel depends on the value."""
@@ -49,7 +59,16 @@ class Step(Analysis):
 
     def nearest_weight(self, value: Value, among: Iterable[Port] | None = None) -> Port | None:
         """Return the weight, or the one of `among`, that is the fewest ops away, upstream or downstream."""
-        return self._roles.nearest_weight(value, among)
+        chosen = tuple(ValueId(port.index) for port in among or ())
+        if chosen not in self._nearest:
+            self._nearest[chosen] = nearest(chosen or self._roles.arguments(Role.WEIGHT), self._neighbours)
+        found = self._nearest[chosen].get(self._graph.number_of(value))
+        return None if found is None else self._roles.ports[found]
+
+    def _neighbours(self, value: ValueId) -> list[ValueId]:
+        """Return a value's sources and readers. A constant has none, since all layers share it."""
+        sources, is_weight = self._graph.sources[value], self._roles.by_index.get(value) is Role.WEIGHT
+        return [*sources, *self._graph.targets[value]] if sources or is_weight else []
 
     @property
     def is_training(self) -> bool:
@@ -93,7 +112,7 @@ class Step(Analysis):
     @cached_property
     def _given_layers(self) -> dict[int, str]:
         with self.module.main.batch():
-            weights = (port for port in self.module.main.inputs if self.role(port) is Role.WEIGHT)
+            weights = self.inputs(Role.WEIGHT)
             return {port.index: str(name) for port in weights if (name := port.attributes.get(LAYER))}
 
     @cached_property
@@ -128,9 +147,11 @@ def batch_shardings(module: Module) -> dict[Port, Sharding]:
         return holds_indices(port) or Step.of(module).role(port) is Role.DATA
 
     with module.main.batch():  # So that each port's attributes are fetched once.
-        written = {port: sharding_of(port) for port in module.main.inputs}
-        return {
-            port: sharding
-            for port, sharding in written.items()
-            if sharding and max(sharding.tiles, default=1) > 1 and is_data(port)
-        }
+        inputs = module.main.inputs
+        return {port: sharding for port in inputs if (sharding := split_sharding(port)) and is_data(port)}
+
+
+def split_sharding(port: Port) -> Sharding | None:
+    """Return a port's sharding, if that splits it over some axis."""
+    sharding = sharding_of(port)
+    return sharding if sharding and max(sharding.tiles, default=1) > 1 else None

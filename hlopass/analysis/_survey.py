@@ -158,9 +158,8 @@ class Survey(IndexedAnalysis):
                 self.styles.add(Style.SHARDY)
                 self.shardy_ops.append(op)
                 if "in_shardings" in raw.attributes and len(raw.operands):
-                    self._note(
-                        op, self._reader.read(op, raw.attributes["in_shardings"], types_of(raw.operands))
-                    )
+                    types = types_of(raw.operands)
+                    self._note(op, self._reader.read(op, raw.attributes["in_shardings"], types))
             elif op.name == "stablehlo.custom_call" and op.target in GSPMD_MARKERS:
                 self._check_marker(op, shardings)
             elif op.name in COLLECTIVES:
@@ -243,9 +242,8 @@ class Survey(IndexedAnalysis):
                 )
         placed = [(sharding.mesh.devices[0], holder) for sharding, holder in uses if sharding.mesh.is_maximal]
         if count is None:
-            count = max(
-                [1, *(mesh.size for mesh in self._reader.meshes.values()), *(at + 1 for at, _ in placed)]
-            )
+            sizes = [mesh.size for mesh in self._reader.meshes.values()]
+            count = max([1, *sizes, *(device + 1 for device, _ in placed)])
         for device, holder in placed:
             if device >= count:
                 raise holder.error(f"device {device} is out of range for {count} devices")

@@ -31,6 +31,7 @@ class Trait(enum.Flag):
 
 
 _POINTWISE = Trait.PURE | Trait.ELEMENTWISE
+_PRODUCT = Trait.PURE | Trait.MATMUL | Trait.COSTLY | Trait.SUMMARIZING
 _TABLE = {
     (_POINTWISE | Trait.COMMUTATIVE, "stablehlo"): "add and maximum minimum multiply or xor",
     (_POINTWISE, "stablehlo"): """
@@ -44,11 +45,8 @@ _TABLE = {
         is_pos_inf lgamma next_after polygamma sinh square tan zeta
     """,
     (Trait.PURE | Trait.REARRANGING, "stablehlo"): "broadcast_in_dim reshape transpose",
-    (
-        Trait.PURE | Trait.MATMUL | Trait.COSTLY | Trait.SUMMARIZING,
-        "stablehlo",
-    ): "convolution dot dot_general",
-    (Trait.PURE | Trait.MATMUL | Trait.COSTLY | Trait.SUMMARIZING, "chlo"): "ragged_dot",
+    (_PRODUCT, "stablehlo"): "convolution dot dot_general",
+    (_PRODUCT, "chlo"): "ragged_dot",
     (Trait.PURE | Trait.SUMMARIZING, "stablehlo"): "reduce scatter",
     (Trait.COSTLY, "stablehlo"): "custom_call",
     (Trait.PURE | Trait.COSTLY, "stablehlo"): "composite",
@@ -86,14 +84,12 @@ def result_dimensions(op: Op, position: int = 0) -> list[int | None] | None:
     """
     name, operand = op.name, op.operands[position]
     rank = rank_of(operand.type)
-    if name in ops_with(Trait.ELEMENTWISE) or is_constraint(op) or not rank:
+    if name in ops_with(Trait.ELEMENTWISE) or name == "stablehlo.reverse" or is_constraint(op) or not rank:
         return list(range(rank))
     if name == "stablehlo.broadcast_in_dim":
         return list(op.attributes["broadcast_dimensions"])
     if name == "stablehlo.transpose":
         return list(np.argsort(op.attributes["permutation"]).tolist())
-    if name == "stablehlo.reverse":
-        return list(range(rank))
     if name == "stablehlo.reduce":
         kept, reduced = iter(range(rank)), op.attributes["dimensions"]
         return [None if dim in reduced else next(kept) for dim in range(rank)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -56,7 +55,13 @@ class Site(NamedTuple):
         return self.frame.numbers(self.frame.flow.results[self.node])
 
 
+def results_of(sites: Iterable[Site]) -> list[ValueId]:
+    return [result for site in sites for result in site.results]
+
+
 class Inside(NamedTuple):
+    """The body of a call or of a region, in its frame."""
+
     frame: Frame
     body: Body
     matmuls: list[Site]
@@ -64,7 +69,10 @@ class Inside(NamedTuple):
 
 
 class ValueGraph(Analysis):
-    """Each call has values of its own, so a helper that many parts of a model share does not join them."""
+    """Which values each value comes from. The entry's keep the numbers that they have in its `Dataflow`.
+
+    Each call has values of its own, so a helper that many parts of a model share does not join them.
+    """
 
     def __init__(self, module: Module) -> None:
         super().__init__(module)
@@ -96,17 +104,14 @@ class ValueGraph(Analysis):
 
     def value(self, number: ValueId) -> Value:
         frame = self._frame_of[number]
-        return frame.flow.value_of(number - frame.start)
-
-    def origin(self, number: ValueId) -> ValueId | None:
-        """Return the value that this one is, outside a call, a region or a barrier."""
-        return self._origins.get(number)
+        return frame.flow.value_of(ValueId(number - frame.start))
 
     def after(self, values: Iterable[ValueId], known: set[ValueId] | None = None) -> set[ValueId]:
         """Return these values and all that depend on them. They are added to `known`, if that is given."""
         return reachable(values, self.targets.__getitem__, known)
 
     def before(self, values: Iterable[ValueId]) -> set[ValueId]:
+        """Return these values and all that they depend on."""
         return reachable(values, self.sources.__getitem__)
 
     @cached_property
@@ -118,7 +123,8 @@ class ValueGraph(Analysis):
         return targets
 
     @cached_property
-    def _origins(self) -> dict[ValueId, ValueId]:
+    def origins(self) -> dict[ValueId, ValueId]:
+        """For each value that is passed on, the one that it is outside a call, a region or a barrier."""
         return {target: source for source, target in reversed(self.passed_on)}
 
     @cached_property
@@ -165,8 +171,11 @@ class ValueGraph(Analysis):
             returned = Site(frame, body.nodes[-1]).operands
             self._pass_on(site.operands, arguments)
             self._add(frame, body)
-            self._pass_on(arguments if site.name == "stablehlo.while" else returned, site.results)
-            self._pass_on(returned if site.name == "stablehlo.while" else (), arguments)
+            if site.name == "stablehlo.while":
+                self._pass_on(arguments, site.results)
+                self._pass_on(returned, arguments)
+            else:
+                self._pass_on(returned, site.results)
             if len(self.matmuls) > count:
                 self.inside[site.frame.start, site.node] = Inside(frame, body, self.matmuls[count:])
         return True
@@ -175,16 +184,3 @@ class ValueGraph(Analysis):
         for source, target in zip(sources, targets):
             self.sources[target] = [*self.sources[target], source]
             self.passed_on.append((source, target))
-
-
-def nearest(starts: Iterable[ValueId], edges: Sequence[Sequence[ValueId]]) -> dict[ValueId, ValueId]:
-    """Return each value that the edges lead to, with the start that is nearest to it."""
-    origins = {start: start for start in starts}
-    pending = deque(origins)
-    while pending:
-        value = pending.popleft()
-        for other in edges[value]:
-            if other not in origins:
-                origins[other] = origins[value]
-                pending.append(other)
-    return origins
