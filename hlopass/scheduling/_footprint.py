@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from hlopass.analysis import Costs, Logits, Phase, Role, Step, Trait, ops_with
 from hlopass.ir import Module, Op, Value
+from hlopass.scheduling._schedule import Schedule
 from hlopass.scheduling._shares import Shares
 
 # The rest is for the gaps between buffers, for the collectives, and for the code.
@@ -70,9 +71,7 @@ class Footprint(NamedTuple):
     layer: WorkingSet
     """That of the largest layer."""
     head: WorkingSet = WorkingSet()
-    """That of all ops outside the layers."""
-    logits: int = 0
-    """The part of the head's activations that chunks divide: the logits, and any copy in float32."""
+    """That of all ops outside the layers. Its wide part is the logits, and any copy of them in float32."""
     chunked_gradients: int = 0
     """What a loop over chunks of the logits adds up."""
     gathered_weights: int = 0
@@ -89,11 +88,10 @@ class Footprint(NamedTuple):
     def of(cls, module: Module, device_count: int) -> Footprint:
         """Return the footprint of a module's entry, with the shardings that it has."""
         step, costs, main = Step.of(module), Costs.of(module), module.main
+        weights = [port.value for port in step.inputs(Role.WEIGHT)]
+        moments = [port.value for port in step.inputs(Role.OPTIMIZER_STATE)]
         with main.batch():
-            inputs = main.inputs
-            weights = [port.value for port in inputs if step.role(port) is Role.WEIGHT]
-            moments = [port.value for port in inputs if step.role(port) is Role.OPTIMIZER_STATE]
-            overwritten = {port.value for port in inputs if port.is_donated}
+            overwritten = {port.value for port in main.inputs if port.is_donated}
         trained = overwritten.intersection(weights) or (weights if step.is_training else [])
         donated = sum(map(costs.bytes, overwritten))
         new_results = max(0, sum(map(costs.bytes, main.body.returned)) - donated)
@@ -111,7 +109,6 @@ class Footprint(NamedTuple):
             boundaries=sum(map(costs.bytes, ends)) if step.is_training else 0,
             layer=max(layers, key=lambda working_set: working_set.bytes, default=WorkingSet()),
             head=head,
-            logits=head.wide,
             chunked_gradients=sum(2 * costs.bytes(logits.weight) for logits in all_logits),
             gathered_weights=sum(map(costs.gathered_bytes, weights)),
             replicas=device_count // max(map(costs.tiles, ends), default=device_count),
@@ -131,20 +128,19 @@ class Footprint(NamedTuple):
         prefetched = 0 if rolls else 2 * self.gathered_weights
         return int((kept + prefetched + max(head, self.gradients + self.layer.bytes)) / _USABLE_SHARE)
 
-    def staged_peak(
-        self, *, saved: int, loss_chunks: int, layer_chunks: int, on_host: Shares, updates_early: bool
-    ) -> int:
+    def staged_peak(self, schedule: Schedule, *, saved: int, updates_early: bool) -> int:
         """Return the limit that the step keeps if barriers make it run one stage at a time.
 
         The activations then go as the gradients come. So the fullest stage is the head, the first or the last
         layer of the backward pass, the embedding's gradient, or the update of the largest weight.
         """
+        on_host = schedule.on_host
         resident = self.state - on_host.state * self.optimizer - on_host.weights * self.weights
         activations = (1 - on_host.activations) * (saved + self.boundaries)
         gradients = 0 if updates_early else (1 - on_host.gradients) * self.gradients
         fetches = Shares(*map(bool, on_host))
-        head = self._head(loss_chunks) + fetches.weights * self.head.weights
-        layer = self.layer.bytes_in_chunks(layer_chunks) + fetches.weights * self.layer.weights
+        head = self._head(schedule.loss_chunks) + fetches.weights * self.head.weights
+        layer = self.layer.bytes_in_chunks(schedule.layer_chunks) + fetches.weights * self.layer.weights
         copies = _OLD_AND_NEW * (_MOMENTS * fetches.state + fetches.weights) + fetches.gradients
         fullest = max(
             activations + head,
@@ -156,7 +152,7 @@ class Footprint(NamedTuple):
     def _head(self, chunks: int) -> int:
         if chunks == 1:
             return self.head.bytes
-        divided = _WITH_GRADIENTS * (self.logits - self.logits // chunks)
+        divided = _WITH_GRADIENTS * (self.head.wide - self.head.wide // chunks)
         return self.head.bytes + self.chunked_gradients - divided
 
     @staticmethod

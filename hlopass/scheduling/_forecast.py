@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from hlopass.analysis import Activations, Costs, Dataflow, Stages, Trait, ops_with
+from hlopass.analysis import Activations, Costs, Dataflow, NodeId, Stages, Trait, ops_with
 from hlopass.ir import Value
 from hlopass.pipeline import Context
 from hlopass.rewrite import LoopBody
@@ -46,13 +45,8 @@ class Forecast:
         """Return the modelled bytes that a schedule needs on each device."""
         saved, chunks = self._saved_by(schedule), schedule.loss_chunks
         if schedule.is_staged and not self.has_micro_batches:
-            return self.footprint.staged_peak(
-                saved=saved,
-                loss_chunks=chunks,
-                layer_chunks=schedule.layer_chunks,
-                on_host=schedule.on_host,
-                updates_early=Stages.of(self.module).has_early_updates,
-            )
+            updates_early = Stages.of(self.module).has_early_updates
+            return self.footprint.staged_peak(schedule, saved=saved, updates_early=updates_early)
         outside = int((1 - schedule.on_host.state) * self._bytes_outside)
         return outside + self.footprint.peak(
             saved=saved, loss_chunks=chunks, rolls=schedule.rolls, splits=schedule.splits_saved
@@ -69,19 +63,18 @@ class Forecast:
 
     def seconds(self, schedule: Schedule) -> float:
         """Return the modelled time of a step, which only has to put schedules in order."""
-        rates, footprint, seconds = self._rates, self.footprint, self._all_work_seconds
+        rates, footprint, seconds = self._rates, self.footprint, sum(self._seconds_by_node.values())
         if schedule.saved_bytes is not None:
             saved = self._activations.worth_saving(schedule.saved_bytes)
-            seconds += self._work_seconds(self._recomputable - saved)
+            seconds += sum(self._seconds_by_node.get(node, 0.0) for node in self._recomputable - saved)
             seconds += rates.memory_seconds(2 * (self._all_activations - schedule.saved_bytes))
         if schedule.splits_saved:
             seconds += rates.gather_seconds(footprint.boundaries, footprint.replicas)
         if schedule.loss_chunks > 1:
             seconds += rates.memory_seconds(2 * schedule.loss_chunks * footprint.chunked_gradients)
         if schedule.layer_chunks > 1:  # Each chunk reads the weights, and adds to their gradients in float32.
-            seconds += rates.memory_seconds(
-                schedule.layer_chunks * (footprint.weights + 4 * footprint.gradients)
-            )
+            per_chunk = footprint.weights + 4 * footprint.gradients
+            seconds += rates.memory_seconds(schedule.layer_chunks * per_chunk)
         if schedule.rolls:
             seconds *= _SLOWDOWN_OF_A_LOOP
         if schedule.is_staged:
@@ -108,19 +101,12 @@ class Forecast:
         return sum(map(self._costs.bytes, values))
 
     @cached_property
-    def _recomputable(self) -> set[int]:
+    def _recomputable(self) -> set[NodeId]:
         needed = (self._activations.needed(layer.readers, layer.nodes) for layer in self._activations.layers)
-        return set[int]().union(*needed)
+        return set[NodeId]().union(*needed)
 
     @cached_property
-    def _all_work_seconds(self) -> float:
-        return self._work_seconds(self._flow.body.nodes)
-
-    def _work_seconds(self, nodes: Iterable[int]) -> float:
-        return sum(self._seconds_by_node.get(node, 0.0) for node in nodes)
-
-    @cached_property
-    def _seconds_by_node(self) -> dict[int, float]:
+    def _seconds_by_node(self) -> dict[NodeId, float]:
         """The time of each costly op, whose work all devices share."""
         flow = self._flow
         costly = (node for node in flow.body.nodes if flow.names[node] in ops_with(Trait.COSTLY))

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from hlopass.analysis import Role
 from hlopass.scheduling._footprint import Footprint, WorkingSet
 from hlopass.scheduling._outline import Extent, Kind, Matmul, Outline
-from hlopass.scheduling._strategy import GATHERING, SPLITTING, Strategy, Use
+from hlopass.scheduling._strategy import GATHERING, SPLITTING, AxisUse, Strategy
 from hlopass.targets import CARDS_PER_HOST, Chip, Rates
 
 # Beside the result of each matmul, a layer holds about as much again in their operands.
@@ -34,121 +33,112 @@ class Price(NamedTuple):
 
 
 class Pricing:
-    """Prices the strategies of one step. It sizes the values by the strategy, as none is written yet."""
+    """Prices one strategy. No sharding is written yet, so it divides the outline's whole `Costs` itself."""
 
-    def __init__(self, outline: Outline, chip: Chip, memory: int) -> None:
-        self._outline, self._rates, self._memory = outline, Rates(chip), memory
-        self._state = Counter(
-            argument for argument in outline.arguments.values() if argument.role is not Role.DATA
-        )
+    def __init__(self, strategy: Strategy, outline: Outline, chip: Chip) -> None:
+        self._strategy, self._outline, self._rates = strategy, outline, Rates(chip)
+        self._specs = {argument: strategy.spec(argument) for argument in outline.state}
 
-    def __call__(self, strategy: Strategy) -> Price:
-        activations = self._activation_bytes(strategy)
-        least = self._footprint(strategy, activations).peak()
-        room = Footprint.room(self._memory, least)
+    def within(self, memory: int) -> Price:
+        """Return the price if each device has so much memory. What does not fit is recomputed."""
+        activations = self._activation_bytes()
+        least = self._footprint(activations).peak()
+        room = Footprint.room(memory, least)
         is_short = self._outline.is_training and max(0, room) < activations
-        computing, waiting = self._matmul_seconds(strategy, 1 - max(0, room) / activations if is_short else 0)
-        moving = self._weight_seconds(strategy)
+        computing, waiting = self._matmul_seconds(1 - max(0, room) / activations if is_short else 0)
+        moving = self._weight_seconds()
         seconds = max(computing, moving) + _EXPOSED_SHARE * min(computing, moving) + waiting
-        return Price(max(0, -room), strategy._size(Use.IDLE), seconds, least)
+        return Price(max(0, -room), self._strategy.size(AxisUse.IDLE), seconds, least)
 
-    def _footprint(self, strategy: Strategy, activations: int) -> Footprint:
-        outline, parts = self._outline, strategy.micro_batches
+    def _footprint(self, activations: int) -> Footprint:
+        strategy, outline, parts = self._strategy, self._outline, self._strategy.micro_batches
         state = {
-            argument: count * argument.bytes // strategy._size_of([*chain(*strategy._spec(argument))])
-            for argument, count in self._state.items()
+            argument: count * argument.bytes // strategy.size_of(chain(*self._specs[argument]))
+            for argument, count in outline.state.items()
         }
         layer = WorkingSet(activations // max(1, outline.between_layers.total()))
         if not outline.is_training:
             return Footprint(sum(state.values()), 0, 0, WorkingSet(layer.activations // 2))
         weights = sum(size for argument, size in state.items() if argument.role is Role.WEIGHT)
         boundaries = sum(
-            count * boundary.bytes // self._parts(strategy, boundary.dims)
+            count * boundary.bytes // self._parts(boundary.dims)
             for boundary, count in outline.between_layers.items()
         )
         return Footprint(
             state=sum(state.values()) + (_TOTALS_PER_WEIGHT * weights if parts > 1 else 0),
             gradients=weights,
-            boundaries=boundaries // (parts * strategy._size(Use.TENSOR)),
+            boundaries=boundaries // (parts * strategy.size(AxisUse.TENSOR)),
             layer=layer,
         )
 
-    def _activation_bytes(self, strategy: Strategy) -> int:
+    def _activation_bytes(self) -> int:
         """Return the bytes on a device of all layers' activations, for one micro-batch.
 
         A kernel takes the place of attention's matmuls, and never holds their scores.
         """
-        results = sum(
-            count * matmul.result.bytes // self._parts(strategy, matmul.result.dims, matmul)
-            for matmul, count in self._outline.matmuls.items()
-            if matmul.is_forward and not matmul.relates_tokens and not matmul.routes_tokens
-        )
-        results += sum(
-            count * matmul.result.bytes // strategy.mesh.size
-            for matmul, count in self._outline.matmuls.items()
-            if matmul.is_forward and matmul.routes_tokens
-        )
+        strategy, results = self._strategy, 0
+        for matmul, count in self._outline.matmuls.items():
+            if matmul.is_forward and matmul.routes_tokens:
+                results += count * matmul.result.bytes // strategy.mesh.size
+            elif matmul.is_forward and not matmul.relates_tokens:
+                results += count * matmul.result.bytes // self._parts(matmul.result.dims, matmul)
         return _ACTIVATIONS_PER_RESULT * results // strategy.micro_batches
 
-    def _matmul_seconds(self, strategy: Strategy, recomputed: float) -> tuple[float, float]:
+    def _matmul_seconds(self, recomputed: float) -> tuple[float, float]:
         """Return the seconds that the matmuls compute for, and that they wait for activations."""
-        computing = waiting = 0.0
-        tensor, sequence = strategy._axes(Use.TENSOR), strategy._axes(Use.SEQUENCE)
+        strategy, computing, waiting = self._strategy, 0.0, 0.0
+        tensor, sequence = strategy.axes(AxisUse.TENSOR), strategy.axes(AxisUse.SEQUENCE)
         for matmul, count in self._outline.matmuls.items():
             runs = count * (1 + recomputed) if matmul.is_forward else count
-            kept, summed = (
-                self._parts(strategy, dims, matmul) for dims in (matmul.result.dims, matmul.summed)
-            )
+            kept, summed = self._parts(matmul.result.dims, matmul), self._parts(matmul.summed, matmul)
             devices = strategy.mesh.size if matmul.routes_tokens else kept * summed
             computing += runs * self._rates.compute_seconds(matmul.flops / devices, matmul.dtype)
-            if self._parts(strategy, [dim for dim in matmul.summed if dim.kind is Kind.INNER]) > 1:
-                waiting += runs * 2 * self._gather_seconds(strategy, tensor, matmul.result.bytes / kept)
+            if self._parts(dim for dim in matmul.summed if dim.kind is Kind.INNER) > 1:
+                waiting += runs * 2 * self._gather_seconds(tensor, matmul.result.bytes / kept)
             if matmul.relates_tokens:  # The devices trade their tokens for heads.
-                waiting += runs * self._gather_seconds(strategy, sequence, matmul.smallest_bytes / kept)
+                waiting += runs * self._gather_seconds(sequence, matmul.smallest_bytes / kept)
         return computing, waiting
 
-    def _weight_seconds(self, strategy: Strategy) -> float:
+    def _weight_seconds(self) -> float:
         """Return the seconds in which weights and their gradients move."""
-        seconds = 0.0
-        for argument, count in self._state.items():
+        strategy, seconds = self._strategy, 0.0
+        for argument, spec in self._specs.items():
             if argument.role is not Role.WEIGHT:
                 continue
-            spec = strategy._spec(argument)
-            axes = [axis for dim in spec for axis in dim]
-            own = argument.bytes // strategy._size_of(axes)
-            staying = [
-                axis for on, dim in zip(spec, argument.dims) if dim.kind is Kind.EXPERTS for axis in on
+            axes, count = list(chain(*spec)), self._outline.state[argument]
+            own = argument.bytes // strategy.size_of(axes)
+            moving = [
+                axis for on, dim in zip(spec, argument.dims) if dim.kind is not Kind.EXPERTS for axis in on
             ]
-            gathered = [axis for axis in strategy._axes(*GATHERING) if axis in axes and axis not in staying]
-            copies = [axis for axis in strategy._axes(Use.DATA, *GATHERING) if axis not in axes]
+            gathered = [axis for axis in strategy.axes(*GATHERING) if axis in moving]
+            copies = [axis for axis in strategy.axes(AxisUse.DATA, *GATHERING) if axis not in axes]
             # Training gathers a weight for each pass, scatters its gradient, and sums that over the copies.
-            gather = self._gather_seconds(strategy, gathered, own * strategy._size_of(gathered))
-            training = 3 * gather + 2 * self._gather_seconds(strategy, copies, own)
+            gather = self._gather_seconds(gathered, own * strategy.size_of(gathered))
+            training = 3 * gather + 2 * self._gather_seconds(copies, own)
             seconds += count * (training if self._outline.is_training else gather)
         return seconds * strategy.micro_batches
 
-    def _parts(self, strategy: Strategy, extents: Sequence[Extent], matmul: Matmul | None = None) -> int:
+    def _parts(self, extents: Iterable[Extent], matmul: Matmul | None = None) -> int:
         """Return how many devices share these dimensions."""
-        sizes = {kind: strategy._size(*uses) for kind, uses in SPLITTING.items()}
-        is_batch_left = sizes[Kind.BATCH] * strategy.micro_batches < self._outline.batch
+        sizes = {kind: self._strategy.size(*uses) for kind, uses in SPLITTING.items()}
+        is_batch_left = sizes[Kind.BATCH] * self._strategy.micro_batches < self._outline.batch
         # A sharding can name the faster part of a dimension only once it has used up the slower one.
         if matmul and matmul.flattens_tokens and is_batch_left:
             del sizes[Kind.TOKENS]
         return math.prod(math.gcd(parts, sizes[kind]) for kind, parts in extents if kind in sizes)
 
-    def _gather_seconds(self, strategy: Strategy, axes: Sequence[str], whole: float) -> float:
+    def _gather_seconds(self, axes: Sequence[str], whole: float) -> float:
         """Return the seconds in which the devices along `axes` make that many bytes of their shares."""
-        count = strategy._size_of(axes)
+        count = self._strategy.size_of(axes)
         if not self._rates.chip.gpu:
             return self._rates.gather_seconds(whole, count, links=min(len(axes), 2) or 1)
-        inside = _in_one_host(strategy, axes)
+        inside = self._in_one_host(axes)
         return self._rates.gather_seconds(whole, inside, count // inside)
 
-
-def _in_one_host(strategy: Strategy, axes: Sequence[str]) -> int:
-    """Return how many devices along these axes share a host, whose own devices are neighbours in the mesh."""
-    room, count = CARDS_PER_HOST, 1
-    for name, size in reversed(strategy.mesh.axes):
-        inside = math.gcd(size, room)
-        room, count = room // inside, count * (inside if name in axes else 1)
-    return count
+    def _in_one_host(self, axes: Sequence[str]) -> int:
+        """Return how many devices along these axes share a host, whose own are neighbours in the mesh."""
+        room, count = CARDS_PER_HOST, 1
+        for name, size in reversed(self._strategy.mesh.axes):
+            inside = math.gcd(size, room)
+            room, count = room // inside, count * (inside if name in axes else 1)
+        return count
