@@ -6,12 +6,13 @@ the model is corrected by its error, and the planner chooses again.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hlopass.errors import DoesNotFitError, HlopassError
-from hlopass.ir import Module, byte_size, has_dtype, is_static
+from hlopass.ir import Module, byte_size, has_dtype
 from hlopass.manager._manager import PassManager
 from hlopass.pipeline import ChooseSchedule, Context, Requires, SetTarget, Stage, build_stages
 from hlopass.scheduling import Planner, Schedule
@@ -64,7 +65,7 @@ class Scheduler:
         self._manager, self._request, self._judge = manager, request, judge
         self._settings, self._limit = manager.settings, manager.settings.memory
         self._results: dict[Schedule, PassManager] = {}
-        self._verdicts: dict[Schedule, Estimate] = {}
+        self._verdicts: dict[Module, Estimate] = {}
 
     @cached_property
     def planner(self) -> Planner:
@@ -78,7 +79,7 @@ class Scheduler:
         manager.settings.remark(manager.module.op, f"the schedule is to {schedule}")
         manager.settings.remark(manager.module.op, f"the passes were {_spelled(manager)}")
         if self._settings.requested_memory:
-            _require_fit(manager.settings, self._verdicts.get(schedule))
+            _require_fit(manager.settings, self._verdicts.get(manager.module))
         return manager
 
     def best(self) -> Schedule:
@@ -99,17 +100,16 @@ class Scheduler:
 
     def estimate(self, schedule: Schedule) -> Estimate:
         """Return the compiler's figures for the result of a schedule."""
-        if schedule not in self._verdicts:
-            assert self._settings.target is not None
-            self._verdicts[schedule] = self._judge(self._result(schedule), self._settings.target.name)
-        return self._verdicts[schedule]
+        assert self._settings.target is not None
+        return self._judge_once(self._result(schedule), self._settings.target.name)
 
     def _verdict(self, schedule: Schedule) -> Estimate | None:
-        if verdict := self._verdicts.get(schedule) or _ask(
-            self._settings, self._result(schedule), self._judge
-        ):
-            self._verdicts[schedule] = verdict
-        return verdict
+        return _ask(self._settings, self._result(schedule), self._judge_once)
+
+    def _judge_once(self, module: Module, target: str) -> Estimate:
+        if module not in self._verdicts:
+            self._verdicts[module] = self._judge(module, target)
+        return self._verdicts[module]
 
     def _result(self, schedule: Schedule) -> Module:
         if schedule not in self._results:
@@ -150,10 +150,10 @@ class Scheduler:
 
 def _surely_fits(module: Module, limit: int) -> bool:
     """Whether the limit holds all values of the module at once, so that the compiler need not be asked."""
-    types = [port.type for function in module.functions for port in function.inputs]
-    types += [type for op in module.find() for type in op.result_types]
-    sizes = (byte_size(type) for type in types if has_dtype(type) and is_static(type))
-    return _MOST_GROWTH * sum(sizes) <= limit
+    arguments = (port.type for function in module.functions for port in function.inputs)
+    results = (type for function in module.functions for op in function.find() for type in op.result_types)
+    sizes = map(byte_size, filter(has_dtype, itertools.chain(arguments, results)))
+    return all(_MOST_GROWTH * total <= limit for total in itertools.accumulate(sizes))
 
 
 def _ask(settings: Context, module: Module, judge: Judge) -> Estimate | None:
