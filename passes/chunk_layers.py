@@ -77,7 +77,7 @@ def _wide_parts(module: Module) -> Iterator[_WidePart]:
             continue
         [weight] = (operand for operand in product.operands if operand not in data)
         others = step.split_dimensions.union(*dimensions[weight])
-        free = [part for parts in dimensions[product.result] for part in parts if part not in others]
+        free = [part for part in dimensions.parts(product.result) if part not in others]
         if free and product not in searched[narrow_size]:
             tokens = max(free, key=lambda part: part.size)
             ops = _ops_around(product, tokens, dimensions, narrow_size)

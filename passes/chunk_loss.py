@@ -87,22 +87,15 @@ def _count_labels_apart(product: Op) -> None:
     step, effects = Step.of(module), Effects.of(module)
 
     def is_mask(value: Value) -> bool:
-        return (
-            is_static(value.type)
-            and math.prod(value.shape) == size
-            and not step.depends_on(value, Role.WEIGHT)
-        )
-
-    sums = [
-        op
-        for op in OpIndex.of(module).find("stablehlo.reduce")
-        if op.parent == module.main and not op.results[0].shape
-    ]
+        is_wide = is_static(value.type) and math.prod(value.shape) == size
+        return is_wide and not step.depends_on(value, Role.WEIGHT)
 
     def makers(op: Op) -> Iterator[Op]:
         producers = (value.producer for value in op.operands if is_mask(value))
         return (producer for producer in producers if producer and producer not in effects)
 
+    reductions = OpIndex.of(module).find("stablehlo.reduce")
+    sums = (op for op in reductions if op.parent == module.main and not op.results[0].shape)
     masks = {op: reachable(makers(op), makers) for op in sums if is_mask(op.operands[0])}
     for total, found in masks.items():
         copies: dict[Value, Value] = {}
@@ -114,14 +107,11 @@ class _Head:
     """The ops between the last matmul and its two gradients. A value is *wide* if it is like the logits."""
 
     def __init__(self, logits: Logits) -> None:
-        self._product, self._dimensions = logits.product, Dimensions.of(logits.product.module)
+        self._product, self._parts = logits.product, Dimensions.of(logits.product.module).parts
         self._vocabulary = set(self._parts(logits.product.result)) & set(self._parts(logits.weight))
 
     def tokens(self) -> list[Dimension]:
-        """Return the dimensions that could be cut, the longest first.
-
-        Cutting a sharded one would move data.
-        """
+        """Return the dimensions that could be cut, the longest first. A cut of a sharded one moves data."""
         fixed = Step.of(self._product.module).split_dimensions | self._vocabulary
         free = (part for part in self._parts(self._product.result) if part not in fixed)
         return sorted(free, key=lambda part: -part.size)
@@ -154,6 +144,3 @@ class _Head:
         if escape := next((op for op in chosen if op.region != self._product.region or not op.results), None):
             raise escape.error(f"the '{escape.name}' at {escape.location} needs all of them")
         return chosen
-
-    def _parts(self, value: Value) -> list[Dimension]:
-        return [part for parts in self._dimensions[value] for part in parts]

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from hlopass.ir import Module, Op, ScatterDimensions, is_static
 from hlopass.pipeline import Context, Pass
 from hlopass.rewrite import erase_if_dead
 from hlopass.sharding import has_sharding
+
+if TYPE_CHECKING:
+    from jax import Array
+    from numpy.typing import DTypeLike
 
 # The table must have so many times as many rows as there are tokens.
 _LEAST_SPARSITY = 4
@@ -51,11 +55,8 @@ def _fills_a_sparse_table(op: Op) -> bool:
         return False
     (table, ids, updates), [body] = op.operands, op.regions
     last, adding = len(updates.shape) - 1, body.returned[0].produced_by("stablehlo.add")
-    if (
-        not adding
-        or {*adding.operands} != {*body.arguments}
-        or {table.dtype, updates.dtype} != {op.result.dtype}
-    ):
+    is_sum = adding and {*adding.operands} == {*body.arguments}
+    if not is_sum or {table.dtype, updates.dtype} != {op.result.dtype}:
         return False
     if len(table.shape) != 2 or op.dimensions != ScatterDimensions((last,), (0,), (), (), (0,), last):
         return False
@@ -66,17 +67,17 @@ def _fills_a_sparse_table(op: Op) -> bool:
     return filling is not None and not filling.any()
 
 
-def _table_gradient(ids: Any, updates: Any, shape: tuple[int, int], dtype: Any) -> Any:
-    """A row's *slot* is the first token that names it. All other rows share a last slot, of zeros."""
+def _table_gradient(ids: Array, updates: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+    """Return a table's gradient, as a gather from the sums of one slot for each token.
+
+    A row's *slot* is the first token that names it. All other rows share a last slot, of zeros.
+    """
     import jax.numpy as jnp
 
     ids, tokens = ids.reshape(-1), ids.size
     ids = jnp.where(ids < 0, shape[0], ids)  # A scatter drops them, where NumPy would count from the end.
     slots = jnp.full(shape[0], tokens, np.int32).at[ids].min(jnp.arange(tokens, dtype=np.int32), mode="drop")
     owners = slots.at[ids].get(mode="fill", fill_value=tokens + 1)
-    rows = (
-        jnp.zeros((tokens + 1, shape[1]), updates.dtype)
-        .at[owners]
-        .add(updates.reshape(tokens, -1), mode="drop")
-    )
+    zeros = jnp.zeros((tokens + 1, shape[1]), updates.dtype)
+    rows = zeros.at[owners].add(updates.reshape(tokens, -1), mode="drop")
     return rows.astype(dtype).at[slots].get(mode="promise_in_bounds")

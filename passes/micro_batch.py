@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +34,8 @@ from hlopass.rewrite import (
     inline,
 )
 from hlopass.transforms import inline_calls, unroll_layers
+
+_LONGEST_COUNT = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _copy_into(loop: Op, invariant: Container[Op]) -> None:
     producers = (op for value in loop.captures if (op := value.producer) and op in invariant)
     body, copies = loop.regions[1], dict[Value, Value]()
     uses = [use for value in loop.captures for use in value.readers if body.op_around(use.op)]
-    clone_ops(in_order(_ancestors(producers, invariant.__contains__)), body.first_op, copies)
+    clone_ops(in_order(_ancestors(producers, invariant)), body.first_op, copies)
     for use in uses:
         use.set(copies.get(value := use.op.operands[use.position], value))
 
@@ -132,27 +134,21 @@ class _Division:
 
     def __init__(self, step: Step, batch: Dimension) -> None:
         self._step, self._batch, self._dimensions = step, batch, Dimensions.of(step.module)
-        self._ops = step.module.main.ops[:-1]
-        self._treatments = {op: self._dimensions.treatment(op, batch) for op in self._ops}
+        ops = step.module.main.ops[:-1]
+        self._treatments = {op: self._dimensions.treatment(op, batch) for op in ops}
         self._other_batches = _other_batches(step, batch)
-        learned = [op for op in self._ops if self._depends_on(op, Role.WEIGHT)]
-        self._free = set(self._ops).difference(learned)
-        by_example = {op for op in self._free if self._treatments[op] is Treatment.KEPT}
+        learned = [op for op in ops if self._depends_on(op, Role.WEIGHT)]
+        free = set(ops).difference(learned)
+        by_example = {op for op in free if self._treatments[op] is Treatment.KEPT}
         by_example = {op for op in by_example if not chunking_obstacle(op, batch)}
-        self.inside = _ancestors(self._before_any_total(learned), by_example.__contains__)
+        self.inside = _ancestors(self._before_any_total(learned), by_example)
         """The ops of the loop."""
-        self.early = _ancestors(
-            (
-                op
-                for op in self._free
-                if op not in by_example and self._treatments[op] is not Treatment.ABSENT
-            ),
-            self._free.__contains__,
-        )
+        of_all = (op for op in free - by_example if self._treatments[op] is not Treatment.ABSENT)
+        self.early = _ancestors(of_all, free)
         """The ops that must also run before it."""
         self.invariant = {
             op
-            for op in self._ops
+            for op in ops
             if op.name in ops_with(Trait.PURE) and op.name not in ops_with(Trait.COSTLY) and not op.regions
             if not self._depends_on(op, Role.DATA)
         }
@@ -182,17 +178,17 @@ class _Division:
         """Whether a matmul makes all pairs of two towers' examples, whose batches are two dimensions."""
         if op.name not in ops_with(Trait.MATMUL):
             return False
-        return any(not self._other_batches.isdisjoint(parts) for parts in self._dimensions[op.results[0]])
+        return not self._other_batches.isdisjoint(self._dimensions.parts(op.results[0]))
 
     def _depends_on(self, op: Op, role: Role) -> bool:
         return any(self._step.depends_on(value, role) for value in op.results)
 
 
-def _ancestors(ops: Iterable[Op], is_followed: Callable[[Op], bool]) -> set[Op]:
-    """Return the ops, and those that they read by way of ops that are followed."""
+def _ancestors(ops: Iterable[Op], among: Container[Op]) -> set[Op]:
+    """Return the ops, and those of `among` that they read, directly or by way of others of `among`."""
 
-    def producers(op: Op) -> Iterator[Op]:
-        return filter(is_followed, filter(None, (value.producer for value in op.reads)))
+    def producers(op: Op) -> list[Op]:
+        return [maker for value in op.reads if (maker := value.producer) and maker in among]
 
     return reachable(ops, producers)
 
@@ -234,9 +230,6 @@ def _refusal(cause: Op, reader: Op, treatment: Treatment) -> HlopassError:
     )
 
 
-_LONGEST_COUNT = 1 << 24
-
-
 def _make_rows_a_batch(module: Module) -> None:
     """Rewrite each `x[arange(n), i]` with a batching dimension, which says that a row reads only itself."""
     constants = Constants(module, largest=_LONGEST_COUNT)
@@ -254,9 +247,11 @@ def _counting_index(op: Op, constants: Constants) -> tuple[int, int] | None:
         return None
     for position, (index, dim) in enumerate(zip(joined.operands, indexed)):
         values = constants[index] if dim in collapsed and index.shape[vector] == 1 else None
-        for along, size in enumerate(index.shape) if values is not None else ():
+        if values is None:
+            continue
+        for along, size in enumerate(index.shape):
             is_free = along not in (vector, *batched) and size == op.operands[0].shape[dim]
-            if is_free and values is not None and (np.moveaxis(values, along, -1) == np.arange(size)).all():
+            if is_free and (np.moveaxis(values, along, -1) == np.arange(size)).all():
                 return position, along
     return None
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from hlopass.analysis import (
     Activations,
     Dataflow,
+    NodeId,
     PartialSums,
     Phase,
     RecomputableLayer,
     Role,
     Step,
     Trait,
+    ValueId,
     ops_with,
 )
 from hlopass.ir import Module, Op, Value, clone_ops, has_dtype, is_tensor
@@ -78,7 +80,7 @@ class _Recomputer:
         self._gradients: dict[Value, Value] = {}
         """What stands for a gradient that has been through a barrier already."""
 
-    def recompute(self, layer: RecomputableLayer, saved: set[int]) -> bool:
+    def recompute(self, layer: RecomputableLayer, saved: set[NodeId]) -> bool:
         """Put the layer's inputs through a barrier with its gradient, and copy its ops after that.
 
         XLA can then neither start the copies early nor merge them with the originals.
@@ -101,7 +103,9 @@ class _Recomputer:
                 _redirect(flow.ops[reader], flow.value_of(value), copies)
         return True
 
-    def _inputs_to_hold(self, layer: RecomputableLayer, needed: set[int], *, last: int) -> list[int]:
+    def _inputs_to_hold(
+        self, layer: RecomputableLayer, needed: set[NodeId], *, last: NodeId
+    ) -> list[ValueId]:
         """Return the values that go through the barrier, which comes after the node `last`.
 
         A weight that is only rearranged stays outside, so that XLA may gather it ahead of the barrier.
@@ -127,7 +131,7 @@ class _Recomputer:
             use.set(self._gradients[gradient])
         return dict(zip(held, results))
 
-    def _is_own(self, value: int, layer: RecomputableLayer) -> bool:
+    def _is_own(self, value: ValueId, layer: RecomputableLayer) -> bool:
         """Whether a value is an activation, or a weight that no other layer reads in the forward pass.
 
         A weight goes through the barrier too, or XLA would keep the copy that it gathered earlier.
@@ -140,15 +144,15 @@ class _Recomputer:
         )
         return self._depends_on(value, Role.DATA) or Phase.FORWARD not in map(self._step.phase, others)
 
-    def _rearranges_a_weight(self, node: int) -> bool:
+    def _rearranges_a_weight(self, node: NodeId) -> bool:
         is_rearranging = self.flow.names[node] in ops_with(Trait.REARRANGING)
         return is_rearranging and not self._depends_on(self.flow.results[node][0], Role.DATA)
 
-    def _computes_a_gradient(self, node: int) -> bool:
+    def _computes_a_gradient(self, node: NodeId) -> bool:
         follows_one = any(self._depends_on(value, Phase.BACKWARD) for value in self.flow.results[node])
         return follows_one and self._step.phase(self.flow.ops[node]) is Phase.BACKWARD
 
-    def _depends_on(self, value: int, source: Role | Phase) -> bool:
+    def _depends_on(self, value: ValueId, source: Role | Phase) -> bool:
         return self._step.depends_on(self.flow.value_of(value), source)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from hlopass.analysis import (
     ManualScopes,
+    OpIndex,
     PartialSums,
     Phase,
     Role,
@@ -22,7 +23,6 @@ from hlopass.dialects import ir
 from hlopass.ir import Module, Op, Use, Value, is_static
 from hlopass.pipeline import Context, Pass
 from hlopass.sharding import (
-    Axis,
     Dim,
     Sharding,
     Style,
@@ -63,22 +63,21 @@ class ShardActivations(Pass):
                     module.op, f"the mesh {mesh} only replicates; the pass 'auto-shard' would use it"
                 )
             return False
-        axes = {axis for sharding in batches.values() for dim in sharding.dims for axis in dim.axes}
-        is_pinned = _pin_the_batch(module, axes, context)
+        is_pinned = _pin_the_batch(module, batches.values(), context)
         return _split_what_is_saved(module, context, with_barriers=self.split_saved) or is_pinned
 
 
-def _pin_the_batch(module: Module, axes: Container[Axis], context: Context) -> bool:
-    step, probe = Step.of(module), _with_only_data_sharded(module)
-    twins = [
-        (op.result, twin.result)
-        for op, twin in zip(module.find(*_READING_WEIGHTS), probe.find(*_READING_WEIGHTS), strict=True)
-    ]
-    if any(size > 1 for batch in batch_shardings(module).values() for size in batch.tiles[1:]):
-        for op, twin in zip(module.find(_MANUAL), probe.find(_MANUAL), strict=True):
+def _pin_the_batch(module: Module, batches: Collection[Sharding], context: Context) -> bool:
+    step, index, probe = Step.of(module), OpIndex.of(module), module.copy()
+    twin_of = dict(zip(index.find(), probe.find(), strict=True))
+    _leave_only_data_sharded(probe, twin_of, step)
+    twins = [(op.result, twin_of[op].result) for op in index.find(*_READING_WEIGHTS)]
+    if any(size > 1 for batch in batches for size in batch.tiles[1:]):
+        for op in index.find(_MANUAL):
             values = [*op.operands, *op.results]
             if all(is_static(value.type) and value not in PartialSums.of(module) for value in values):
-                twins += zip(values, _isolate(twin), strict=True)
+                twins += zip(values, _isolate(twin_of[op]), strict=True)
+    axes = {axis for batch in batches for dim in batch.dims for axis in dim.axes}
     shardings, pins = Shardings(probe), dict[Value, Sharding]()
     for value, twin_value in twins:
         found, maker = shardings[twin_value], value.producer
@@ -95,28 +94,21 @@ def _pin_the_batch(module: Module, axes: Container[Axis], context: Context) -> b
     return bool(pins)
 
 
-def _with_only_data_sharded(module: Module) -> Module:
-    """Return a copy in which nothing but the data, and the user's constraints on activations, has a
-    sharding."""
-    probe = module.copy()
-    step = Step(probe)
-    ports = [port for port in probe.main.ports if not port.is_input or step.role(port) is not Role.DATA]
-    others = [
-        op
-        for op in probe.find()
-        if op.name != _MANUAL
-        and (has_sharding(op) or is_constraint(op))
-        and not any(step.depends_on(value, Role.DATA) and step.feeds_a_matmul(value) for value in op.results)
-    ]
+def _leave_only_data_sharded(probe: Module, twin_of: Mapping[Op, Op], step: Step) -> None:
+    """Clear the shardings of a copy of the step, but for the data's and the user's on activations."""
     with probe.main.batch():
-        for port in ports:
-            set_shardings(port, [])
-    for op in others:
+        for port, twin_port in zip(step.module.main.ports, probe.main.ports):
+            if not port.is_input or step.role(port) is not Role.DATA:
+                set_shardings(twin_port, [])
+    for op, twin in twin_of.items():
+        if op.name == _MANUAL or not (has_sharding(op) or is_constraint(op)):
+            continue
+        if any(step.depends_on(value, Role.DATA) and step.feeds_a_matmul(value) for value in op.results):
+            continue
         if is_constraint(op):
-            op.replace_with(*op.operands)
+            twin.replace_with(*twin.operands)
         elif not op.name.startswith("sdy."):
-            set_shardings(op, [])
-    return probe
+            set_shardings(twin, [])
 
 
 def _isolate(region: Op) -> list[Value]:
@@ -149,25 +141,20 @@ def _split_what_is_saved(module: Module, context: Context, *, with_barriers: boo
         is_activation = step.depends_on(value, Role.DATA) and step.depends_on(value, Role.WEIGHT)
         return is_activation and not step.depends_on(value, Phase.BACKWARD)
 
-    places = list(_places(module, with_barriers=with_barriers))
-    writes = [use for use, _ in places if use and is_saved(use.op.operands[use.position])]
-    reads = [value for _, value in places if value and is_saved(value)]
+    writes, reads = _places(module, with_barriers=with_barriers)
+    writes = [use for use in writes if is_saved(use.op.operands[use.position])]
     if not writes or not step.is_training:
         return False
     shardings = Shardings(module)
 
     def both(value: Value) -> list[Sharding]:
         """Return the value's sharding in the computation and while it is saved, if the two differ."""
-        found = shardings[value]
-        split = found and _over_all_axes(found, value.shape)
-        return (
-            [Sharding(found.mesh, tuple(Dim(dim.axes) for dim in found.dims)), split]
-            if found and split
-            else []
-        )
+        if (found := shardings[value]) and (split := _over_all_axes(found, value.shape)):
+            return [Sharding(found.mesh, tuple(Dim(dim.axes) for dim in found.dims)), split]
+        return []
 
     written = [(use, both(use.op.operands[use.position])) for use in writes]
-    read = [(value, both(value)) for value in reads]
+    read = [(value, both(value)) for value in reads if is_saved(value)]
     for use, pair in written:
         for sharding in pair:
             use.set(constrain(use.op.operands[use.position], sharding, use.op, Style.SHARDY))
@@ -179,19 +166,24 @@ def _split_what_is_saved(module: Module, context: Context, *, with_barriers: boo
     return count > 0
 
 
-def _places(module: Module, *, with_barriers: bool) -> Iterator[tuple[Use | None, Value | None]]:
-    """Yield where a value may be put aside, and where it may be taken up again.
+def _places(module: Module, *, with_barriers: bool) -> tuple[list[Use], list[Value]]:
+    """Return where a value may be put aside, and where it may be taken up again.
 
     A loop keeps its values in stacks. A layer outside a loop is recomputed from what goes into a barrier.
     """
-    scopes = ManualScopes.of(module)
+    scopes, writes, reads = ManualScopes.of(module), list[Use](), list[Value]()
     names = ("stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice", "stablehlo.optimization_barrier")
     for op in filter(lambda op: not scopes.manual_axes(op), module.find(*names)):
         if op.name == "stablehlo.optimization_barrier":
             if with_barriers and op.parent == module.main:
-                yield from ((Use(op, result.index), result) for result in op.results)
+                writes += (Use(op, result.index) for result in op.results)
+                reads += op.results
         elif _reads_an_argument(op):
-            yield (None, op.result) if op.name == "stablehlo.dynamic_slice" else (Use(op, 1), None)
+            if op.name == "stablehlo.dynamic_slice":
+                reads.append(op.result)
+            else:
+                writes.append(Use(op, 1))
+    return writes, reads
 
 
 def _reads_an_argument(op: Op) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hlopass.ir import Module
 from hlopass.passes.offload._transfers import keep_on_host
-from hlopass.passes.offload._waits import Kind, Wait, find_waits
+from hlopass.passes.offload._waits import Wait, WaitKind, find_waits
 from hlopass.pipeline import Context, Pass, Requires
 
 
@@ -33,7 +33,7 @@ class Offload(Pass):
     keeps_signature_if = ("ports", False)
 
     def __post_init__(self) -> None:
-        for kind in Kind:
+        for kind in WaitKind:
             if not 0 <= getattr(self, kind) <= 1:
                 raise ValueError(f"{kind} must be a share from 0 to 1")
 
@@ -42,7 +42,7 @@ class Offload(Pass):
             return False
         waits = [wait for wait in find_waits(module) if self.ports or not wait.ports]
         chosen: list[Wait] = []
-        for kind in Kind:
+        for kind in WaitKind:
             if taken := _share_of([wait for wait in waits if wait.kind is kind], getattr(self, kind)):
                 size = sum(wait.bytes for wait in taken) / 2**30
                 context.remark(module.main, f"offloaded {kind}: {len(taken)} values, {size:.2f} GiB in all")

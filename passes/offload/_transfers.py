@@ -22,7 +22,7 @@ def keep_on_host(module: Module, waits: Sequence[Wait]) -> None:
                 set_shardings(port, [sharding], Style.SHARDY)
     for value, sharding in shardings.items():
         timetable.offload(value, sharding)
-    timetable.tie()
+    tie_stages(timetable.stages)
 
 
 def _host_shardings(module: Module, waits: Sequence[Wait]) -> dict[Value, Sharding | None]:
@@ -43,7 +43,7 @@ class _Timetable:
     """The stages of the entry, and what the barriers between them must hold."""
 
     def __init__(self, module: Module) -> None:
-        self._stages = stages = separate_stages(Stages.of(module))
+        self.stages = stages = separate_stages(Stages.of(module))
         self._spans, self._end = spans_of_use(stages), module.main.terminator
         self._numbers = {op: number for number, stage in enumerate(stages) for op in stage.ops}
 
@@ -64,7 +64,7 @@ class _Timetable:
 
     def _send(self, value: Value, sharding: Sharding | None, number: int) -> Value:
         """End a stage with a transfer to the host, which the next barrier then waits for."""
-        stage, later = self._stages[number], self._stages[number + 1 :]
+        stage, later = self.stages[number], self.stages[number + 1 :]
         sent = _transfer(value, MemoryKind.PINNED_HOST, sharding, later[0].ops[0] if later else self._end)
         stage.ops.append(sent)
         stage.gives[:] = [*(given for given in stage.gives if given != value), sent.result]
@@ -72,17 +72,14 @@ class _Timetable:
 
     def _fetch(self, on_host: Value, value: Value, sharding: Sharding | None, span: range) -> Value:
         """Begin a run of stages with a transfer to the device, which the barrier before it holds back."""
-        first = self._stages[span.start]
+        first = self.stages[span.start]
         fetched = _transfer(on_host, MemoryKind.DEVICE, sharding, first.ops[0])
         first.ops.insert(0, fetched)
         for number in span:
-            stage = self._stages[number]
+            stage = self.stages[number]
             stage.awaits[:] = [awaited for awaited in stage.awaits if awaited != value]
         first.awaits.append(on_host)
         return fetched.result
-
-    def tie(self) -> None:
-        tie_stages(self._stages)
 
 
 def _transfer(value: Value, kind: MemoryKind, sharding: Sharding | None, before: Op) -> Op:

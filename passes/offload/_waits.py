@@ -11,8 +11,8 @@ from hlopass.analysis import HostValues, Phase, Role, Shardings, Stage, Stages, 
 from hlopass.ir import Module, Port, Value, byte_size
 
 
-class Kind(enum.StrEnum):
-    """Each is the name of an option of the pass."""
+class WaitKind(enum.StrEnum):
+    """What a value that waits is to the model. Each is the name of an option of the pass."""
 
     STATE = "state"
     GRADIENTS = "gradients"
@@ -20,14 +20,14 @@ class Kind(enum.StrEnum):
     WEIGHTS = "weights"
 
 
-_KINDS_OF_ARGUMENTS = {Role.OPTIMIZER_STATE: Kind.STATE, Role.WEIGHT: Kind.WEIGHTS}
-_KINDS_OF_NEW_RESULTS = {Phase.UPDATE: Kind.STATE, Phase.BACKWARD: Kind.GRADIENTS}
+_KINDS_OF_ARGUMENTS = {Role.OPTIMIZER_STATE: WaitKind.STATE, Role.WEIGHT: WaitKind.WEIGHTS}
+_KINDS_OF_NEW_RESULTS = {Phase.UPDATE: WaitKind.STATE, Phase.BACKWARD: WaitKind.GRADIENTS}
 
 
 class Wait(NamedTuple):
     """What goes to the host as one: a value, or an argument together with its new value."""
 
-    kind: Kind
+    kind: WaitKind
     values: list[Value]
     ports: list[Port]
 
@@ -54,7 +54,7 @@ def find_waits(module: Module) -> list[Wait]:
     spans, returned = spans_of_use(list(stages)), Counter(module.main.body.returned)
 
     def can_go(value: Value, port: Port | None) -> bool:
-        """A value that is split unevenly stays, since XLA would pad it on the host."""
+        """Whether a value may go to the host. One that is split unevenly stays, as XLA would pad it."""
         if not stages.is_bulky(value) or value not in spans or value in on_host:
             return False
         if port and "hlopass.stacked_from" in port.attributes:
@@ -72,15 +72,15 @@ def find_waits(module: Module) -> list[Wait]:
     return waits
 
 
-def _kind_of_temporary(value: Value) -> Kind | None:
+def _kind_of_temporary(value: Value) -> WaitKind | None:
     """Return the kind of an op's result. What depends on no weight, such as a mask, has none and stays."""
     step = Step.of(value.module)
     if value.producer is None:
         return None
     if step.phase(value.producer) is not Phase.FORWARD:
-        return Kind.GRADIENTS
+        return WaitKind.GRADIENTS
     is_activation = step.depends_on(value, Role.DATA) and step.depends_on(value, Role.WEIGHT)
-    return Kind.ACTIVATIONS if is_activation else None
+    return WaitKind.ACTIVATIONS if is_activation else None
 
 
 def _waits_of_ports(module: Module) -> Iterator[Wait]:

@@ -7,20 +7,21 @@ from collections.abc import Collection, Hashable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from hlopass.analysis import Dataflow, Effects, EqualOps, Trait, ops_with
+from hlopass.analysis import Dataflow, Effects, EqualOps, NodeId, Trait, ValueId, ops_with
 from hlopass.dialects import ir
 from hlopass.ir import Function, Module, Op, Value, has_dtype, is_transfer
 from hlopass.rewrite import stacked_sharding
 from hlopass.sharding import Sharding, shardings_of
 
 NO_OP = Dataflow.ARGUMENT
-Column = tuple[int, ...]
+Column = tuple[NodeId, ...]
+ValueColumn = tuple[ValueId, ...]
 _COSTLY = {*ops_with(Trait.COSTLY), "func.call", "stablehlo.while"}
 _BATCHABLE = {*ops_with(Trait.ELEMENTWISE | Trait.REARRANGING), "stablehlo.reduce", "sdy.sharding_constraint"}
 
 
 class LayerGraph:
-    """A graph in which ops with equal labels compute the same. An op that must not be rolled has its own.
+    """A `Dataflow` in which ops with equal labels compute the same. One that must not be rolled has its own.
 
     Reading a function is slow, so the graph outlasts a rewrite: the ops that were rolled stay in it, as
     sources.
@@ -36,39 +37,33 @@ class LayerGraph:
     ) -> None:
         self.flow = flow = Dataflow.of(function)
         count = len(flow.body.nodes)
-        self.function = function
+        self.function, self.terminator = function, flow.body.nodes[-1]
         self.ops, self.results = flow.ops[:count], flow.results[:count]
-        self.producers: list[int] = list(flow.producers)
+        self.producers = list(flow.producers)
         self.partial_sums = set(map(flow.number_of, partial_sums))
         self.labels: list[int] = []
-        self.inputs: list[list[int]] = []
-        self.users: list[list[int]] = [[] for _ in self.producers]
-        self.predecessors: list[list[int]] = []
+        self.inputs: list[list[ValueId]] = []
+        self.users: list[list[NodeId]] = [[] for _ in self.producers]
+        self.predecessors: list[list[NodeId]] = []
         """The producers of an op's inputs and, for a side effect, the one before it."""
-        self.sources: set[int] = {NO_OP}
+        self.sources = {NO_OP}
         """What feeds a layer and is no part of it: arguments, constants, and the layers of stacks."""
-        self._replacements: dict[Value, int] = {}
-        self._added: dict[int, Value] = {}
-        self._rolled: set[int] = set()
-        self._last_rolled: int = NO_OP
-        self._label(flow, kinds, set(map(flow.number_of, on_host)), set(map(flow.number_of, opaque)))
+        self._replacements: dict[Value, ValueId] = {}
+        self._added: dict[ValueId, Value] = {}
+        self._rolled: set[NodeId] = set()
+        self._last_rolled = NO_OP
+        self._label(kinds, set(map(flow.number_of, on_host)), set(map(flow.number_of, opaque)))
         self._pin_offloading()
         self._label_counts = Counter(self.labels)
 
-    def _label(
-        self,
-        flow: Dataflow,
-        kinds: Kinds,
-        on_host: set[int | None],
-        opaque: set[int | None],
-    ) -> None:
+    def _label(self, kinds: Kinds, on_host: set[ValueId | None], opaque: set[ValueId | None]) -> None:
         interned: dict[Hashable, int] = {}
-        constants: dict[int, Iterable[int]] = {}
-        first_copies: dict[int, int] = {}
+        constants: dict[int, Iterable[ValueId]] = {}
+        first_copies: dict[ValueId, ValueId] = {}
         types = [kinds.number_of(argument.type) for argument in self.function.body.arguments]
-        types += [NO_OP] * (len(self.producers) - len(types))
-        last_effect: list[int] = []
-        for node, (op, read, results) in enumerate(zip(self.ops, flow.inputs, self.results)):
+        types += [-1] * (len(self.producers) - len(types))
+        last_effect: list[NodeId] = []
+        for node, op, read, results in zip(self.flow.body.nodes, self.ops, self.flow.inputs, self.results):
             inputs = list(map(first_copies.get, read, read))
             is_opaque = results.start in opaque and bool(results)
             kind = kinds.of_plumbing(op) if is_opaque else kinds.of(op)
@@ -92,10 +87,9 @@ class LayerGraph:
 
     def _pin_offloading(self) -> None:
         """Keep the neighbours of a transfer out of loops, whose stacks would hold it all on the device."""
-        for node, op in enumerate(self.ops):
+        for node, op in zip(self.flow.body.nodes, self.ops):
             if self.labels[node] < 0 and is_transfer(op):
-                readers = (user for value in self.results[node] for user in self.users[value])
-                for neighbour in (*self.predecessors[node], *readers):
+                for neighbour in (*self.predecessors[node], *self.users_of([node])):
                     self.labels[neighbour] = -1 - neighbour
 
     @cached_property
@@ -103,11 +97,10 @@ class LayerGraph:
         with self.function.batch():  # So that each port's attributes are fetched once.
             return [shardings_of(port) for port in self.function.inputs]
 
-    @property
-    def terminator(self) -> int:
-        return len(self.ops) - 1
+    def users_of(self, nodes: Iterable[NodeId]) -> set[NodeId]:
+        return {user for node in nodes for value in self.results[node] for user in self.users[value]}
 
-    def has_equals(self, node: int) -> bool:
+    def has_equals(self, node: NodeId) -> bool:
         return self.labels[node] >= 0 and self._label_counts[self.labels[node]] > 1
 
     def is_costly(self, column: Column) -> bool:
@@ -128,15 +121,15 @@ class LayerGraph:
             return len({tuple(self.inputs[node][1:]) for node in column}) == 1
         return all(map(stacked_sharding, shardings_of(op)))
 
-    def number_of(self, value: Value) -> int | None:
+    def number_of(self, value: Value) -> ValueId | None:
         return self._replacements.get(value, self.flow.number_of(value))
 
-    def value_of(self, number: int) -> Value:
+    def value_of(self, number: ValueId) -> Value:
         return self._added[number] if number in self._added else self.flow.value_of(number)
 
-    def redirect(self, value: int, replacement: Value, readers: list[int], producer: int) -> None:
+    def redirect(self, value: ValueId, replacement: Value, readers: list[NodeId], producer: NodeId) -> None:
         """Have these ops read another value, both here and in the function."""
-        number = self._replacements[replacement] = len(self.producers)
+        number = self._replacements[replacement] = ValueId(len(self.producers))
         self._added[number] = replacement
         self.producers.append(producer)
         self.users.append(readers)
@@ -152,7 +145,7 @@ class LayerGraph:
                 continue
             use.set(replacement)
 
-    def erase_rolled(self, nodes: Collection[int]) -> None:
+    def erase_rolled(self, nodes: Collection[NodeId]) -> None:
         for node in sorted(nodes, reverse=True):
             self.ops[node].erase()
             self.labels[node] = -1 - node
@@ -160,9 +153,8 @@ class LayerGraph:
         self._rolled.update(nodes)
         self._last_rolled = max(self._last_rolled, *nodes)
 
-    def detach_from_rolled(self, nodes: Iterable[int]) -> None:
-        """Note that a loop has its own copies of these ops, and so reads their inputs and not their
-        results."""
+    def detach_from_rolled(self, nodes: Iterable[NodeId]) -> None:
+        """Note that a loop has its own copies of these ops, and so reads their inputs, not their results."""
         for node in sorted(nodes, reverse=True):
             for value in self.results[node]:
                 for user in self._rolled.intersection(self.users[value]):
@@ -182,32 +174,32 @@ class LayerGraph:
 class Dependents:
     """Some ops, and all that must run after any of them. It looks only as far ahead as it is asked about."""
 
-    def __init__(self, graph: LayerGraph, nodes: Iterable[int]) -> None:
+    def __init__(self, graph: LayerGraph, nodes: Iterable[NodeId]) -> None:
         self._graph, self._roots = graph, set(nodes)
-        self._found, self._next = set(self._roots), min(self._roots)
+        self._found, self._next = set(self._roots), int(min(self._roots))
 
     def __contains__(self, node: object) -> bool:
         return isinstance(node, int) and node in self.up_to(node)
 
-    def up_to(self, last: int) -> set[int]:
+    def up_to(self, last: int) -> set[NodeId]:
         """Return a set that is complete as far as the op `last`."""
         found, predecessors = self._found, self._graph.predecessors
         for node in range(self._next, last + 1):
             if not found.isdisjoint(predecessors[node]):
-                found.add(node)
+                found.add(NodeId(node))
         self._next = max(self._next, last + 1)
         return found
 
-    def with_those_of(self, nodes: Iterable[int]) -> Dependents:
+    def with_those_of(self, nodes: Iterable[NodeId]) -> Dependents:
         return Dependents(self._graph, self._roots.union(nodes))
 
-    def add_feeders(self, nodes: Collection[int]) -> None:
+    def add_feeders(self, nodes: Collection[NodeId]) -> None:
         """Add ops whose readers are all here already."""
         self._roots.update(nodes)
         self._found.update(nodes)
 
 
-class Kind(NamedTuple):
+class OpKind(NamedTuple):
     """What equal ops have in common."""
 
     number: int | None
@@ -221,21 +213,20 @@ class Kinds:
 
     def __init__(self, module: Module) -> None:
         self._equal, self._effects = EqualOps(module), Effects(module)
-        self._kinds: dict[Hashable, Kind] = {}
+        self._kinds: dict[Hashable, OpKind] = {}
         self._types: dict[ir.Type, int] = {}
 
     def number_of(self, type: ir.Type) -> int:
         return self._types.setdefault(type, len(self._types))
 
-    def of_plumbing(self, op: Op) -> Kind:
+    def of_plumbing(self, op: Op) -> OpKind:
         """Return the kind of an op that this pass made. It is never matched, so nothing of it is read."""
-        return Kind(None, list(map(self.number_of, op.result_types)), has_effect=False)
+        return OpKind(None, list(map(self.number_of, op.result_types)), has_effect=False)
 
-    def of(self, op: Op) -> Kind:
+    def of(self, op: Op) -> OpKind:
         key = self._equal.key(op)
         if key is None or (kind := self._kinds.get(key)) is None:
             number = None if key is None else len(self._kinds)
-            kind = self._kinds[key] = Kind(
-                number, list(map(self.number_of, op.result_types)), op in self._effects
-            )
+            types = list(map(self.number_of, op.result_types))
+            kind = self._kinds[key] = OpKind(number, types, op in self._effects)
         return kind

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from hlopass.dialects import ir, stablehlo
-from hlopass.ir import Op, Value, clone_ops, has_dtype, with_shape
-from hlopass.passes.roll_layers._graph import Column
-from hlopass.passes.roll_layers._run import Run
+from hlopass.ir import Op, Value, clone_ops, has_dtype
+from hlopass.passes.roll_layers._graph import Column, ValueColumn
+from hlopass.passes.roll_layers._run import LayerRun
+from hlopass.passes.roll_layers._stacked_ops import broadcast
 from hlopass.rewrite import Span, Stacks, stack_type
 
 
@@ -18,19 +19,14 @@ class Loop:
     stacks that it fills.
     """
 
-    def __init__(self, run: Run, stacks: Stacks) -> None:
+    def __init__(self, run: LayerRun, stacks: Stacks) -> None:
         self._run, self._graph, self._stacks = run, run.graph, stacks
-        inputs = run.inputs()
-        self._carried = [values for values in inputs if run.carried_from(values)]
-        self.stacked = [values for values in inputs if run.is_from_outside(values) and len(set(values)) > 1]
+        self._carried = [values for values in run.inputs() if run.carried_from(values)]
+        self.stacked = run.stacked_inputs()
         self._copied = _derived_from_outside(run)
-        """Later ops go on reading these as they are, since to compute them again is cheaper than to stack
-        them."""
-        results = [
-            values
-            for column in sorted(run.columns.keys() - self._copied)
-            for values in run.results_of(column)
-        ]
+        """Later ops go on reading these as they are, as they are cheaper to compute again than to stack."""
+        moved = sorted(run.columns.keys() - self._copied)
+        results = [values for column in moved for values in run.results_of(column)]
         self.filled = [values for values in results if any(map(run.readers_outside, values[:-1]))]
         self._updates = [run.carried_from(values) or () for values in self._carried]
         # A backward pass wants what went into each layer, so a carried value is stacked on its way in.
@@ -46,11 +42,8 @@ class Loop:
 
     @property
     def is_possible(self) -> bool:
-        types = (
-            self._example(values).type
-            for values in (*self._carried, *self.stacked, *self.filled, *self._last)
-        )
-        return all(map(has_dtype, types))
+        columns = (*self._carried, *self.stacked, *self.filled, *self._last)
+        return all(has_dtype(self._example(values).type) for values in columns)
 
     def build(self) -> None:
         graph, run, end = self._graph, self._run, self._graph.function.terminator
@@ -91,7 +84,7 @@ class Loop:
     def _step(self, state: list[Value], spans: list[Span], end: Op) -> list[Value]:
         """Build one iteration before `end`, and return the next state."""
         graph, run, counter = self._graph, self._run, state[0]
-        known: dict[Column, Value] = dict(zip(self._carried, state[1:]))
+        known: dict[ValueColumn, Value] = dict(zip(self._carried, state[1:]))
         with end.building():
             position = (
                 stablehlo.subtract(_index(run.length - 1, end), counter) if self._is_reversed else counter
@@ -120,7 +113,7 @@ class Loop:
                 *filled,
             ]
 
-    def _hand_over(self, results: list[Value], anchors: Mapping[Column, Op]) -> None:
+    def _hand_over(self, results: list[Value], anchors: Mapping[ValueColumn, Op]) -> None:
         """Make what read the layers' results read the loop's."""
         graph, run, finals = self._graph, self._run, [*self._updates, *self._last]
         replacements = {values[-1]: result for values, result in zip(finals, results)}
@@ -137,29 +130,29 @@ class Loop:
             readers = [user for user in run.readers_outside(value) if is_own or user in run.dependents]
             graph.redirect(value, replacement, readers, producer)
 
-    def _location(self, column: Column) -> ir.Location:
+    def _location(self, column: ValueColumn) -> ir.Location:
         """Return where a stack's rows are made, by which `estimate` names it. Its first may be an input."""
         return self._graph.value_of(column[-1]).location
 
-    def _anchor(self, column: Column, before: Op) -> Op:
+    def _anchor(self, column: ValueColumn, before: Op) -> Op:
         """Insert a placeholder with a stack's location, which the ops that go before it then take."""
         with before.building(), self._location(column):
             anchor = before.module.value(stablehlo.create_token()).producer
         assert anchor is not None
         return anchor
 
-    def _values(self, column: Column) -> list[Value]:
+    def _values(self, column: ValueColumn) -> list[Value]:
         return [self._graph.value_of(value) for value in column]
 
-    def _example(self, column: Column) -> Value:
+    def _example(self, column: ValueColumn) -> Value:
         return self._graph.value_of(column[0])
 
 
-def _derived_from_outside(run: Run) -> list[Column]:
+def _derived_from_outside(run: LayerRun) -> list[Column]:
     """Return the cheap columns that later ops need and that no layer's work feeds, as a weight's cast."""
     graph, carried = run.graph, set(map(run.carried_from, run.inputs()))
     columns: list[Column] = []
-    derived: set[Column] = set()
+    derived: set[ValueColumn] = set()
     for column in sorted(run.columns):
         inputs, results = run.inputs_of(column), list(run.results_of(column))
         is_derived = all(values in derived or run.is_from_outside(values) for values in inputs)
@@ -167,11 +160,10 @@ def _derived_from_outside(run: Run) -> list[Column]:
             columns.append(column)
             derived.update(results)
     kept: list[Column] = []
-    wanted: set[Column] = set()
+    wanted: set[ValueColumn] = set()
     for column in reversed(columns if len(columns) < len(run.columns) else []):
-        results = list(run.results_of(column))
-        readers = {user for values in results for value in values for user in run.readers_outside(value)}
-        if readers - {graph.terminator} or not wanted.isdisjoint(results):
+        readers = graph.users_of(column) - run.members - {graph.terminator}
+        if readers or not wanted.isdisjoint(run.results_of(column)):
             kept.append(column)
             wanted.update(run.inputs_of(column))
     return kept
@@ -194,10 +186,4 @@ def _corner(stack: Value, index: Value, before: Op) -> list[Value]:
 
 
 def _zeros(like: Value, leading: tuple[int, ...], before: Op) -> Value:
-    zero, type = (
-        before.insert_constant(np.zeros((), like.dtype)),
-        with_shape(like.type, (*leading, *like.shape)),
-    )
-    return before.insert_before(
-        "stablehlo.broadcast_in_dim", [zero], [type], {"broadcast_dimensions": []}
-    ).result
+    return broadcast(before.insert_constant(np.zeros((), like.dtype)), (*leading, *like.shape), [], before)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from hlopass.analysis import HostValues, PartialSums, Spine
 from hlopass.ir import Module
 from hlopass.passes.roll_layers._graph import NO_OP, Kinds, LayerGraph
 from hlopass.passes.roll_layers._loop import Loop
-from hlopass.passes.roll_layers._run import Run, grow, match_layers, reader_columns
+from hlopass.passes.roll_layers._run import LayerRun, grow, match_layers, reader_columns
 from hlopass.passes.roll_layers._signature import stack_signature
 from hlopass.passes.roll_layers._stacked_ops import batch, can_batch
 from hlopass.pipeline import Context, Pass, Scope
@@ -48,10 +47,11 @@ class RollLayers(Pass):
         for function in filter(lambda function: function.has_body, module.functions):
             stacks, stacks_signature = Stacks(), self.stack_arguments and function == module.entry
             stacks.adopt(function)
-            terms = _Terms(self.min_layers, self.thrifty, stacks_signature or not self.thrifty)
-            while _roll_all(
-                LayerGraph(function, kinds, on_host, stacks.plumbing, partial_sums), stacks, terms, context
-            ):
+            may_copy = stacks_signature or not self.thrifty
+            while True:
+                graph = LayerGraph(function, kinds, on_host, stacks.plumbing, partial_sums)
+                if not self._roll_all(graph, stacks, context, may_copy_arguments=may_copy):
+                    break
                 restore_order(function.body)
                 erase_dead_ops(module)
                 stacks.forget_erased()
@@ -62,48 +62,39 @@ class RollLayers(Pass):
             context.remark(module.op, "no layers were rolled; calls match only after dedupe-functions")
         return is_changed
 
-
-class _Terms(NamedTuple):
-    fewest: int
-    is_thrifty: bool
-    may_copy_arguments: bool
-
-
-def _roll_all(graph: LayerGraph, stacks: Stacks, terms: _Terms, context: Context) -> bool:
-    """Roll each run that the graph shows, and return whether there was any. The new ops go at the end."""
-    function, is_changed = graph.function, False
-    for run, is_chain in _candidates(graph, stacks, terms.fewest):
-        grow(run, is_chain=is_chain)
-        if graph.is_outdated_for(run.dependents):
-            if is_chain:  # The graph is stale. Build it again before trying shorter matches.
-                break
-            continue
-        if any(map(run.splits_partial_sums, run.columns)):
-            context.remark(function, "left these layers, because they pass on unreduced values")
-        elif not terms.may_copy_arguments and _stacks_arguments(run):
-            context.remark(function, "left these layers, because stacking their arguments would copy them")
-        elif (
-            not is_chain
-            and (len(run.columns) > 2 or any(graph.is_heavy(column) for column in run.columns))
-            and can_batch(run)
-        ):
-            context.remark(function, f"applied {len(run.columns)} ops to stacks of {run.length} layers")
-            batch(run, stacks)
-            is_changed = True
-        elif terms.is_thrifty and not any(graph.is_costly(column) for column in run.columns):
-            continue
-        elif (loop := Loop(run, stacks)).is_possible and _pays(run, loop, is_chain=is_chain):
-            context.remark(
-                function, f"rolled {run.length} layers of {len(run.columns)} ops in @{function.symbol}"
-            )
-            loop.build()
-            is_changed = True
-    return is_changed
+    def _roll_all(
+        self, graph: LayerGraph, stacks: Stacks, context: Context, *, may_copy_arguments: bool
+    ) -> bool:
+        """Roll each run that the graph shows, and return whether there was any. The new ops go at the end."""
+        function, is_changed = graph.function, False
+        for run, is_chain in _candidates(graph, stacks, self.min_layers):
+            grow(run, is_chain=is_chain)
+            if graph.is_outdated_for(run.dependents):
+                if is_chain:  # The graph is stale. Build it again before trying shorter matches.
+                    break
+                continue
+            count = len(run.columns)
+            if any(map(run.splits_partial_sums, run.columns)):
+                context.remark(function, "left these layers, because they pass on unreduced values")
+            elif not may_copy_arguments and _stacks_arguments(run):
+                context.remark(
+                    function, "left these layers, because stacking their arguments would copy them"
+                )
+            elif not is_chain and (count > 2 or any(map(graph.is_heavy, run.columns))) and can_batch(run):
+                context.remark(function, f"applied {count} ops to stacks of {run.length} layers")
+                batch(run, stacks)
+                is_changed = True
+            elif self.thrifty and not any(map(graph.is_costly, run.columns)):
+                continue
+            elif (loop := Loop(run, stacks)).is_possible and _pays(run, loop, is_chain=is_chain):
+                context.remark(function, f"rolled {run.length} layers of {count} ops in @{function.symbol}")
+                loop.build()
+                is_changed = True
+        return is_changed
 
 
-def _candidates(graph: LayerGraph, stacks: Stacks, fewest: int) -> Iterator[tuple[Run, bool]]:
-    """Yield chains of layers, and then independent work on the layers of a stack, such as updates after
-    clipping."""
+def _candidates(graph: LayerGraph, stacks: Stacks, fewest: int) -> Iterator[tuple[LayerRun, bool]]:
+    """Yield chains of layers, then independent work on a stack's layers, such as updates after clipping."""
     spine = Spine(graph.flow)
     for ends in spine.layer_ends(graph.labels, fewest):
         if chain := match_layers(graph, spine, ends, fewest):
@@ -111,21 +102,19 @@ def _candidates(graph: LayerGraph, stacks: Stacks, fewest: int) -> Iterator[tupl
     for layers in list(stacks.layers.values()):
         numbers = (graph.number_of(layer) for _, layer in sorted(layers.items()))
         values = tuple(number for number in numbers if number is not None)
-        for column in reader_columns(graph, values) if len(values) >= fewest else ():
-            if (
-                graph.labels[column[0]] >= 0
-                and len(set(column)) == len(column)
-                and (run := Run(graph, [column])).first_fault(column) is None
-            ):
+        if len(values) < fewest:
+            continue
+        for column in reader_columns(graph, values):
+            is_distinct = graph.labels[column[0]] >= 0 and len(set(column)) == len(column)
+            if is_distinct and (run := LayerRun(graph, [column])).first_fault(column) is None:
                 yield run, False
 
 
-def _stacks_arguments(run: Run) -> bool:
-    columns = (values for values in run.inputs() if run.is_from_outside(values) and len(set(values)) > 1)
-    return any(run.graph.producers[values[-1]] == NO_OP for values in columns)
+def _stacks_arguments(run: LayerRun) -> bool:
+    return any(run.graph.producers[values[-1]] == NO_OP for values in run.stacked_inputs())
 
 
-def _pays(run: Run, loop: Loop, *, is_chain: bool) -> bool:
+def _pays(run: LayerRun, loop: Loop, *, is_chain: bool) -> bool:
     """Whether a loop has fewer ops than the run. To fill or read a stack takes two for each layer."""
     if is_chain:
         return len(run.columns) > 1 or run.graph.is_heavy(next(iter(run.columns)))

@@ -4,27 +4,16 @@ from __future__ import annotations
 
 import string
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from hlopass.analysis import Calls
 from hlopass.ir import CallingConvention, Function, Port, Value
 from hlopass.rewrite import Stacks, erase_dead_ops, stacked_sharding
-from hlopass.sharding import Sharding, Style, set_shardings, sharding_of, shardings_of
+from hlopass.sharding import Style, set_shardings, sharding_of, shardings_of
 
 STACKED_FROM, _ROLE, _LAYER = "hlopass.stacked_from", "hlopass.role", "hlopass.layer"
+_NAMES = ("hlopass.name", "jax.arg_info", "jax.result_info")
 # A port with any other attribute, such as a layout, stays as it is.
-_STACKABLE = frozenset(
-    {
-        "hlopass.name",
-        _ROLE,
-        _LAYER,
-        "jax.arg_info",
-        "jax.result_info",
-        "tf.aliasing_output",
-        "jax.buffer_donor",
-        "sdy.sharding",
-    }
-)
+_STACKABLE = frozenset({*_NAMES, _ROLE, _LAYER, "tf.aliasing_output", "jax.buffer_donor", "sdy.sharding"})
 
 
 def stack_signature(main: Function, stacks: Stacks) -> bool:
@@ -38,12 +27,15 @@ def stack_signature(main: Function, stacks: Stacks) -> bool:
         if any(STACKED_FROM in port.attributes for port in main.ports):
             return False
         inputs, outputs = _whole_stacks(main.inputs, stacks), _whole_stacks(main.outputs, stacks)
-        input_facts, output_facts = (list(map(_Facts.of, side.values())) for side in (inputs, outputs))
     convention = CallingConvention.of(main.module)
 
     main.add_outputs(list(outputs))
-    main.drop_outputs(*(port.index for ports in outputs.values() for port in ports))
     arguments = main.add_inputs([stack.type for stack in inputs])
+    with main.batch():
+        for side, replaced in ((main.inputs, inputs), (main.outputs, outputs)):
+            for port, layers in zip(reversed(side), reversed(replaced.values())):
+                _describe(port, layers)
+    main.drop_outputs(*(port.index for ports in outputs.values() for port in ports))
     for stack, argument in zip(inputs, arguments):
         stack.replace_uses_with(argument)
         if stack.producer is not None:
@@ -55,10 +47,6 @@ def stack_signature(main: Function, stacks: Stacks) -> bool:
             if port.value.is_used:
                 port.value.replace_uses_with(stacks.take_out(argument, index, start))
     main.drop_inputs(*(port.index for ports in inputs.values() for port in ports))
-    with main.batch():
-        for ports, facts in ((main.inputs, input_facts), (main.outputs, output_facts)):
-            for port, known in zip(reversed(ports), reversed(facts)):
-                known.write_to(port)
     convention.record(main.module)  # It goes on describing the arguments before stacking.
     return bool(inputs or outputs)
 
@@ -78,36 +66,16 @@ def _whole_stacks(ports: Sequence[Port], stacks: Stacks) -> dict[Value, list[Por
     return found
 
 
-class _Facts(NamedTuple):
-    """What a stack keeps of the ports that it replaces."""
-
-    indices: list[int]
-    is_donated: bool
-    name: str | None
-    role: str | None
-    layer: str | None
-    sharding: Sharding | None
-
-    @classmethod
-    def of(cls, ports: Sequence[Port]) -> _Facts:
-        name = f"{ports[0].name} .. {ports[-1].name}" if ports[0].name and ports[-1].name else None
-        layer = ports[0].attributes.get(_LAYER)
-        is_donated = all(port.is_donated for port in ports)
-        return cls(
-            [port.index for port in ports],
-            is_donated,
-            name,
-            ports[0].attributes.get(_ROLE),
-            layer and layer.rstrip(string.digits) + "*",
-            stacked_sharding(sharding_of(ports[0])),
-        )
-
-    def write_to(self, port: Port) -> None:
-        port.attributes[STACKED_FROM] = self.indices
-        port.attributes.update({_ROLE: self.role, _LAYER: self.layer})
-        if self.is_donated:
-            port.donate()
-        if self.name:
-            port.name = self.name
-        if self.sharding:
-            set_shardings(port, [self.sharding], Style.SHARDY)
+def _describe(stack: Port, layers: Sequence[Port]) -> None:
+    """Give a stack's port what it keeps of the ports that it replaces."""
+    first, last = layers[0], layers[-1]
+    stack.attributes[STACKED_FROM] = [port.index for port in layers]
+    stack.attributes[_ROLE] = first.attributes.get(_ROLE)
+    if layer := first.attributes.get(_LAYER):
+        stack.attributes[_LAYER] = layer.rstrip(string.digits) + "*"
+    if all(port.is_donated for port in layers):
+        stack.donate()
+    if first.name and last.name:
+        stack.name = f"{first.name} .. {last.name}"
+    if sharding := stacked_sharding(sharding_of(first)):
+        set_shardings(stack, [sharding], Style.SHARDY)

@@ -1,5 +1,4 @@
-"""Replaces a run whose layers do not depend on one another, such as an optimizer's updates, with ops on
-stacks.
+"""Replaces a run of independent layers, such as an optimizer's updates, with ops on stacks.
 
 A loop would have to fill new stacks. Plain ops can overwrite the donated ones.
 """
@@ -9,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlopass.ir import Op, Value, with_shape
-from hlopass.passes.roll_layers._graph import Column
-from hlopass.passes.roll_layers._run import Run
+from hlopass.passes.roll_layers._graph import ValueColumn
+from hlopass.passes.roll_layers._run import LayerRun
 from hlopass.rewrite import Stacks, stack_type, stacked_sharding
 from hlopass.sharding import Style, set_shardings, shardings_of
 
@@ -22,17 +21,15 @@ _DIMENSION_LISTS = {
 _TAKING_SCALARS = ("stablehlo.clamp", "stablehlo.select")
 
 
-def can_batch(run: Run) -> bool:
-    return all(run.graph.is_batchable(column) for column in run.columns) and not any(
-        map(run.carried_from, run.inputs())
-    )
+def can_batch(run: LayerRun) -> bool:
+    return all(map(run.graph.is_batchable, run.columns)) and not any(map(run.carried_from, run.inputs()))
 
 
-def batch(run: Run, stacks: Stacks) -> None:
+def batch(run: LayerRun, stacks: Stacks) -> None:
     graph, end = run.graph, run.graph.function.terminator
-    known: dict[Column, Value] = {}
+    known: dict[ValueColumn, Value] = {}
 
-    def stacked(values: Column) -> Value:
+    def stacked(values: ValueColumn) -> Value:
         if values not in known:
             layers = [graph.value_of(value) for value in values]
             known[values] = (
@@ -43,9 +40,11 @@ def batch(run: Run, stacks: Stacks) -> None:
     for column in sorted(run.columns):
         op, inputs = graph.ops[column[0]], list(run.inputs_of(column))
         operands = list(map(stacked, inputs[:1] if op.name == "stablehlo.reduce" else inputs))
-        if op.name in _TAKING_SCALARS:
+        if op.name in _TAKING_SCALARS:  # Each layer's scalar goes to all of that layer's elements.
             shape = (run.length, *op.result.shape)
-            operands = [value if value.shape == shape else _spread(value, shape, end) for value in operands]
+            operands = [
+                value if value.shape == shape else broadcast(value, shape, [0], end) for value in operands
+            ]
         [results] = run.results_of(column)
         known[results] = _batched(op, operands, run.length, end)
         stacks.plumbing.add(known[results])
@@ -72,13 +71,10 @@ def _batched(model: Op, operands: Sequence[Value], count: int, before: Op) -> Va
 
 
 def _repeated(value: Value, count: int, before: Op) -> Value:
-    dims = {"broadcast_dimensions": list(range(1, len(value.shape) + 1))}
-    return before.insert_before(
-        "stablehlo.broadcast_in_dim", [value], [stack_type(value.type, count)], dims
-    ).result
+    return broadcast(value, (count, *value.shape), list(range(1, len(value.shape) + 1)), before)
 
 
-def _spread(scalars: Value, shape: Sequence[int], before: Op) -> Value:
-    """Give each layer's scalar to all of that layer's elements."""
-    type, dims = with_shape(scalars.type, shape), {"broadcast_dimensions": [0]}
-    return before.insert_before("stablehlo.broadcast_in_dim", [scalars], [type], dims).result
+def broadcast(value: Value, shape: Sequence[int], dims: list[int], before: Op) -> Value:
+    """Insert a broadcast to a shape, in which the value's own dimensions are `dims`."""
+    type, attributes = with_shape(value.type, shape), {"broadcast_dimensions": dims}
+    return before.insert_before("stablehlo.broadcast_in_dim", [value], [type], attributes).result
