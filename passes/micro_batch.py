@@ -35,6 +35,7 @@ from hlopass.rewrite import (
 )
 from hlopass.transforms import inline_calls, unroll_layers
 
+_BARRIER = "stablehlo.optimization_barrier"
 _LONGEST_COUNT = 1 << 24
 
 
@@ -161,9 +162,10 @@ class _Division:
             treatment = self._treatments[op]
             total, mixing = (_inherited(op, causes) for causes in (after_a_sum, after_mixing))
             if treatment is not Treatment.ABSENT and not mixing:
-                mixing = total or (
-                    op if chunking_obstacle(op, self._batch) or self._pairs_examples(op) else None
-                )
+                if total:  # A barrier only makes the examples wait for the sum, so it is the cause itself.
+                    mixing = op if op.name == _BARRIER else total
+                elif chunking_obstacle(op, self._batch) or self._pairs_examples(op):
+                    mixing = op
             if mixing and (op.name in ops_with(Trait.MATMUL) or op.find(*ops_with(Trait.COSTLY))):
                 raise _refusal(mixing, op, self._treatments[mixing])
             if mixing:
@@ -218,6 +220,12 @@ def _refusal(cause: Op, reader: Op, treatment: Treatment) -> HlopassError:
             f"this '{cause.name}' cannot be cut along the batch",
             *notes,
             "if it is a kernel or a loop that 'optimize' made, put micro-batch before that",
+        )
+    if cause.name == _BARRIER:
+        return cause.error(
+            "this barrier makes the examples wait for a result of the whole batch, such as a gradient",
+            *notes,
+            "if 'update-early', 'offload' or 'optimize' made it, put micro-batch before that",
         )
     if treatment is Treatment.REDUCED:
         return cause.error(

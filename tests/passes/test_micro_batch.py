@@ -176,6 +176,14 @@ def test_a_composite_gives_way_to_its_decomposition_unless_a_kernel_is_bound_to_
         hlopass.run(before, "micro-batch{count=2},optimize", bind={"my.wave": jnp.sin})
 
 
+def test_after_early_updates_the_refusal_names_their_barrier_and_the_order_that_works():
+    before, arrays = exported(step_of(mean_over_labels))
+    with pytest.raises(hlopass.HlopassError, match="this barrier makes the examples wait") as raised:
+        hlopass.run(before, "update-early,micro-batch{count=2}")
+    assert "put micro-batch before that" in str(raised.value)
+    assert hlopass.check(before, hlopass.run(before, "micro-batch{count=2},update-early"), arrays)
+
+
 def test_the_count_must_divide_the_batch():
     module = exported(step_of(mean_over_labels))[0]
     with pytest.raises(hlopass.HlopassError, match="a batch of 8 cannot be cut into 3 equal parts"):
