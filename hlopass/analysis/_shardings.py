@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from hlopass.analysis._analysis import Analysis
+from collections.abc import Iterator
+
+from hlopass.analysis._analysis import Analysis, OpIndex
+from hlopass.analysis._dataflow import Dataflow
 from hlopass.analysis._survey import Survey
 from hlopass.ir import Function, Module, Port, Value, to_attribute
 from hlopass.sharding import Sharding, Style, sharding_of, shardings_of
 
 _TAG = "hlopass.node"
+_Holder = Value | tuple[Function, int]
+"""A value, or a function with the number of one of its results."""
 
 
 class Shardings(Analysis):
     """Runs `sdy-propagation-pipeline` on a copy of the module, which must not hold GSPMD."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, _found: dict[_Holder, Sharding | None] | None = None) -> None:
         super().__init__(module)
         survey = Survey.of(module)
         if Style.GSPMD in survey.styles or survey.carriers:
             raise module.error("Shardy cannot propagate GSPMD shardings", "run normalize-shardings first")
-        self._found: dict[Value | tuple[Function, int], Sharding | None] = {}
-        if survey.shardings:
+        self._found = _found or {}
+        if survey.shardings and _found is None:
             self._propagate()
 
     def __getitem__(self, item: Value | Port) -> Sharding | None:
@@ -32,9 +37,15 @@ class Shardings(Analysis):
             value = loop.results[value.index]
         return self._found.get(value) or sharding_of(value)
 
+    def share_with(self, copy: Module) -> None:
+        """Become the current analysis of a fresh copy of the module too, which spares its propagation."""
+        twins = dict(zip(_holders(self.module), _holders(copy), strict=True))
+        found = {twins[holder]: sharding for holder, sharding in self._found.items()}
+        copy._remember_until_edited(Shardings, lambda: Shardings(copy, found))
+
     def _propagate(self) -> None:
         """Run Shardy on a copy. It clones, splits and reorders ops, so each is tagged with its original."""
-        ops, copy = self.module.find(), self.module.copy()
+        ops, copy = OpIndex.of(self.module).find(), self.module.copy()
         for number, op in enumerate(copy.find()):
             op.raw.attributes[_TAG] = to_attribute(number, copy.context)
         for nested in copy.children("builtin.module"):
@@ -52,6 +63,13 @@ class Shardings(Analysis):
                     for sharding in shardings_of(twin):
                         self._note(port.value if port.is_input else (original, port.index), sharding)
 
-    def _note(self, key: Value | tuple[Function, int], sharding: Sharding) -> None:
+    def _note(self, key: _Holder, sharding: Sharding) -> None:
         if self._found.setdefault(key, sharding) != sharding:
             self._found[key] = None
+
+
+def _holders(module: Module) -> Iterator[_Holder]:
+    for function in module.functions:
+        if function.has_body:
+            yield from Dataflow.of(function).values
+            yield from ((function, port.index) for port in function.outputs)

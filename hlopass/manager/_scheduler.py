@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from hlopass.analysis import Shardings
 from hlopass.errors import DoesNotFitError, HlopassError
 from hlopass.ir import Module, byte_size, has_dtype
 from hlopass.manager._manager import PassManager
@@ -113,7 +114,11 @@ class Scheduler:
 
     def _result(self, schedule: Schedule) -> Module:
         if schedule not in self._results:
-            self._results[schedule] = self._run(schedule, self._manager.fork())
+            fork, module = self._manager.fork(), self._manager.module
+            # A budget is spent by the same costs that the planner has set it by.
+            if schedule.saved_bytes and self.planner.forecast.module is module:
+                Shardings.of(module).share_with(fork.module)
+            self._results[schedule] = self._run(schedule, fork)
         return self._results[schedule].module
 
     def _corrected(self, schedule: Schedule) -> Schedule:

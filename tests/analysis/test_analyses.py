@@ -52,6 +52,21 @@ def test_shardings_of_inner_values_come_from_propagation():
     assert module.text() == text
 
 
+def test_a_copy_that_shares_the_shardings_has_them_without_a_propagation(monkeypatch):
+    x = jax.ShapeDtypeStruct((8, 16), "f4", sharding=NamedSharding(MESH, P("data", "model")))
+    module = exported(lambda x: jnp.sin(jax.jit(jnp.cos)(x).T) + 1, x)
+    copy = module.copy()
+
+    def all_of(module):
+        holders = [*module.main.ports, *(value for op in module.find() for value in op.results)]
+        return [Shardings.of(module)[holder] for holder in holders]
+
+    expected = all_of(module)
+    monkeypatch.delattr(Shardings, "_propagate")
+    Shardings.of(module).share_with(copy)
+    assert all_of(copy) == expected and sum(map(bool, expected)) > 3
+
+
 def test_effects_look_into_calls():
     module = hlopass.parse(
         unary(
