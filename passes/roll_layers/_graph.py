@@ -21,7 +21,7 @@ _BATCHABLE = {*ops_with(Trait.ELEMENTWISE | Trait.REARRANGING), "stablehlo.reduc
 
 
 class LayerGraph:
-    """A `Dataflow` in which ops with equal labels compute the same. One that must not be rolled has its own.
+    """A graph in which ops with equal labels compute the same. An op that must not be rolled has its own.
 
     Reading a function is slow, so the graph outlasts a rewrite: the ops that were rolled stay in it, as
     sources.

@@ -24,7 +24,7 @@ class Loop:
         self._carried = [values for values in run.inputs() if run.carried_from(values)]
         self.stacked = run.stacked_inputs()
         self._copied = _derived_from_outside(run)
-        """Later ops go on reading these as they are, as they are cheaper to compute again than to stack."""
+        """Later ops go on reading these as they are, since they are cheaper to recompute than to stack."""
         moved = sorted(run.columns.keys() - self._copied)
         results = [values for column in moved for values in run.results_of(column)]
         self.filled = [values for values in results if any(map(run.readers_outside, values[:-1]))]
