@@ -13,7 +13,7 @@ from hlopass.formats import is_jax_program, parse
 from hlopass.ir import MemoryKind, Module, require_module
 from hlopass.kernels import Binding, Bindings
 from hlopass.manager import Observer, PassManager, run_within_limit
-from hlopass.pipeline import Context, PassRecord, PipelineSpec, Stage, build_pipeline, memory_limit_of
+from hlopass.pipeline import Context, PassRecord, PipelineSpec, PipelineStage, build_pipeline, memory_limit_of
 from hlopass.sharding import Mesh, Style
 from hlopass.targets import Target
 
@@ -96,7 +96,7 @@ def _mesh(mesh: Mesh | Mapping[str, int] | str | None, device_ids: Iterable[int]
     return Mesh.parse(mesh, device_ids) if isinstance(mesh, str) else Mesh(mesh, device_ids)
 
 
-def _with_implied_passes(stages: list[Stage], settings: Context) -> list[Stage]:
+def _with_implied_passes(stages: list[PipelineStage], settings: Context) -> list[PipelineStage]:
     """Add the pass that acts on each setting, if the pipeline lacks it."""
     present = {stage.name for stage in stages}
     before = {

@@ -16,7 +16,7 @@ from hlopass.formats import parse
 from hlopass.ir import STACKED_FROM, MemoryKind, Module
 from hlopass.jax._blocks import DecoratingBlock
 from hlopass.kernels import Binding, static_key
-from hlopass.pipeline import PipelineSpec, Showing, Stage, build_pipeline
+from hlopass.pipeline import PipelineSpec, PipelineStage, Showing, build_pipeline
 from hlopass.running import run
 from hlopass.support import StrPath
 from hlopass.targets import Target
@@ -76,13 +76,13 @@ def _activated(token: int) -> Iterator[None]:
         yield
 
 
-def keeping_the_signature(pipeline: PipelineSpec, *, overrules: bool = False) -> list[Stage]:
+def keeping_the_signature(pipeline: PipelineSpec, *, overrules: bool = False) -> list[PipelineStage]:
     """Return a pipeline's stages, set to leave the arguments where JAX has decided to pass them.
 
     An option that the user has moved from its default stays as it is, unless `overrules`.
     """
 
-    def keeping(stage: Stage) -> Stage:
+    def keeping(stage: PipelineStage) -> PipelineStage:
         if not (stage.keeps_signature_if and is_dataclass(stage)):
             return stage
         option, value = stage.keeps_signature_if
@@ -96,7 +96,7 @@ def ports_on_host(module: Module) -> list[bool]:
     return [port.memory_kind is MemoryKind.PINNED_HOST for port in module.main.ports]
 
 
-def _pass_key(instance: Stage) -> Hashable:
+def _pass_key(instance: PipelineStage) -> Hashable:
     """Return a key for a pass. One that holds something mutable, such as a list, equals only itself."""
     is_mutable = not all(isinstance(option, Hashable) for option in vars(instance).values())
     return id(instance) if is_mutable else (type(instance), static_key(vars(instance)))
@@ -111,7 +111,7 @@ def _binding_key(binding: Any) -> Hashable:
 class _Rewriter:
     """Runs the passes of one `intercept` on each program that JAX is about to compile."""
 
-    passes: list[Stage]
+    passes: list[PipelineStage]
     bindings: Mapping[str, Binding]
     explains: bool
     showing: Showing

@@ -17,11 +17,11 @@ from hlopass.pipeline import (
     Context,
     Pass,
     PassRecord,
+    PipelineStage,
     Requires,
     RunningPass,
     Scope,
     SetTarget,
-    Stage,
     build_pipeline,
     gathering_remarks,
     importing_beside,
@@ -52,7 +52,7 @@ class PassManager:
 
     settings: Context
     observe: Observer | None = None
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[PipelineStage] = field(default_factory=list)
     """Those that it was given and has run, without the conversions that it added."""
     _done: list[str] = field(default_factory=list)
     _owes_gspmd: bool = False
@@ -69,7 +69,7 @@ class PassManager:
         settings = replace(self.settings, module=self.module.copy())
         return replace(self, settings=settings, stages=list(self.stages), _done=list(self._done))
 
-    def run(self, stages: Sequence[Stage]) -> None:
+    def run(self, stages: Sequence[PipelineStage]) -> None:
         """Run passes and `set-target`. A schedule must have been chosen, and expanded into its passes."""
         for stage in stages:
             if isinstance(stage, SetTarget):

@@ -15,7 +15,7 @@ from hlopass.analysis import Shardings
 from hlopass.errors import DoesNotFitError, HlopassError
 from hlopass.ir import Module, byte_size, has_dtype
 from hlopass.manager._manager import PassManager
-from hlopass.pipeline import ChooseSchedule, Context, Requires, SetTarget, Stage, build_stages
+from hlopass.pipeline import ChooseSchedule, Context, PipelineStage, Requires, SetTarget, build_stages
 from hlopass.scheduling import Planner, Schedule
 from hlopass.support import format_bytes
 
@@ -32,7 +32,7 @@ _WORTH_A_COMPILE = 0.97
 _MOST_GROWTH = 4
 
 
-def run_within_limit(manager: PassManager, stages: Sequence[Stage], judge: Judge) -> PassManager:
+def run_within_limit(manager: PassManager, stages: Sequence[PipelineStage], judge: Judge) -> PassManager:
     """Run the stages, and return the manager that holds the result, which may be a fork of the one given.
 
     Raise `DoesNotFitError` if a limit was requested and no schedule keeps it. Where the limit is only what
@@ -48,7 +48,7 @@ def run_within_limit(manager: PassManager, stages: Sequence[Stage], judge: Judge
     return manager
 
 
-def run_up_to_schedule(manager: PassManager, stages: Sequence[Stage]) -> Sequence[Stage]:
+def run_up_to_schedule(manager: PassManager, stages: Sequence[PipelineStage]) -> Sequence[PipelineStage]:
     """Run the stages that come before any `choose-schedule`, and return the others."""
     count = next((at for at, stage in enumerate(stages) if isinstance(stage, ChooseSchedule)), len(stages))
     manager.run(stages[:count])
@@ -58,7 +58,7 @@ def run_up_to_schedule(manager: PassManager, stages: Sequence[Stage]) -> Sequenc
 class Scheduler:
     """Tries schedules, each on a copy of the module as it is where the pipeline asks for one."""
 
-    def __init__(self, manager: PassManager, stages: Sequence[Stage], judge: Judge) -> None:
+    def __init__(self, manager: PassManager, stages: Sequence[PipelineStage], judge: Judge) -> None:
         """`stages` start with `choose-schedule`."""
         request, *self._later = stages
         assert isinstance(request, ChooseSchedule)

@@ -19,7 +19,7 @@ from hlopass.pipeline._kernels import KernelRequest as KernelRequest
 from hlopass.pipeline._options import MemoryLimit, Size
 from hlopass.pipeline._options import memory_limit_of as memory_limit_of
 from hlopass.pipeline._pass import Pass, PassRecord, Requires, Scope
-from hlopass.pipeline._pass import Stage as Stage
+from hlopass.pipeline._pass import PipelineStage as PipelineStage
 from hlopass.pipeline._registry import is_built_in as is_built_in
 from hlopass.pipeline._registry import register_pipeline
 from hlopass.pipeline._remarks import gathering_remarks as gathering_remarks

@@ -11,16 +11,16 @@ from hlopass.ir import Module
 from hlopass.pipeline._context import Context
 from hlopass.pipeline._directives import ChooseSchedule
 from hlopass.pipeline._options import instantiate
-from hlopass.pipeline._pass import Pass, Stage
+from hlopass.pipeline._pass import Pass, PipelineStage
 from hlopass.pipeline._registry import Pipeline, lookup, unknown_pass
 from hlopass.pipeline._syntax import parse_pipeline
 
-PipelineSpec = str | Stage | type[Pass] | Sequence[str | Stage | type[Pass]]
+PipelineSpec = str | PipelineStage | type[Pass] | Sequence[str | PipelineStage | type[Pass]]
 
 
-def build_pipeline(spec: PipelineSpec) -> list[Stage]:
+def build_pipeline(spec: PipelineSpec) -> list[PipelineStage]:
     """Return the stages of a pipeline string, a pass, a pass's class, or a list of those."""
-    if isinstance(spec, Stage):
+    if isinstance(spec, PipelineStage):
         return _expanded(spec)
     if isinstance(spec, type) and issubclass(spec, Pass):
         return _expanded(instantiate(spec, {}))
@@ -31,7 +31,7 @@ def build_pipeline(spec: PipelineSpec) -> list[Stage]:
     return [stage for part in spec for stage in build_pipeline(part)]
 
 
-def build_stages(name: str, options: Mapping[str, str], within: tuple[str, ...] = ()) -> list[Stage]:
+def build_stages(name: str, options: Mapping[str, str], within: tuple[str, ...] = ()) -> list[PipelineStage]:
     """Return the stages that one name stands for. `within` names the pipelines that are being expanded."""
     if (found := lookup(name)) is None:
         return [_native_pass(name, options)]
@@ -62,7 +62,7 @@ def build_stages(name: str, options: Mapping[str, str], within: tuple[str, ...] 
     ]
 
 
-def _expanded(stage: Stage) -> list[Stage]:
+def _expanded(stage: PipelineStage) -> list[PipelineStage]:
     steps = stage.steps() if isinstance(stage, Pass) else [stage]
     return [built for step in steps for built in ([stage] if step is stage else build_pipeline(step))]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from hlopass.pipeline._options import MemoryLimit
-from hlopass.pipeline._pass import Stage
+from hlopass.pipeline._pass import PipelineStage
 
 
 @dataclass(frozen=True)
-class SetTarget(Stage):
+class SetTarget(PipelineStage):
     """Have the later passes work for a target and a memory limit, as `--target` and `--memory` do.
 
     It leaves the module as it is, and no executable is made. With it, a pipeline string says all that its
@@ -24,7 +24,7 @@ class SetTarget(Stage):
 
 
 @dataclass(frozen=True)
-class ChooseSchedule(Stage):
+class ChooseSchedule(PipelineStage):
     """Decide what to save, recompute, chunk and roll for the target and the memory, and run those passes.
 
     The choice is a *schedule*, which is a flat list of passes with explicit options. `--verbose` prints it.

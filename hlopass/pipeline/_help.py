@@ -7,7 +7,7 @@ import inspect
 import textwrap
 
 from hlopass.pipeline._options import describe_type, options_of
-from hlopass.pipeline._pass import Stage
+from hlopass.pipeline._pass import PipelineStage
 from hlopass.pipeline._registry import Pipeline, all_passes, all_pipelines, lookup, unknown_pass
 
 
@@ -41,7 +41,7 @@ def describe(name: str) -> str:
     return f"{name}\n" + textwrap.indent("\n\n".join(filter(None, body)), "  ")
 
 
-def option_lines(cls: type[Stage]) -> list[str]:
+def option_lines(cls: type[PipelineStage]) -> list[str]:
     lines = []
     for name, option in options_of(cls).items():
         default = str(option.default).lower() if isinstance(option.default, bool) else option.default

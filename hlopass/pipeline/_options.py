@@ -14,7 +14,7 @@ from hlopass.errors import HlopassError, suggestion, unknown_name
 from hlopass.sharding import Mesh
 
 if TYPE_CHECKING:
-    from hlopass.pipeline._pass import Stage
+    from hlopass.pipeline._pass import PipelineStage
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -57,11 +57,11 @@ class Option(NamedTuple):
     default: Any
 
 
-def fields_of(cls: type[Stage]) -> list[dataclasses.Field[Any]]:
+def fields_of(cls: type[PipelineStage]) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if field.init] if dataclasses.is_dataclass(cls) else []
 
 
-def options_of(cls: type[Stage]) -> dict[str, Option]:
+def options_of(cls: type[PipelineStage]) -> dict[str, Option]:
     """Return the fields that a pipeline string can set. Those left out of the repr hold Python objects."""
     fields = [field for field in fields_of(cls) if field.repr]
     hints = typing.get_type_hints(cls, localns={"ClassVar": typing.ClassVar}) if fields else {}
@@ -70,7 +70,7 @@ def options_of(cls: type[Stage]) -> dict[str, Option]:
     }
 
 
-def instantiate(cls: type[Stage], texts: Mapping[str, str]) -> Stage:
+def instantiate(cls: type[PipelineStage], texts: Mapping[str, str]) -> PipelineStage:
     """Make a pass from the options in a pipeline string."""
     options, values = options_of(cls) if texts else {}, dict[str, Any]()
     for name, text in texts.items():
@@ -94,7 +94,7 @@ def instantiate(cls: type[Stage], texts: Mapping[str, str]) -> Stage:
         raise HlopassError(f"cannot set up the pass '{cls.name}': {error}") from error
 
 
-def spell_options(stage: Stage) -> str:
+def spell_options(stage: PipelineStage) -> str:
     """Return the options that are not at their defaults, in braces, as `instantiate` would read them."""
     given = ((field, getattr(stage, field.name)) for field in fields_of(type(stage)) if field.repr)
     words = [

@@ -42,7 +42,7 @@ class Scope(enum.Flag):
     """
 
 
-class Stage(ABC):
+class PipelineStage(ABC):
     """An entry of a pipeline: a pass, or a directive to the pass manager. Defining one registers it."""
 
     name: ClassVar[str]
@@ -62,7 +62,7 @@ class Stage(ABC):
         return self.name + spell_options(self)
 
 
-class Pass(Stage):
+class Pass(PipelineStage):
     """A rewrite of a module, in place.
 
     Subclass it as a frozen dataclass, and define `apply`. The fields are its options, the docstring is its

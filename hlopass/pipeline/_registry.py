@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hlopass.errors import HlopassError, unknown_name
 
 if TYPE_CHECKING:
-    from hlopass.pipeline._pass import Stage
+    from hlopass.pipeline._pass import PipelineStage
 
 ENTRY_POINT_GROUP = "hlopass.passes"
 _PASSES = "hlopass.passes"
@@ -24,9 +24,9 @@ class Pipeline(NamedTuple):
     steps: tuple[str, ...]
 
 
-_BUILT_INS: dict[str, type[Stage] | Pipeline] = {}
+_BUILT_INS: dict[str, type[PipelineStage] | Pipeline] = {}
 # These are users' definitions. The last of a name holds, so that a notebook's cell can run again.
-_DEFINED: dict[str, type[Stage] | Pipeline] = {}
+_DEFINED: dict[str, type[PipelineStage] | Pipeline] = {}
 
 
 def is_built_in(home: str) -> bool:
@@ -34,7 +34,7 @@ def is_built_in(home: str) -> bool:
     return home.startswith((f"{_PASSES}.", "hlopass.pipeline."))
 
 
-def register_stage(cls: type[Stage]) -> None:
+def register_stage(cls: type[PipelineStage]) -> None:
     _define(cls.name, cls, cls.__module__)
 
 
@@ -44,7 +44,7 @@ def register_pipeline(name: str, summary: str, steps: Sequence[str]) -> None:
     _define(name, pipeline, sys._getframe(1).f_globals.get("__name__", ""))
 
 
-def _define(name: str, definition: type[Stage] | Pipeline, home: str) -> None:
+def _define(name: str, definition: type[PipelineStage] | Pipeline, home: str) -> None:
     if is_built_in(home):
         _BUILT_INS[name] = definition
     elif _built_in(name):
@@ -53,7 +53,7 @@ def _define(name: str, definition: type[Stage] | Pipeline, home: str) -> None:
         _DEFINED[name] = definition
 
 
-def _built_in(name: str) -> type[Stage] | Pipeline | None:
+def _built_in(name: str) -> type[PipelineStage] | Pipeline | None:
     """Return the built-in of this name, if there is one. Only the file that would define it is imported."""
     if name not in _BUILT_INS:
         stem = name.replace("-", "_")
@@ -62,7 +62,7 @@ def _built_in(name: str) -> type[Stage] | Pipeline | None:
     return _BUILT_INS.get(name)
 
 
-def lookup(name: str) -> type[Stage] | Pipeline | None:
+def lookup(name: str) -> type[PipelineStage] | Pipeline | None:
     """Find a pass or a pipeline. Installed packages are searched only as a last resort."""
     return _DEFINED.get(name) or _built_in(name) or _everything().get(name)
 
@@ -71,7 +71,7 @@ def unknown_pass(name: str) -> HlopassError:
     return unknown_name("pass or pipeline", name, _everything())
 
 
-def all_passes() -> dict[str, type[Stage]]:
+def all_passes() -> dict[str, type[PipelineStage]]:
     return {name: found for name, found in _everything().items() if not isinstance(found, Pipeline)}
 
 
@@ -79,7 +79,7 @@ def all_pipelines() -> dict[str, Pipeline]:
     return {name: found for name, found in _everything().items() if isinstance(found, Pipeline)}
 
 
-def _everything() -> dict[str, type[Stage] | Pipeline]:
+def _everything() -> dict[str, type[PipelineStage] | Pipeline]:
     _load_everything()
     return dict(sorted((_BUILT_INS | _DEFINED).items()))
 

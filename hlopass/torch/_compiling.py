@@ -18,8 +18,8 @@ from hlopass.pipeline import (
     ChooseSchedule,
     Context,
     PipelineSpec,
+    PipelineStage,
     Showing,
-    Stage,
     build_pipeline,
     memory_limit_of,
 )
@@ -126,7 +126,7 @@ def _memory_of_others(
     return residents.absent_bytes(module, with_moments=False), settings
 
 
-def _offloading_state(stage: Stage) -> Stage:
+def _offloading_state(stage: PipelineStage) -> PipelineStage:
     if isinstance(stage, ChooseSchedule):
         return replace(stage, overrides=(("offload", "state", "1"), *stage.overrides))
     return stage
