@@ -67,6 +67,11 @@ class MicroBatch(Pass):
         batch = step.batch
         self._require_equal_parts(module, batch, context)
         division = _Division(step, batch)
+        if not division.inside:
+            raise module.main.error(
+                "found no op of a weight that could run on a part of the batch",
+                "assign-roles{weights=NAME} names the weights",
+            )
         _copy_for_early_readers(division)
         # That edit has outdated the analysis, and `in_chunks` takes a dimension of the current one.
         current = Step.of(module).batch

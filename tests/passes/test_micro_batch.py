@@ -184,6 +184,12 @@ def test_after_early_updates_the_refusal_names_their_barrier_and_the_order_that_
     assert hlopass.check(before, hlopass.run(before, "micro-batch{count=2},update-early"), arrays)
 
 
+def test_a_program_without_weights_is_refused_plainly():
+    module = hlopass.jax.export(jnp.sin, [np.ones((BATCH, WIDTH), "f4")])
+    with pytest.raises(hlopass.HlopassError, match="found no op of a weight that could run on a part"):
+        hlopass.run(module, "micro-batch{count=2}")
+
+
 def test_the_count_must_divide_the_batch():
     module = exported(step_of(mean_over_labels))[0]
     with pytest.raises(hlopass.HlopassError, match="a batch of 8 cannot be cut into 3 equal parts"):
