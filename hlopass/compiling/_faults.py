@@ -292,7 +292,7 @@ def options_around(
     faults: Iterable[Fault], module: Module, target: Target, options: Mapping[str, Setting]
 ) -> dict[str, Setting]:
     """Return what to set over the user's `options`: the faults' remedies, and what a tuned module needs."""
-    return options_over(options, [tuning_options(module, target), *(fault.options for fault in faults)])
+    return options_over(options, [*(fault.options for fault in faults), tuning_options(module, target)])
 
 
 def avoid_faults(module: Module, target: Target, options: Mapping[str, Setting]) -> dict[str, Setting]:

@@ -6,13 +6,13 @@ import math
 
 import jaxlib.version
 
-from hlopass.compiling._settings import DISABLED_PASSES, MATMULS_ONLY, YNNPACK_FUSIONS, Setting
+from hlopass.compiling._settings import DISABLED_PASSES, YNNPACK_FUSIONS, Setting
 from hlopass.ir import TUNED_FOR, DotSide, Module, Op, has_dtype, is_static
 from hlopass.targets import Target
 
 _FOR_A_CPU: dict[str, Setting] = {
-    # YNNPACK's own reductions need their operand in memory, in float32.
-    YNNPACK_FUSIONS: MATMULS_ONLY,
+    # YNNPACK's reductions need their operand in memory, and its convolutions lose to XLA's on several cores.
+    YNNPACK_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
 # The usual scheduler starts each op as early as it can, so a backward pass's operands wait for it in memory.

@@ -45,6 +45,11 @@ class _Window(NamedTuple):
         rows = zip(self.counts, self.strides, self.sizes, self.gaps)
         return tuple((count - 1) * stride + (size - 1) * gap + 1 for count, stride, size, gap in rows)
 
+    @property
+    def has_overlaps(self) -> bool:
+        """Whether the patches would be larger than the padded input."""
+        return math.prod(self.counts) * math.prod(self.sizes) > math.prod(self.extents)
+
     def padding(self, x: Array) -> list[Sizes]:
         rows = zip(x.shape[1:-1], self.extents, self.before, self.spreads)
         return [(low, extent - low - (size - 1) * step - 1, step - 1) for size, extent, low, step in rows]
@@ -136,18 +141,15 @@ def _convolved(x: Array, kernel: Array, window: _Window, groups: int, dtype: Any
     taps, shape = math.prod(window.sizes), (x.shape[0], *window.counts, outputs)
     if inputs == 1 < groups == outputs and taps <= _MOST_TAPS:
         return _depthwise(x, kernel, window).astype(dtype).stored()
+    # XLA's own convolution reads the patches where they lie, but it multiplies at the rate of float32.
+    if x.dtype.name != "bfloat16" and len(shape) <= 4 and groups == 1 and window.has_overlaps:
+        return _by_xla(x, kernel, window, groups)
     if groups == 1 and max(window.spreads) > 1 == max(window.strides) and math.prod(shape) * taps < 2**31:
         return _transposed(x, kernel, window)
-    # The library reads the patches where they lie, which pays if there are many windows.
-    suits_the_library = x.dtype.name != "bfloat16" and len(shape) == 4 and groups == 1
-    if (
-        suits_the_library and 1 < taps <= _MOST_TAPS < math.prod(window.counts)
-    ) or not window.has_room_for_patches(x):
+    if not window.has_room_for_patches(x):
         return _by_xla(x, kernel, window, groups)
-    patches, kernel = (
-        window.patches(x).stored().reshape(-1, taps, groups, inputs),
-        kernel.reshape(taps, inputs, groups, -1),
-    )
+    patches = window.patches(x).stored().reshape(-1, taps, groups, inputs)
+    kernel = kernel.reshape(taps, inputs, groups, -1)
     return patches.dot(kernel, [(1, 3), (0, 1)], [(2,), (2,)], dtype).transpose((1, 0, 2)).reshape(*shape)
 
 

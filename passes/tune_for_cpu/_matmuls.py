@@ -77,7 +77,7 @@ def lower_matmul(op: Op, *, is_library_strict: bool) -> Array | None:
     elif not is_library_strict:
         product = _by_library(left, right, left.sums_along_rows, dtype)
     elif right.elements_to_transpose + size < left.elements_to_transpose:
-        product = _by_library(right, left, True, np.float32).transpose((0, 2, 1))
+        product = _by_library(right, left, True, np.float32).astype(dtype).transpose((0, 2, 1))
     else:
         product = _by_library(left, right, True, np.float32)
     return product.astype(dtype).stored().reshape(*op.result.shape)

@@ -6,7 +6,15 @@ from functools import partial
 
 from hlopass.analysis import Survey
 from hlopass.ir import TUNED_FOR, Module, Op
-from hlopass.passes.tune_for_cpu import _convolutions, _groups, _matmuls, _reductions, _scatters, _windows
+from hlopass.passes.tune_for_cpu import (
+    _convolutions,
+    _groups,
+    _matmuls,
+    _pads,
+    _reductions,
+    _scatters,
+    _windows,
+)
 from hlopass.passes.tune_for_cpu._arrays import Array, share_stored
 from hlopass.pipeline import Context, Pass
 from hlopass.rewrite import erase_dead_ops, erase_if_dead
@@ -35,7 +43,10 @@ class TuneForCpu(Pass):
         is_strict = _has_a_strict_library() if self.strict_library is None else self.strict_library
         _replace(module, "convolution", _convolutions.lower_convolution)
         _replace(module, "reduce_window", _windows.unroll_window)
+        _replace(module, "add", _pads.join_pads)
         _groups.cancel_transposes(module)
+        _replace(module, "maximum", _windows.widen_extreme)
+        _replace(module, "minimum", _windows.widen_extreme)
         _groups.flatten_short_rows(module)
         _replace(module, "scatter", _scatters.flatten_scatter)
         # The convolutions have made matmuls, and both make reductions and transposes.

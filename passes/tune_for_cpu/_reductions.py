@@ -16,6 +16,8 @@ from hlopass.ir import Op
 from hlopass.passes.tune_for_cpu._arrays import FLOATS, Array, combiner_of, is_plain, operands_of
 
 _LONGEST_ROW, _MOST_ROWS = 8192, 16
+# LLVM unrolls a row of such a length, and then gathers its vectors from several rows, element by element.
+_SHORT_ROWS, _LANES = range(17, 80), 8
 # An array of so few elements is not worth a stage, unless it must be widened: in bfloat16, 256 + 1 is 256.
 _FEW = 1024
 _DTYPES = {
@@ -49,7 +51,7 @@ def stage_reduction(op: Op) -> Array | None:
     is_masked = combiner in ("maximum", "minimum") and (array.source("convert") or [array])[0].source(
         "select"
     )
-    is_one_stage = len(runs) == 1 and count <= _longest(array, runs[0])
+    is_one_stage = len(runs) == 1 and count <= _longest(array, runs[0]) and not _is_short(array, runs[0])
     # Nor does it in a reduction that XLA has fused into the next.
     is_nested = any(user.name == op.name for user in op.result.users)
     if not runs or (is_one_stage and array.dtype == wide and not is_masked and not is_nested):
@@ -75,20 +77,30 @@ def _longest(array: Array, run: range) -> int:
     return _LONGEST_ROW if math.prod(array.shape[run.stop :]) == 1 else _MOST_ROWS
 
 
+def _is_short(array: Array, run: range) -> bool:
+    """Whether the run is one of many short rows."""
+    rows, length = math.prod(array.shape[: run.start]), math.prod(array.shape[run.start : run.stop])
+    return rows * length == math.prod(array.shape) > _FEW and length in _SHORT_ROWS
+
+
 def _reduced(array: Array, run: range, combiner: str) -> Array:
     outer, inner = array.shape[: run.start], array.shape[run.stop :]
     count, most = math.prod(array.shape[run.start : run.stop]), _longest(array, run)
     neutral, place = _neutral(combiner, array.dtype), run.start
-    if count <= most:
+    is_short = _is_short(array, run)
+    if count <= most and not is_short:
         return array.reduce(combiner, neutral, run)
-    size = next((size for size in range(most, most // 8, -1) if count % size == 0), most)
+    size = (
+        _LANES if is_short else next((size for size in range(most, most // 8, -1) if count % size == 0), most)
+    )
     rows, whole, starts = (
         array.reshape(*outer, count, *inner),
         count - count % size,
         [0] * (len(outer) + 1 + len(inner)),
     )
     blocks = rows.slice(starts, (*outer, whole, *inner)).reshape(*outer, -1, size, *inner)
-    parts = blocks.reduce(combiner, neutral, [place + 1]).stored()
+    # The blocks of a short row are combined with each other, as vectors. Any other is reduced by itself.
+    parts = blocks.reduce(combiner, neutral, [place if is_short else place + 1]).stored()
     is_column_sum = (
         combiner == "add" and array.dtype == np.float32 and math.prod(outer) == 1 < math.prod(inner)
     )

@@ -13,6 +13,8 @@ from hlopass.ir import Op, Region, Value, with_shape
 from hlopass.passes.tune_for_cpu._arrays import Array, combiner_of, is_plain, operands_of
 
 _MOST_TAPS = 27
+# These only choose among their operands, so they give the same in a wider dtype, and need no rounding there.
+_CHOICES = {f"stablehlo.{name}" for name in ("and", "compare", "maximum", "minimum", "or", "select")}
 _SETTINGS = ("window_strides", "window_dilations", "base_dilations")
 
 
@@ -32,11 +34,26 @@ def unroll_window(op: Op) -> list[Array] | None:
     padding = op.attributes.get("padding", [(0, 0)] * len(sizes))
     edges = [(low, high, spread - 1) for (low, high), spread in zip(padding, spreads)]
     padded = [array.pad(initial, edges) for array, initial in zip(operands[:count], operands[count:])]
-    totals = [initial.broadcast(shape) for initial in operands[count:]]
+    initials = operands[count:]
+    if all(inner.name in _CHOICES for inner in body.ops[:-1]):
+        padded, initials = list(map(_widened, padded)), list(map(_widened, initials))
+    totals = [initial.broadcast(shape) for initial in initials]
     for tap in itertools.product(*map(range, sizes)):
         covered = [array.slice(np.multiply(tap, gaps).tolist(), shape, strides) for array in padded]
         totals = _applied(body, [*totals, *covered], op)
-    return totals
+    return [total.astype(result.dtype) for total, result in zip(totals, op.results)]
+
+
+def widen_extreme(op: Op) -> Array | None:
+    """Return a bfloat16 `maximum` or `minimum`, such as a ReLU, by way of float32, which has vector code."""
+    if not is_plain(op) or op.result.dtype.name != "bfloat16" or not op.result.shape:
+        return None
+    left, right = map(_widened, operands_of(op))
+    return left.apply(op.name.removeprefix("stablehlo."), right).astype(op.result.dtype)
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def _is_harmless(combiner: str | None, initial: Value) -> bool:
@@ -49,9 +66,8 @@ def _applied(body: Region, arrays: Sequence[Array], before: Op) -> list[Array]:
     """Apply a region that is written for scalars to whole arrays."""
     values = {argument: array.value for argument, array in zip(body.arguments, arrays)}
     for op in body.ops[:-1]:
-        operands, type = (
-            [values[operand] for operand in op.operands],
-            with_shape(op.result.type, arrays[0].shape),
-        )
+        operands = [values[operand] for operand in op.operands]
+        is_widened = op.name in _CHOICES and op.name != "stablehlo.compare"
+        type = operands[-1].type if is_widened else with_shape(op.result.type, arrays[0].shape)
         values[op.result] = before.insert_before(op.name, operands, [type], op.attributes.raw_items()).result
     return [Array(values[value], before) for value in body.returned]

@@ -89,8 +89,10 @@ def test_a_matmul(data, dtype, passes):
     tuned(lambda x, y: jnp.einsum(f"{left},{right}->{result}", x, y), *arrays, passes=passes)
 
 
-@settings(max_examples=25)
-@given(st.data(), st.sampled_from([(9001, 3), (3, 17, 1, 40), (2, 16400), (640, 5, 2), (37, 2, 37)]))
+@settings(max_examples=30)
+@given(
+    st.data(), st.sampled_from([(9001, 3), (3, 17, 1, 40), (2, 16400), (640, 5, 2), (37, 2, 37), (70, 8, 8)])
+)
 def test_a_reduction(data, shape):
     combine, dtype = data.draw(
         st.sampled_from(
@@ -112,6 +114,48 @@ def test_a_reduction(data, shape):
         lambda x: lax.reduce(x.transpose(order), x.dtype.type(initial), combine, sorted(dims)),
         integers(shape, dtype),
     )
+
+
+@pytest.mark.parametrize("length", [17, 32, 79])
+def test_short_rows_are_reduced_as_vectors(length):
+    after = tuned(lambda x: (x.sum(1), x.max(1)), integers((100, length)))
+    assert sum(op.result.shape == (100, 8) for op in after.find("stablehlo.reduce")) == 2
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 4)), min_size=2, max_size=3), FLOATS)
+def test_the_gradients_of_slices(starts_and_widths, dtype):
+    def gradient(x):
+        slices = [(start, start + width) for start, width in starts_and_widths]
+        y, pull_back = jax.vjp(lambda x: [x[..., start:end] for start, end in slices], x)
+        return pull_back(y)
+
+    tuned(gradient, integers((2, 23, 16), dtype))
+
+
+@pytest.mark.parametrize("widths", [(1, 2), (8, 8), (5, 1, 3)])
+def test_the_gradients_of_neighbouring_slices_are_joined(widths):
+    def gradient(x):
+        ends = np.cumsum(widths)
+        y, pull_back = jax.vjp(lambda x: [x[..., end - width : end] for end, width in zip(ends, widths)], x)
+        return pull_back([piece * piece for piece in y])
+
+    assert tuned(gradient, integers((1, 23, sum(widths)))).find("stablehlo.concatenate")
+
+
+def test_a_widened_maximum_keeps_nans_and_the_first_of_equals():
+    def pooled(x):
+        def larger(first, second):
+            return jax.tree.map(lambda *both: lax.select(second[0] > first[0], *both[::-1]), first, second)
+
+        places, window = lax.broadcasted_iota(np.int32, x.shape, 1), ((1, 3, 1), (1, 2, 1), "VALID")
+        least = np.array(-np.inf, x.dtype)
+        largest = lax.reduce_window(jnp.maximum(x, 0), least, lax.max, *window)
+        return largest, lax.reduce_window((x, places), (least, np.int32(0)), larger, *window)
+
+    x = integers((2, 9, 16), jnp.bfloat16)
+    x[0, 2] = np.nan
+    tuned(pooled, x)
 
 
 def test_a_long_sum_keeps_its_precision():
