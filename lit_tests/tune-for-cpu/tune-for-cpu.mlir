@@ -4,7 +4,7 @@
 
 // CHECK-LABEL: @convolution_as_a_matmul
 // CHECK:       stablehlo.gather{{.*}} -> tensor<384x3x16xui16>
-// CHECK:       stablehlo.dot_general {{.*}} (tensor<1x128x144xbf16>, tensor<1x144x32xbf16>) -> tensor<1x128x32xf32>
+// CHECK:       stablehlo.dot_general {{.*}} (tensor<1x128x144xbf16>, tensor<1x32x144xbf16>) -> tensor<1x128x32xf32>
 func.func @convolution_as_a_matmul(%x: tensor<2x16x8x8xbf16>, %w: tensor<32x16x3x3xbf16>) -> tensor<2x32x8x8xbf16> {
   %0 = stablehlo.convolution(%x, %w) dim_numbers = [b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1], window = {pad = [[1, 1], [1, 1]]}
       {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
@@ -120,4 +120,13 @@ func.func @relu_in_float32(%x: tensor<4x32xbf16>) -> tensor<4x32xbf16> {
   %zero = stablehlo.constant dense<0.0> : tensor<4x32xbf16>
   %0 = stablehlo.maximum %x, %zero : tensor<4x32xbf16>
   return %0 : tensor<4x32xbf16>
+}
+
+// CHECK-LABEL: @columns_are_gathered_as_rows
+// CHECK:       stablehlo.gather{{.*}} (tensor<4x32xf32>, tensor<8x1xi32>) -> tensor<8x32xf32>
+func.func @columns_are_gathered_as_rows(%x: tensor<32x4xf32>, %columns: tensor<8x1xi32>) -> tensor<32x8xf32> {
+  %0 = "stablehlo.gather"(%x, %columns) <{slice_sizes = array<i64: 32, 1>, dimension_numbers =
+      #stablehlo.gather<offset_dims = [0], collapsed_slice_dims = [1], start_index_map = [1], index_vector_dim = 1>}>
+      : (tensor<32x4xf32>, tensor<8x1xi32>) -> tensor<32x8xf32>
+  return %0 : tensor<32x8xf32>
 }

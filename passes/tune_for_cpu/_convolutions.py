@@ -90,6 +90,13 @@ class _Window(NamedTuple):
         )
         return runs.view(x.dtype).reshape(-1, taps, channels)
 
+    def grouped_patches(self, x: Array, groups: int) -> Array:
+        """Return [groups, windows, taps, channels of a group]. The groups are parted before they grow."""
+        *places, channels = x.shape
+        parted = x.reshape(-1, groups, channels // groups).transpose((1, 0, 2))
+        patches = self.patches(parted.reshape(-1, *places[1:], channels // groups)).stored()
+        return patches.reshape(groups, -1, *patches.shape[1:])
+
     def has_room_for_patches(self, x: Array) -> bool:
         count = x.shape[0] * math.prod(self.counts) * math.prod(self.sizes) * x.shape[-1]
         return count <= max(_MOST_PATCH_BYTES // x.dtype.itemsize, 3 * math.prod(x.shape))
@@ -148,9 +155,11 @@ def _convolved(x: Array, kernel: Array, window: _Window, groups: int, dtype: Any
         return _transposed(x, kernel, window)
     if not window.has_room_for_patches(x):
         return _by_xla(x, kernel, window, groups)
-    patches = window.patches(x).stored().reshape(-1, taps, groups, inputs)
-    kernel = kernel.reshape(taps, inputs, groups, -1)
-    return patches.dot(kernel, [(1, 3), (0, 1)], [(2,), (2,)], dtype).transpose((1, 0, 2)).reshape(*shape)
+    if groups == 1:  # The kernel keeps its shape, so the matmul sees how it lies, and may read it as it is.
+        patches, summed = window.patches(x).stored().reshape(-1, *kernel.shape[:-1]), range(len(shape) - 1)
+        return patches.dot(kernel, [[dim + 1 for dim in summed], summed], dtype=dtype).reshape(*shape)
+    patches, kernel = window.grouped_patches(x, groups), kernel.reshape(taps, inputs, groups, -1)
+    return patches.dot(kernel, [(2, 3), (0, 1)], [(0,), (2,)], dtype).transpose((1, 0, 2)).reshape(*shape)
 
 
 def _depthwise(x: Array, kernel: Array, window: _Window) -> Array:
@@ -220,8 +229,6 @@ def _grouped_gradient(x: Array, gradient: Array, window: _Window, groups: int) -
         return products.reduce("add", 0, range(last)).reshape(1, *window.sizes, outputs)
     if not window.has_room_for_patches(x):
         return None
-    patches = window.patches(x).stored().reshape(-1, taps, groups, x.shape[-1] // groups)
-    sums = gradient.reshape(-1, groups, outputs // groups).dot(
-        patches, [(0,), (0,)], [(1,), (2,)], np.float32
-    )
+    gradient = gradient.reshape(-1, groups, outputs // groups)
+    sums = gradient.dot(window.grouped_patches(x, groups), [(0,), (1,)], [(1,), (0,)], np.float32)
     return sums.reshape(outputs, *window.sizes, -1).transpose((last, *range(1, last), 0))

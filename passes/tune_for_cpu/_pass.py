@@ -9,10 +9,10 @@ from hlopass.ir import TUNED_FOR, Module, Op
 from hlopass.passes.tune_for_cpu import (
     _convolutions,
     _groups,
+    _indexing,
     _matmuls,
     _pads,
     _reductions,
-    _scatters,
     _windows,
 )
 from hlopass.passes.tune_for_cpu._arrays import Array, share_stored
@@ -41,6 +41,8 @@ class TuneForCpu(Pass):
             context.remark(module.op, "left this module, because it is for several devices")
             return False
         is_strict = _has_a_strict_library() if self.strict_library is None else self.strict_library
+        _replace(module, "gather", _indexing.gather_rows)
+        _replace(module, "scatter", _indexing.scatter_rows)
         _replace(module, "convolution", _convolutions.lower_convolution)
         _replace(module, "reduce_window", _windows.unroll_window)
         _replace(module, "add", _pads.join_pads)
@@ -48,7 +50,7 @@ class TuneForCpu(Pass):
         _replace(module, "maximum", _windows.widen_extreme)
         _replace(module, "minimum", _windows.widen_extreme)
         _groups.flatten_short_rows(module)
-        _replace(module, "scatter", _scatters.flatten_scatter)
+        _replace(module, "scatter", _indexing.flatten_scatter)
         # The convolutions have made matmuls, and both make reductions and transposes.
         _replace(module, "dot_general", partial(_matmuls.lower_matmul, is_library_strict=is_strict))
         _replace(module, "reduce", _reductions.stage_reduction)

@@ -236,6 +236,32 @@ def test_a_scatter_still_drops_what_is_out_of_range(dtype):
     assert after.find("stablehlo.scatter")[0].result.shape == (30,)
 
 
+@settings(max_examples=15)
+@given(st.permutations([0, 1, 2]), st.integers(0, 2), st.booleans(), FLOATS)
+def test_slices_along_the_last_dimension_move_as_rows(order, place, has_two_indices, dtype):
+    """Some indices are out of range: a gather clamps them, and a scatter drops them."""
+    indexed = (3, order[0]) if has_two_indices else (3,)
+    x, indices = integers((4, 5, 6, 3), dtype), 2 * integers((40, len(indexed)), np.int32)
+    sizes = [1 if dim in indexed else size - (dim == order[1]) for dim, size in enumerate(x.shape)]
+    within = tuple(dim for dim in range(5 - len(indexed)) if dim != place)
+
+    def there_and_back(x, indices):
+        slices = lax.gather(
+            x,
+            indices,
+            lax.GatherDimensionNumbers(within, tuple(sorted(indexed)), indexed),
+            sizes,
+            mode="clip",
+        )
+        numbers = lax.ScatterDimensionNumbers(within, tuple(sorted(indexed)), indexed)
+        return slices, lax.scatter_add(x, indices, slices, numbers, mode="drop")
+
+    after = tuned(there_and_back, x, indices)
+    has_long_rows = np.prod(sizes) >= 16
+    for op in after.find("stablehlo.gather", "stablehlo.scatter"):
+        assert (op.operands[0].shape[0] == 3) == has_long_rows
+
+
 def test_a_stored_array_is_not_computed_again_for_its_other_readers():
     after = tuned(lambda x, w: ((y := jnp.abs(x)).sum(0), y @ w), integers((64, 64)), integers((64, 32)))
     [reshape] = after.find("stablehlo.abs")[0].result.users
