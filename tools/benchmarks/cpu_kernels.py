@@ -1,9 +1,10 @@
 """Attention and the experts' matmuls on this CPU, each with its gradients, against eager PyTorch."""
 
 import functools
-import time
 
 import numpy as np
+
+from benchmarks.measuring import least_cpu_seconds
 
 # Each has its batch, heads, heads of keys and length, and what else `scaled_dot_product_attention` is given.
 ATTENTIONS = {
@@ -82,14 +83,5 @@ def _ratio(eager, ours, tensors):
     seeds = [port.value for port in module.main.inputs[len(tensors) :]]
     with jax.enable_x64():
         arrays = [*map(jax.dlpack.from_dlpack, tensors), *(jax.numpy.zeros(s.shape, s.dtype) for s in seeds)]
-    compiled = _least_seconds(lambda: jax.block_until_ready(executable(*arrays)))
-    return compiled / _least_seconds(lambda: _with_gradients(eager, *tensors))
-
-
-def _least_seconds(function, rounds=5):
-    times = []
-    for _ in range(rounds):
-        started = time.process_time()
-        function()
-        times.append(time.process_time() - started)
-    return min(times)
+    compiled = least_cpu_seconds(lambda: jax.block_until_ready(executable(*arrays)))
+    return compiled / least_cpu_seconds(lambda: _with_gradients(eager, *tensors))

@@ -72,3 +72,12 @@ def means(*commands, rounds=7):
         )
         for costs, output in zip(zip(*samples), outputs)
     ]
+
+
+def least_cpu_seconds(function, rounds=5):
+    times = []
+    for _ in range(rounds):
+        started = time.process_time()
+        function()
+        times.append(time.process_time() - started)
+    return min(times)

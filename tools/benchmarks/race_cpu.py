@@ -81,7 +81,7 @@ def _jit(function, contender, **options):
     return hlopass.torch.jit(function, pipeline=contender, cache=False, **options)
 
 
-def _training(model, batch, contender):
+def training(model, batch, contender):
     import torch
 
     is_pytorch = contender in ("eager", "compile")
@@ -135,7 +135,7 @@ def _contend(name, dtype_name, contender):
         batch = {
             key: tensor.to(dtype) if tensor.is_floating_point() else tensor for key, tensor in batch.items()
         }
-        step = _training(model, batch, contender)
+        step = training(model, batch, contender)
     loss, first, times = step(), time.perf_counter() - began, []
     step()
     while len(times) < 3 or (len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS):
