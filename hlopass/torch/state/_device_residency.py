@@ -74,6 +74,8 @@ class Contents:
     """Where the value is on the devices, in place of `array`."""
     label: str = ""
     """The name by which all processes of a job know the value."""
+    suited_slot: Any = None
+    """The slot of an executable that takes `array` as it is. A weight that is only read keeps suiting it."""
 
     @property
     def residence(self) -> Residence:
@@ -82,6 +84,11 @@ class Contents:
         if self.host is not None:
             return Residence.HOST
         return Residence.PENDING if self is PENDING else Residence.LOST
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the residence is `LOST`. A repeated call asks this of every weight."""
+        return self.array is None and self.residence is Residence.LOST
 
     @property
     def is_readable_here(self) -> bool:
@@ -118,6 +125,8 @@ class Contents:
 
     def place(self, slot: Any, *, is_donated: bool) -> Any:
         """Return the value as an executable's slot takes it, and keep that copy for the next call."""
+        if slot is self.suited_slot:
+            return self.array
         value = self.unstacked()
         # A CPU device would share the host's memory, which eager code may change while the program runs.
         must_copy = self.array is None or (is_donated and type(value) is np.ndarray)
@@ -125,18 +134,19 @@ class Contents:
         placed = slot.load(value) if must_copy or isinstance(value, Unread) else slot.place(value)
         if placed is not value and not slot.is_padded:
             self.keep(array=placed)
+        self.suited_slot = slot if placed is self.array else None
         return placed
 
     def keep(self, *, array: Any = None, stack: Stack | None = None, row: int = 0) -> None:
         """Note where the value now is on the devices."""
-        self.array, self.stack, self.row = array, stack, row
+        self.array, self.stack, self.row, self.suited_slot = array, stack, row, None
 
     def free_host(self) -> None:
         if self.residence is Residence.BOTH:
             self.host = None
 
     def lose(self) -> None:
-        self.host = self.array = self.stack = None
+        self.host = self.array = self.stack = self.suited_slot = None
 
     def fetch(self, device: Any) -> Any:
         """Return the value as an ordinary tensor, which must not be changed. A failure loses nothing."""

@@ -106,7 +106,7 @@ class TensorMemory:
 
     @property
     def is_lost(self) -> bool:
-        return self.contents.residence is Residence.LOST
+        return self.contents.is_lost
 
     def is_filled_by(self, tensor: torch.Tensor) -> bool:
         """Whether the contents are just this tensor's value, which for a view they may not be."""
