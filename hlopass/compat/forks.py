@@ -5,11 +5,22 @@ from __future__ import annotations
 import os
 import sys
 
+from hlopass.errors import HlopassError
+
 _has_inherited_jax = False
 
 
 def inherited_jax() -> bool:
     return _has_inherited_jax
+
+
+def require_own_jax() -> None:
+    """Raise in a child that has inherited JAX, where anything that XLA is asked to do would hang."""
+    if _has_inherited_jax:
+        raise HlopassError(
+            "this process was forked after JAX started its threads, so XLA would wait for them for ever",
+            notes=["start it with multiprocessing's 'spawn' or 'forkserver' method"],
+        )
 
 
 def runs_jax() -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from hlopass.compat.forks import require_own_jax
 from hlopass.compiling import (
     PARTITIONING_HOOKS,
     Artifact,
@@ -51,6 +52,7 @@ class Executable:
 
     def __call__(self, *arrays: Any) -> list[Any]:
         """Run on NumPy, JAX or torch arrays, and return one `jax.Array` for each result."""
+        require_own_jax()
         runtime = self._runtime
         try:
             return runtime.dispatch(*arrays)
@@ -59,6 +61,7 @@ class Executable:
 
     def place(self, *arrays: Any) -> list[Any]:
         """The arguments as a call would put them on the devices, so that later calls copy nothing."""
+        require_own_jax()
         return self._runtime.place(arrays)
 
     @cached_property

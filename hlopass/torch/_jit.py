@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex, TypeVar
 
 import torch
 
+from hlopass.compat.forks import require_own_jax
 from hlopass.pipeline import PipelineSpec, Showing
 from hlopass.runtime import Executable
 from hlopass.support import StrPath
@@ -91,6 +92,7 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_session():  # Its ops join those of the jitted function that calls it.
             return self._function(*args, **kwargs)
+        require_own_jax()
         with TURNS.take(), postponing_signals():
             return self._with_either_tracer(lambda: self._call(args, kwargs))
 

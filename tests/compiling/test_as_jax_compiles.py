@@ -109,20 +109,22 @@ def test_a_lock_whose_holder_has_stopped_is_passed_over(empty_cache, monkeypatch
         assert [state(), state()] == ["miss", "hit"]
 
 
-def test_a_forked_child_is_told_why_it_cannot_compile():
+def test_a_forked_child_is_told_why_it_cannot_compile_or_run():
     script = f"""
-        import os, hlopass
-        module = hlopass.parse({unary()!r})
-        hlopass.compile(module, cache=False)
+        import os, hlopass, numpy as np
+        module, x = hlopass.parse({unary()!r}), np.ones(8, np.float32)
+        executable = hlopass.compile(module, cache=False)
+        executable(x)
         if os.fork() == 0:
-            try:
-                hlopass.compile(module, cache=False)
-            except hlopass.HlopassError as error:
-                print(error, flush=True)
+            for attempt in (lambda _: hlopass.compile(module, cache=False), executable, executable.place):
+                try:
+                    attempt(x)
+                except hlopass.HlopassError as error:
+                    print(error, flush=True)
             os._exit(0)
         os.wait()
     """
-    assert "forked after JAX started" in run_python(script)
+    assert run_python(script).count("forked after JAX started") == 3
 
 
 def test_a_result_that_is_unreduced_everywhere():

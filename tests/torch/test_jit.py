@@ -244,3 +244,20 @@ def test_nothing_needs_setting_up():
         assert "torch_xla" not in sys.modules
         """
     )
+
+
+def test_a_call_in_a_forked_child_raises_and_does_not_hang():
+    script = """
+        import os, signal, torch, hlopass.torch
+        double, x = hlopass.torch.jit(lambda x: x * 2), torch.ones(1 << 20)
+        double(x).sum().item()
+        if os.fork() == 0:
+            signal.alarm(30)
+            try:
+                double(x)
+            except hlopass.HlopassError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert "forked after JAX started" in run_python(script)

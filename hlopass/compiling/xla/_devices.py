@@ -11,7 +11,7 @@ import jax
 from jax.experimental.mesh_utils import create_device_mesh, create_hybrid_device_mesh
 
 from hlopass.compat import xla
-from hlopass.compat.forks import inherited_jax
+from hlopass.compat.forks import require_own_jax
 from hlopass.compat.tracing import backends_are_open, current_setting
 from hlopass.compiling._environment import cuda_libraries
 from hlopass.compiling._job import Job
@@ -22,11 +22,7 @@ from hlopass.targets import CARDS_PER_HOST, Target, attached_devices, memory_lim
 
 def devices_of(target: Target, needed: int) -> list[jax.Device]:
     """Return at least `needed` devices of the target."""
-    if inherited_jax():
-        raise HlopassError(
-            "this process was forked after JAX started its threads, so XLA would wait for them for ever",
-            notes=["start it with multiprocessing's 'spawn' or 'forkserver' method"],
-        )
+    require_own_jax()
     if target.is_offline:
         devices = _gpu_devices(target) if target.platform == "cuda" else _tpu_devices(target, needed)
     else:

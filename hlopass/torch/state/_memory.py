@@ -20,7 +20,7 @@ from hlopass.compat.dispatch_keys import plainly
 from hlopass.compat.tensors import storage_of
 from hlopass.errors import HlopassError
 from hlopass.torch.state._device_checks import require_verdicts
-from hlopass.torch.state._device_residency import PENDING, Contents, ProgramFailedError, Residence
+from hlopass.torch.state._device_residency import PENDING, Contents, ProgramFailedError
 from hlopass.torch.state._geometry import Geometry, Layout, Type, dense
 from hlopass.torch.state._thread_turns import TURNS
 
