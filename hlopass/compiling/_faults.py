@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jaxlib.version
 
 from hlopass.analysis import Survey
+from hlopass.compat import ynnpack
 from hlopass.compiling import (
     _index_faults,
     _loop_faults,
@@ -56,8 +57,8 @@ FAULTS = (
         "YNNPACK gets only matmuls and convolutions",
         lambda survey: [survey.module.op],  # XLA makes reductions of other ops too.
         options={YNNPACK_FUSIONS: MATMULS_ONLY},
-        since=(0, 10, 2),
-        fixed_in=(0, 11, 2),
+        since=ynnpack.FAULTY_SINCE,
+        fixed_in=ynnpack.FIXED_IN,
         platforms=["cpu"],
         reports=["jax-ml/jax#39103", "jax-ml/jax#39257", "jax-ml/jax#40412"],
     ),

@@ -17,6 +17,7 @@ _FOR_A_CPU: dict[str, Setting] = {
 }
 # The usual scheduler starts each op as early as it can, so a backward pass's operands wait for it in memory.
 _DEPTH_FIRST = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# A float32 sum of up to so many terms may be added up in order. `tune-for-cpu` cuts the longer ones.
 _LONGEST_CHAIN = 8192
 
 

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-import jaxlib.version
-
 from hlopass.analysis import Activations, Logits, OpIndex, Role, Step
+from hlopass.compat.ynnpack import HAS_FAULTY_REDUCTIONS
 from hlopass.ir import ROLE, has_dtype
 from hlopass.pipeline import Context
 from hlopass.scheduling._footprint import Footprint
@@ -29,8 +28,6 @@ _SMALLEST_LAYER_CHUNK = 128 << 20
 _WORTH_THE_TIME = 0.99
 # The forecast may be so many times the compiler's figure. Within that, offloading may not be needed.
 _MOST_OVERSTATED = 1.25
-# With these, hlopass keeps XLA from its library's faulty reductions, and the fast forms replace them.
-_ALL_GAIN_BY_TUNING = (0, 10, 2) <= jaxlib.version.__version_info__ < (0, 11, 2)
 
 
 class Planner:
@@ -60,9 +57,8 @@ class Planner:
     def last_resorts(self) -> list[Schedule]:
         """Return what to try, in order, before it is said that the step does not fit."""
         resorts, on_host = self.rivals_for_least(), self._all_on_host()
-        if (
-            self._is_one_cpu
-        ):  # Its scheduler may leave a layer's gradients for later, unless a loop forbids it.
+        # A CPU's scheduler may leave a layer's gradients for later, unless a loop forbids it.
+        if self._is_one_cpu:
             resorts.append(replace(resorts[-1], rolls=True))
         return [*resorts, self._smallest(on_host)] if on_host else resorts
 
@@ -108,7 +104,7 @@ class Planner:
                 rolls=rolls,
                 keeps_signature=self._keep_signature,
                 loss_chunks=chunks,
-                is_tuned=self._settings.platform != "cpu" or _ALL_GAIN_BY_TUNING or self._is_a_model,
+                is_tuned=self._settings.platform != "cpu" or HAS_FAULTY_REDUCTIONS or self._is_a_model,
             )
             for rolls, chunks in itertools.product(self._ways_to_roll, self._ways_to_chunk)
             for splits in (False, True)
