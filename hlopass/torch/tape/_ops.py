@@ -99,6 +99,11 @@ class AtenOp:
         return is_pointwise and bool(self._arguments)
 
     @property
+    def runs_anywhere(self) -> bool:
+        """Whether PyTorch is sure to have a kernel for the op. Attention may be another device's."""
+        return self.qualified_name.startswith("aten::") and "attention" not in self.name
+
+    @property
     def has_rigid_numbers(self) -> bool:
         return self.name in _SHAPED_BY_NUMBERS
 

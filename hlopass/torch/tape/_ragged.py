@@ -38,7 +38,7 @@ class RaggedTensors:
 
     def are_used_by(self, op: AtenOp, args: Sequence[Any]) -> bool:
         """Whether an op takes a ragged tensor or is told to make one, and PyTorch has a kernel for it."""
-        if not op.qualified_name.startswith("aten::") or "attention" in op.name:
+        if not op.runs_anywhere:
             return False
         sizes = [value[0] for value in args[:2] if type(value) is list and value and type(value[0]) is int]
         is_made = any(size > 1 and size in self.lengths for size in sizes)

@@ -35,6 +35,7 @@ from hlopass.torch.tape._ops import ArgumentKind, AtenOp, require_accepted
 from hlopass.torch.tape._replay import Outcome, Replay, Source
 from hlopass.torch.tape._source_locations import Places
 from hlopass.torch.tape._steps import MovingView, Pool, Tape, TapeStep, no_memory
+from hlopass.torch.tape._subnormals import subnormal_among
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _OPAQUE = frozenset(
@@ -67,6 +68,8 @@ class Segment(Reader, ABC):
     """The steps that a call has taken along the tape since its last flush, with their slots and numbers."""
 
     varies_hyperparameters = True
+    flushes_subnormals = False
+    """Whether the target takes subnormal numbers for zero."""
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self.places = tape, Places(tape.module_paths)
@@ -222,6 +225,8 @@ class Segment(Reader, ABC):
 
     def _find(self, key: Any, numbers: list[Any], args: Any, kwargs: Any, generator: Any) -> TapeStep:
         """Return the step for an op that is not the likeliest one, and add its numbers."""
+        if self.flushes_subnormals and (error := subnormal_among(numbers, args)):
+            raise UnrecordableError(error)
         alike = [child for child in self.cursor.children if child.key == key]
         step: TapeStep | None
         for step in alike:

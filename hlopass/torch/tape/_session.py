@@ -27,6 +27,7 @@ from hlopass.torch.tape._ops import AtenOp
 from hlopass.torch.tape._ragged import RaggedTensors
 from hlopass.torch.tape._segment import UnrecordableError
 from hlopass.torch.tape._steps import Tape
+from hlopass.torch.tape._subnormals import SubnormalError, SubnormalTensors
 from hlopass.torch.tracing import NeedsValuesError, ResultTypes, cannot_record
 
 
@@ -116,6 +117,7 @@ class Session(RunnableSegment):
         self.starts_optimizer = False
         """Whether the running optimizer has yet to make some of its state."""
         self.ragged = RaggedTensors(tape.lengths)
+        self.flushes_subnormals, self.subnormals = platform != "cuda", SubnormalTensors()
         self.backward_ended_at = self.began_at = autograd.next_sequence_number()
 
     @property
@@ -140,6 +142,9 @@ class Session(RunnableSegment):
         if self.ragged.lengths and self.ragged.are_used_by(op, args):
             self.ragged.note_results(op, args, returned := self.run_in_pytorch(op, args, kwargs))
             return returned
+        if self.subnormals.exist and op.runs_anywhere and self.subnormals.are_among(args):
+            self.subnormals.note_results(returned := self.run_in_pytorch(op, args, kwargs))
+            return returned
         if op.rewrite:
             with below_autograd():
                 if (returned := op.rewrite(self, op, *args, **kwargs)) is not NotImplemented:
@@ -150,7 +155,10 @@ class Session(RunnableSegment):
             return self.record(op, args, kwargs)
         except UnrecordableError as error:
             [reason] = error.args
-        return self.run_in_pytorch(op, args, kwargs, reason)
+        returned = self.run_in_pytorch(op, args, kwargs, reason)
+        if isinstance(reason, SubnormalError):
+            self.subnormals.note_results(returned)
+        return returned
 
     def _record_draw(self, op: AtenOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         generators = (value for value in (*args, *kwargs.values()) if isinstance(value, pytorch.Generator))
