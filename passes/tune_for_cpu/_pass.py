@@ -23,7 +23,7 @@ from hlopass.transforms import merge_equal_ops
 
 @dataclass(frozen=True)
 class TuneForCpu(Pass):
-    """Rewrite convolutions, pools, matmuls and reductions into the forms that XLA runs fast on a CPU.
+    """Rewrite convolutions, pools, gathers, matmuls and reductions into forms that XLA runs fast on a CPU.
 
     The transposes around them cancel, and the module is marked, so that hlopass compiles it with the options
     that those forms need. Results change only by rounding. A module for several devices is left as it is,
