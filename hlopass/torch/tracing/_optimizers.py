@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from hlopass.compat import pytorch
 from hlopass.compat.dispatch_keys import unnoticed
+from hlopass.compat.tensors import as_plain
 from hlopass.errors import HlopassError
 from hlopass.torch.state import State, weights_of
 from hlopass.torch.tracing._refusals import PUT_IN_STATE
@@ -90,7 +91,7 @@ def first_state(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], weig
             f"the first step of this {name} is another computation than its later ones",
             notes=["take one step eagerly, so that it has its state"],
         )
-    with unnoticed():
+    with unnoticed(), as_plain():  # The mode that traces with torch_xla would take the twin for a weight.
         twin, rehearsal = torch.empty(weight.shape, dtype=weight.dtype, device="meta"), copy.copy(optimizer)
         twin.requires_grad_().grad = torch.empty_like(twin)
         # A copy lacks the attributes of a subclass. It must lack `step`, which a scheduler has bound to the

@@ -1,5 +1,6 @@
 """Functions that use torch_xla's tensors or its API, which torch_xla traces."""
 
+import functools
 import gc
 
 import jax
@@ -128,6 +129,27 @@ def test_its_python_runs_at_each_call_and_its_numbers_become_inputs(counted):
     found = trained("xla")
     assert counted().programs <= 4
     torch.testing.assert_close(found, trained("cpu"), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "make_optimizer", [torch.optim.AdamW, functools.partial(torch.optim.SGD, momentum=0.9)]
+)
+def test_a_step_whose_optimizer_has_no_state_yet(make_optimizer):
+    def exported(device):
+        model = torch.nn.Linear(4, 4, bias=False)
+        optimizer = make_optimizer(model.parameters(), 0.1)
+
+        def step(x):
+            (loss := model(x).sin().sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        module = export(step, (torch.ones(8, 4, device=device),), state=(model, optimizer))
+        return results(module, *(torch.full(port.value.shape, 0.5) for port in module.main.inputs))
+
+    for by_torch_xla, by_the_recorder in zip(exported("xla"), exported("cpu"), strict=True):
+        np.testing.assert_allclose(by_torch_xla, by_the_recorder, rtol=1e-5)
 
 
 def test_tracing_leaves_the_tpu_alone(tmp_path):
