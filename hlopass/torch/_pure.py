@@ -7,6 +7,7 @@ left a new tensor anywhere but in its result gives no shortcut, and the next one
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 
 from hlopass.compat import autograd, torch_tracing
 from hlopass.compat.dispatch_keys import plainly
-from hlopass.compat.tensors import storage_of
+from hlopass.compat.tensors import storage_of, storage_of_plain
 from hlopass.kernels import static_key
 from hlopass.torch._function import FunctionCall, RecordedFunction
 from hlopass.torch.state import (
@@ -38,19 +39,31 @@ from hlopass.torch.tracing import TensorFactors
 class _Lasting:
     """A memory that outlasts the call. Eager code may take it home, as `generate` does a cache's length."""
 
-    def __init__(self, memory: TensorMemory, tensor: torch.Tensor) -> None:
+    def __init__(self, memory: TensorMemory, tensors: Sequence[torch.Tensor]) -> None:
+        """`tensors` are those of the state that lie in the memory."""
         self._memory, self._geometry = weakref.ref(memory), memory.geometry
-        self._tensor = None if tensor is None else weakref.ref(tensor)
+        self._views = [(weakref.ref(tensor), _view_of(tensor)) for tensor in tensors]
 
     def find(self) -> TensorMemory | None:
-        if (memory := self._memory()) and memory.is_away:
-            return memory
-        tensor = self._tensor and self._tensor()
-        memory = None if tensor is None else send_away(tensor)
-        if not (memory and memory.geometry == self._geometry):
-            return None
-        self._memory = weakref.ref(memory)
-        return memory
+        """Return the memory that the tensors lie in now, if it is away and they lie in it as they did.
+
+        Setting a tensor's `data`, as for an average of the weights, gives it another memory.
+        """
+        memory = self._memory()
+        for index, (reference, view) in enumerate(self._views):
+            if (tensor := reference()) is None or _view_of(tensor) != view:
+                return None
+            if memory is None or getattr(storage_of_plain(tensor), "memory", None) is not memory:
+                memory = None if index else send_away(tensor)
+                if not (memory and memory.geometry == self._geometry):
+                    return None
+                self._memory = weakref.ref(memory)
+        return memory if memory and memory.is_away else None
+
+
+def _view_of(tensor: torch.Tensor) -> Hashable:
+    """Return what `Geometry` has, in half the time."""
+    return tensor.shape, tensor.dtype, tensor.stride(), tensor.storage_offset()
 
 
 class _Made(NamedTuple):
@@ -95,7 +108,8 @@ class Shortcut(NamedTuple):
             if any(storage_of(given[number]) is not storage() for number, storage in self.suspects.items()):
                 return []
             memories: dict[Any, Any] = {slot: lasting.find() for slot, lasting in self.lasting.items()}
-            if not {None, *map(memory_of, given)}.isdisjoint(memories.values()):
+            distinct = set(memories.values())
+            if len(distinct) < len(memories) or not distinct.isdisjoint([None, *map(memory_of, given)]):
                 return []
             found: dict[Any, Any] = {slot: memory.contents for slot, memory in memories.items()}
             found |= {slot: _contents_of(given[number]) for slot, number in self.arguments.items()}
@@ -154,9 +168,11 @@ class PureCall(FunctionCall):
         given = [leaf.value for leaf in self._tree.tensors]
         arguments = {self.slot_of(tensor): number for number, tensor in enumerate(given)}
         storages = {id(storage_of(tensor)) for tensor in given}
-        tensors = {self.slot_of(entry.tensor): entry.tensor for entry in self.whole_state().entries()}
+        state, tensors = [entry.tensor for entry in self.whole_state().entries()], defaultdict(list)
+        for tensor in state:
+            tensors[memory_of(tensor)].append(tensor)
         lasting = {
-            slot: _Lasting(memory, tensors.get(slot))
+            slot: _Lasting(memory, tensors[memory])
             for slot in self.known
             if type(slot) is int and (memory := self.memories[slot]())
             if storages.isdisjoint(map(id, memory.storages()))
@@ -167,7 +183,7 @@ class PureCall(FunctionCall):
             {source for source in plan.sources if type(source) is int}
             <= {*arguments, *lasting, *self.literals}
             and {slot for slot in plan.slots if self.memories[slot]()} <= {*returned, *lasting}
-            and all(type(leaf) is _Made or any(leaf is own for own in tensors.values()) for leaf in leaves)
+            and all(type(leaf) is _Made or any(leaf is own for own in state) for leaf in leaves)
             and storages.isdisjoint(id(storage_of(leaf)) for leaf in leaves if type(leaf) is not _Made)
             and len(storages) == len(given)
         )

@@ -504,6 +504,29 @@ def test_a_pure_function_skips_its_python_until_that_would_be_wrong():
     assert count == 4
 
 
+@pytest.mark.parametrize(
+    "new_data",
+    [
+        lambda model: torch.ones(8, 8),
+        lambda model: model[0].weight.data.t(),
+        lambda model: model[0].weight.data[:1].expand(8, 8),
+        lambda model: model[1].weight.data,
+    ],
+    ids=["an average", "transposed", "expanded", "tied"],
+)
+def test_a_pure_function_follows_a_weight_whose_data_is_set_and_put_back(new_data):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).requires_grad_(False)
+    x, twin = torch.randn(2, 8), copy.deepcopy(model)
+    forward = hlopass.torch.jit(model.forward, state=model, pure=True, cache=False)
+    for _ in range(3):
+        torch.testing.assert_close(forward(x), twin(x))
+    backups = [own[0].weight.data for own in (model, twin)]
+    for contents in ([new_data(model), new_data(twin)], backups):
+        model[0].weight.data, twin[0].weight.data = contents
+        for _ in range(2):
+            torch.testing.assert_close(forward(x), twin(x))
+
+
 def test_a_pure_function_keeps_a_program_for_each_of_a_few_shapes():
     calls, total = [], torch.zeros(8)
     step = jit(lambda x: calls.append(None) or total.add_(x.sum(0)) * 2, pure=True)
