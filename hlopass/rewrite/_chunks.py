@@ -66,7 +66,8 @@ def _obstacle(op: Op, dimension: Dimension, dimensions: Dimensions) -> str | Non
     found = _treatment(op, dimension, dimensions)
     if found is Treatment.ABSENT:
         return None
-    if found is Treatment.MIXED or op.captures or op in Effects.of(op.module):
+    captures_it = any(dimensions.places(dimension, value) for value in op.captures)
+    if found is Treatment.MIXED or captures_it or op in Effects.of(op.module):
         return "it may need the whole dimension"
     return "it combines them, and not by adding" if found is Treatment.REDUCED and not _is_sum(op) else None
 

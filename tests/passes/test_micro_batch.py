@@ -251,3 +251,19 @@ def test_optimize_works_inside_a_loop_that_the_user_wrote():
         after = hlopass.run(before, pipeline)
         assert loop_of(after).find("stablehlo.optimization_barrier")
         assert hlopass.check(before, after, arrays)
+
+
+def test_a_reduction_whose_body_reads_an_outer_constant_is_cut():
+    """torch_xla writes `all` so."""
+
+    def loss(weights, ids, labels):
+        x = hidden(weights, ids)
+        return (jnp.square(x).sum(-1) * (x > -9).all(-1)).mean()
+
+    before, arrays = exported(step_of(loss))
+    before = hlopass.run(before, "inline")
+    for conjunction in before.find("stablehlo.and"):
+        if conjunction.parent.name == "stablehlo.reduce":
+            conjunction.set_operand(0, conjunction.parent.insert_constant(np.True_))
+    assert any(op.captures for op in before.find("stablehlo.reduce"))
+    assert hlopass.check(before, hlopass.run(before, "micro-batch{count=4}"), arrays)
