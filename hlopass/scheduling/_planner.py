@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +29,8 @@ _SMALLEST_LAYER_CHUNK = 128 << 20
 _WORTH_THE_TIME = 0.99
 # The forecast may be so many times the compiler's figure. Within that, offloading may not be needed.
 _MOST_OVERSTATED = 1.25
+# A schedule that is modelled to need so many times the memory of another surely needs more.
+_CLEAR_GAIN = 2
 
 
 class Planner:
@@ -45,14 +48,16 @@ class Planner:
     def rivals_for_least(self) -> list[Schedule]:
         """Return the schedules of which only the compiler can say which needs the least, the fastest first.
 
-        A CPU's fast forms copy some values and spare the copies of others, and a step that recomputes nothing
-        gets a thriftier order of its ops. The model knows of neither.
+        In a small step, recomputing may cost more than it saves. A CPU's fast forms copy some values and
+        spare the copies of others, and a step that recomputes nothing gets a thriftier order of its ops
+        there. Simulated devices have no rival, since they are to get the program of a pod.
         """
         least = self.least()
-        if not self._is_one_cpu:
-            return [least]
-        roomy = least if self._must_roll else replace(least, saved_bytes=None, loss_chunks=1)
-        return list(dict.fromkeys([roomy, least, replace(least, is_tuned=False)]))
+        if self._is_one_cpu:
+            return list(dict.fromkeys([self._roomiest, least, replace(least, is_tuned=False)]))
+        if self._has_a_host and self.forecast.peak(self._roomiest) < _CLEAR_GAIN * self.forecast.peak(least):
+            return list(dict.fromkeys([self._roomiest, least]))
+        return [least]
 
     def last_resorts(self) -> list[Schedule]:
         """Return what to try, in order, before it is said that the step does not fit."""
@@ -60,6 +65,8 @@ class Planner:
         # A CPU's scheduler may leave a layer's gradients for later, unless a loop forbids it.
         if self._is_one_cpu:
             resorts.append(replace(resorts[-1], rolls=True))
+        elif self._settings.platform == "cpu":
+            resorts.append(self._roomiest)
         return [*resorts, self._smallest(on_host)] if on_host else resorts
 
     def first_try(self, limit: int) -> Schedule:
@@ -184,6 +191,11 @@ class Planner:
             return self.forecast.peak(replace(schedule, on_host=shares)) <= limit
 
         return replace(schedule, on_host=schedule.on_host.lowered(fits))
+
+    @cached_property
+    def _roomiest(self) -> Schedule:
+        """The schedule for a device that has no limit."""
+        return self.fastest_within(sys.maxsize)
 
     @property
     def _footprint(self) -> Footprint:

@@ -102,7 +102,7 @@ def test_a_cpus_fast_forms_give_way_to_the_limit():
     def loss(kernel, images):
         return jnp.square(jax.lax.conv(images, kernel, (1, 1), "SAME")).sum()
 
-    arrays = jnp.ones((2, 4, 7, 7)), jnp.ones((2, 4, 32, 32))
+    arrays = jnp.ones((2, 4, 7, 7), jnp.bfloat16), jnp.ones((2, 4, 32, 32), jnp.bfloat16)
     module = hlopass.jax.export(jax.grad(loss), arrays, platform="cpu")
     own, tuned = hlopass.estimate(module, "cpu").peak_bytes, peak_of(module, None)
     assert peak_of(module, "least") <= own < tuned / 2
@@ -110,7 +110,7 @@ def test_a_cpus_fast_forms_give_way_to_the_limit():
 
 
 def test_only_a_model_gets_a_cpus_fast_forms(monkeypatch):
-    monkeypatch.setattr("hlopass.scheduling._planner._ALL_GAIN_BY_TUNING", False)
+    monkeypatch.setattr("hlopass.scheduling._planner.HAS_FAULTY_REDUCTIONS", False)
     nearest = hlopass.jax.export(lambda x: jnp.square(x[:, None] - x).sum(-1).argmin(1), [jnp.ones((64, 32))])
     modules = (hlopass.run(module, "optimize", target="cpu") for module in (nearest, training_step(8, 64)))
     assert [module.attributes.get("hlopass.tuned_for") for module in modules] == [None, "cpu"]
@@ -185,3 +185,23 @@ def test_the_command_says_when_the_limit_cannot_be_kept(tmp_path):
     result = cli(*command, "--memory", "1K")
     assert result.status == 1 and "more than --memory" in result.err and not (tmp_path / "out.mlir").exists()
     assert "neither 'least' nor a size" in cli(*command, "--memory", "lots").err
+
+
+@pytest.mark.cuda
+def test_the_least_of_a_small_step_needs_no_more_than_all_the_memory_does():
+    module = training_step(width=256, rows=8, dtype="float32")
+    least, roomy = (
+        hlopass.estimate(hlopass.run(module, "optimize", target="h100:1", memory=size), "h100:1").peak_bytes
+        for size in ("least", None)
+    )
+    assert least <= roomy
+
+
+def test_simulated_devices_meet_a_limit_that_only_the_roomiest_schedule_keeps():
+    module = training_step(width=256, rows=8, mesh=(1, 2), dtype="float32")
+    roomy, least = (
+        hlopass.estimate(hlopass.run(module, "optimize", target="cpu", memory=size), "cpu").peak_bytes
+        for size in (None, "least")
+    )
+    assert roomy < least
+    assert form(hlopass.run(module, "optimize", target="cpu", memory=roomy)) == (False, False)
