@@ -86,6 +86,14 @@ def rewritten(
     return run_within_limit(manager, stages, judge).module
 
 
+def choose_shardings(module: Module, mesh: Mesh, target: Target | None, memory: int | None) -> Module:
+    """Run `auto-shard` on a module in place. The limit guides it, and is kept by the passes that follow."""
+    PassManager(Context(module, target, requested_mesh=mesh, requested_memory=memory)).run(
+        build_pipeline("auto-shard")
+    )
+    return module
+
+
 def _mesh(mesh: Mesh | Mapping[str, int] | str | None, device_ids: Iterable[int] | None) -> Mesh | None:
     if mesh is None:
         if device_ids is not None:

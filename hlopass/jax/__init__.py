@@ -12,8 +12,8 @@ from hlopass.jax._export import NamedArguments as NamedArguments
 from hlopass.jax._export import Selection as Selection
 from hlopass.jax._export import export
 from hlopass.jax._intercept import intercept
-from hlopass.pipeline import Showing
-from hlopass.running import run
+from hlopass.pipeline import Showing, memory_limit_of
+from hlopass.running import choose_shardings, run
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
@@ -68,10 +68,12 @@ def jit(
     from hlopass.jax._program import Rewriter
 
     def rewrite(module: Module, pipeline: PipelineSpec, **settings: Any) -> Module:
-        passes = functools.partial(run, pipeline=pipeline, memory=memory, **settings)
+        passes = functools.partial(run, pipeline=pipeline, bind=bind, memory=memory, **settings)
         return Showing(verbose).around(passes, module)
 
-    placing = AutoPlacement(mesh, functools.partial(rewrite, pipeline="auto-shard")) if shardings else None
-    return JittedFunction(
-        function, Rewriter(pipeline, functools.partial(rewrite, bind=bind)), options, placing
-    )
+    def choose(module: Module, **settings: Any) -> Module:
+        passes = functools.partial(choose_shardings, memory=memory_limit_of(memory), **settings)
+        return Showing(verbose).around(passes, module)
+
+    placing = AutoPlacement(mesh, choose) if shardings else None
+    return JittedFunction(function, Rewriter(pipeline, rewrite), options, placing)

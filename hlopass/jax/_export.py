@@ -14,7 +14,7 @@ from hlopass.ir import NAME, MemoryKind, Module
 from hlopass.kernels import lower
 from hlopass.pipeline import KernelRequest
 from hlopass.sharding import Mesh, Style, mesh_from_jax
-from hlopass.transforms import mark_layers, mark_phases, normalize_shardings
+from hlopass.transforms import mark_jax_step, normalize_shardings
 from hlopass.transforms.splicing import place_kernel
 
 Selection = int | str | Collection[int | str]
@@ -81,8 +81,7 @@ def export(
             port.attributes[NAME] = path
             if kind := _host_memory_kind(leaf):  # jax 0.7.1 leaves it out on an abstract mesh.
                 port.memory_kind = kind
-    mark_layers(main)
-    mark_phases(module)
+    mark_jax_step(module)
     return module
 
 

@@ -20,6 +20,7 @@ from hlopass.pipeline import PipelineSpec, PipelineStage, Showing, build_pipelin
 from hlopass.running import run
 from hlopass.support import StrPath
 from hlopass.targets import Target
+from hlopass.transforms import mark_jax_step
 
 if TYPE_CHECKING:
     from hlopass.compat.compile_hook import Answer, CompileRequest
@@ -124,6 +125,7 @@ class _Rewriter:
 
         name = request.module.operation.attributes["sym_name"].value
         before = parse(native_bytecode(request.module.operation), name)
+        mark_jax_step(before)
         if self.explains:
             self._explain_recompile(name, before)
         target = request.platform if request.platform in ("cpu", "tpu") else "gpu"

@@ -21,7 +21,8 @@ from hlopass.formats import parse
 from hlopass.ir import Module, Port
 from hlopass.jax._program import Rewriter, RewrittenProgram
 from hlopass.jax._rows import Row
-from hlopass.sharding import sharding_of
+from hlopass.sharding import Mesh, sharding_of
+from hlopass.targets import Target
 
 
 class JittedFunction:
@@ -188,7 +189,8 @@ class AutoPlacement:
 
     def _shardings(self, lowered: Any, mesh: Any, count: int) -> dict[int, Any]:
         """Return the sharding of each leaf. One that the function does not read is replicated."""
-        module = self._choose(parse(lowered), mesh=dict(mesh.shape), target=mesh.devices.flat[0].platform)
+        target = Target.parse(mesh.devices.flat[0].platform)
+        module = self._choose(parse(lowered), mesh=Mesh(dict(mesh.shape)), target=target)
         lowering = JaxLowering(lowered)
         ports = zip(lowering.kept, module.main.inputs[lowering.tokens :])
         specs = {number - len(lowering.constants): _spec(port) for number, port in ports}

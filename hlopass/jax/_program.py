@@ -19,6 +19,7 @@ from hlopass.jax._rows import Row, plain, rows_of, stack_of
 from hlopass.pipeline import PipelineSpec
 from hlopass.runtime import numbers_before_stacking
 from hlopass.targets import Target
+from hlopass.transforms import mark_jax_step
 
 
 class Rewriter(NamedTuple):
@@ -32,6 +33,7 @@ class Rewriter(NamedTuple):
         """Return a `Lowered` that holds the passes' output, and that output."""
         lowering = JaxLowering(lowered)
         before = parse(*module_of(lowered))
+        mark_jax_step(before)
         target = Target.parse(lowering.platform if lowering.platform in ("cpu", "tpu") else "gpu")
         passes = self.pipeline if may_stack else keeping_the_signature(self.pipeline, overrules=True)
         after = self.run(before, passes, target=target.name, sharding=None if uses_shardy() else "gspmd")

@@ -14,8 +14,7 @@ from hlopass.dialects import ir
 from hlopass.errors import HlopassError
 from hlopass.ir import Module, Port
 from hlopass.jax import NamedArguments, Selection
-from hlopass.manager import PassManager
-from hlopass.pipeline import Context, build_pipeline
+from hlopass.running import choose_shardings
 from hlopass.sharding import SHARDY, Mesh, Sharding, Style, is_constraint, meshes_of, set_shardings
 from hlopass.support import pausing_the_collector
 from hlopass.targets import Target
@@ -99,7 +98,9 @@ def finish_module(
     module = traced.module
     normalize_shardings(module, Style.SHARDY, recording.mesh)
     if globs == "auto":
-        _choose_shardings(module, recording.mesh, target, memory)
+        if recording.mesh is None:
+            raise HlopassError('shardings="auto" chooses among the axes of a mesh, so it needs a mesh too')
+        choose_shardings(module, recording.mesh, target, memory)
     else:
         shard_inputs(module, traced.inputs, globs, recording.mesh, is_complete=is_complete)
         if recording.mesh and is_complete and not (recording.kernels or globs):
@@ -107,13 +108,6 @@ def finish_module(
     _keep_state_in_place(module, traced.updates)
     _nest_kernels(module, recording.kernels)
     module.verify()
-
-
-def _choose_shardings(module: Module, mesh: Mesh | None, target: Target | None, memory: int | None) -> None:
-    if mesh is None:
-        raise HlopassError('shardings="auto" chooses among the axes of a mesh, so it needs a mesh too')
-    settings = Context(module, target, requested_mesh=mesh, requested_memory=memory)
-    PassManager(settings).run(build_pipeline("auto-shard"))
 
 
 def _warn_if_only_replicated(module: Module, mesh: Mesh) -> None:

@@ -8,8 +8,8 @@ from hlopass.transforms._branches import fold_branches
 from hlopass.transforms._common_subexpressions import merge_equal_ops
 from hlopass.transforms._inliner import inline_calls
 from hlopass.transforms._layer_loops import unroll_layers
+from hlopass.transforms._marks import mark_jax_step as mark_jax_step
 from hlopass.transforms._marks import mark_layers as mark_layers
-from hlopass.transforms._marks import mark_phases as mark_phases
 from hlopass.transforms._memory_kinds import normalize_memory_kinds
 from hlopass.transforms._mesh_sizes import obstacles_to_resizing as obstacles_to_resizing
 from hlopass.transforms._mesh_sizes import resize_mesh

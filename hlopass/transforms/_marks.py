@@ -15,8 +15,12 @@ from hlopass.ir import LAYER, PHASE, ROLE, Function, Module, Port, has_dtype, na
 _SIDE_BY_SIDE = re.compile(r"(expert|head)s?_?\d*$", re.IGNORECASE)
 
 
-def mark_phases(module: Module) -> None:
-    """Give JAX's matmuls and calls the phase in their name stack. That of other ops follows from theirs."""
+def mark_jax_step(module: Module) -> None:
+    """Give JAX's weights their layers, and its matmuls and calls the phase in their name stack.
+
+    The phase of other ops follows from theirs.
+    """
+    mark_layers(module.main)
     for op in module.find(*ops_with(Trait.MATMUL), "func.call", "stablehlo.composite"):
         if phase := phase_in_location(op):
             op.attributes[PHASE] = phase.value

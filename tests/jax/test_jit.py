@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -139,3 +140,41 @@ def test_a_repeated_call_skips_python_and_leaves_out_what_is_not_used(monkeypatc
     assert function(jnp.ones(2), jnp.full(3, 2.0), power=3)["y"].tolist() == [8] * 3
     monkeypatch.delattr("hlopass.jax._program.RewrittenProgram.__call__")
     assert function(jnp.ones(2), jnp.full(3, 3.0), power=2)["y"].tolist() == [9] * 3
+
+
+def residual_step(layers, x):
+    def loss(layers):
+        return jnp.square(functools.reduce(lambda x, w: x + jax.nn.gelu(x @ w[0]) @ w[1], layers, x)).sum()
+
+    return jax.tree.map(lambda w, g: w - 0.1 * g, layers, jax.grad(loss)(layers))
+
+
+RESIDUAL_LAYERS = [(np.zeros((32, 256), np.float32), np.zeros((256, 32), np.float32))] * 8
+
+
+def test_automatic_shardings_leave_the_limit_to_optimize():
+    arguments = RESIDUAL_LAYERS, np.ones((4096, 32), np.float32)
+    placed = functools.partial(hlopass.jax.jit, residual_step, memory="14M", shardings="auto", mesh={"x": 4})
+    with pytest.raises(hlopass.errors.DoesNotFitError):
+        placed(pipeline="bridge")(*arguments)
+    assert len(placed(pipeline="optimize")(*arguments)) == len(RESIDUAL_LAYERS)
+
+
+@pytest.mark.parametrize("way_in", ["jit", "intercept"])
+def test_the_passes_are_told_the_layers(way_in):
+    """Without the names, the first layer would be guessed as two, since its input depends on no weight."""
+    found = []
+
+    class NoteLayers(hlopass.Pass):
+        def apply(self, module, context):
+            found.extend(layer.output.shape for layer in hlopass.analysis.Step.of(module).layers)
+            return False
+
+    passes = ["inline", NoteLayers()]
+    arguments = RESIDUAL_LAYERS, np.ones((16, 32), np.float32)
+    if way_in == "jit":
+        hlopass.jax.jit(residual_step, pipeline=passes)(*arguments)
+    else:
+        with hlopass.jax.intercept(passes):
+            jax.jit(residual_step)(*arguments)
+    assert set(found) == {(16, 32)}
