@@ -111,11 +111,9 @@ class Module:
     @property
     def entry(self) -> Function | None:
         """The same as `main`, but None for a module that has no entry."""
-        functions = self.functions
-        for function in functions:
-            if function.symbol == "main":
-                return function
-        public = [function for function in functions if function.is_public]
+        if main := self.function("main"):
+            return main
+        public = [function for function in self.functions if function.is_public]
         if len(public) > 1:
             called = self.symbol_users()
             public = [function for function in public if function.symbol not in called]
