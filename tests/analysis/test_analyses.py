@@ -54,7 +54,7 @@ def test_shardings_of_inner_values_come_from_propagation():
 
 def test_a_copy_that_shares_the_shardings_has_them_without_a_propagation(monkeypatch):
     x = jax.ShapeDtypeStruct((8, 16), "f4", sharding=NamedSharding(MESH, P("data", "model")))
-    module = exported(lambda x: jnp.sin(jax.jit(jnp.cos)(x).T) + 1, x)
+    module = exported(lambda x: jax.jit(jnp.cos)(jnp.sin(x.T) + 1), x)
     copy = module.copy()
 
     def all_of(module):
