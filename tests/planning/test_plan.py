@@ -16,7 +16,9 @@ from support import automatic_mesh, cli, unary
 MESH = automatic_mesh(data=2, model=2)
 
 
-def training_step(width, rows=4096, dtype="bfloat16", *, is_sharded=True, batch=2, layer=lambda x: x):
+def training_step(
+    width, rows=4096, dtype="bfloat16", *, is_sharded=True, batch=2, layers=4, layer=lambda x: x
+):
     def loss(weights, x):
         for up, down in weights:
             x = x + jnp.tanh(layer(x) @ up) @ down
@@ -31,7 +33,7 @@ def training_step(width, rows=4096, dtype="bfloat16", *, is_sharded=True, batch=
         )
 
     pair = (array((width, 2 * width), "data", "model"), array((2 * width, width), "model", "data"))
-    return hlopass.jax.export(step, ([pair] * 4, array((batch, rows, width), "data")), donate=0)
+    return hlopass.jax.export(step, ([pair] * layers, array((batch, rows, width), "data")), donate=0)
 
 
 def search(module, *targets):
@@ -64,11 +66,11 @@ def test_a_resized_module_computes_the_same():
     ],
 )
 def test_each_row_is_the_estimate_of_its_pipeline(target):
-    module = training_step(1024, rows=8192)
+    module = training_step(1024, rows=8192, layers=12)
     found = search(module, target)
     best, other = Plan.of(found.judge(found.layouts[0])).candidates
     assert "memory=least" in other.pipeline
-    assert best.step_seconds < other.step_seconds
+    assert best.step_seconds < other.step_seconds and other.peak_bytes < best.peak_bytes
     estimate = hlopass.estimate(hlopass.run(module, best.pipeline), best.target)
     assert (estimate.cache, estimate.peak_bytes, estimate.step_seconds) == (
         "off" if target == "cpu" else "hit",
