@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import sys
@@ -46,6 +47,7 @@ def in_parallel(
     from multiprocessing.connection import wait
 
     def serve(item: T, pipe: Connection) -> None:
+        gc.freeze()  # Freeing what a compiler has left in the parent can crash, without that one's threads.
         exit_with_parent(fork.parent_process().sentinel)  # type: ignore[union-attr]
         try:
             pipe.send(attempt(work, item))
