@@ -42,7 +42,7 @@ class _Lasting:
     def __init__(self, memory: TensorMemory, tensors: Sequence[torch.Tensor]) -> None:
         """`tensors` are those of the state that lie in the memory."""
         self._memory, self._geometry = weakref.ref(memory), memory.geometry
-        self._views = [(weakref.ref(tensor), _view_of(tensor)) for tensor in tensors]
+        self._views = [(weakref.ref(tensor), Geometry.of(tensor)) for tensor in tensors]
 
     def find(self) -> TensorMemory | None:
         """Return the memory that the tensors lie in now, if it is away and they lie in it as they did.
@@ -51,7 +51,7 @@ class _Lasting:
         """
         memory = self._memory()
         for index, (reference, view) in enumerate(self._views):
-            if (tensor := reference()) is None or _view_of(tensor) != view:
+            if (tensor := reference()) is None or Geometry.of(tensor) != view:
                 return None
             if memory is None or getattr(storage_of_plain(tensor), "memory", None) is not memory:
                 memory = None if index else send_away(tensor)
@@ -59,11 +59,6 @@ class _Lasting:
                     return None
                 self._memory = weakref.ref(memory)
         return memory if memory and memory.is_away else None
-
-
-def _view_of(tensor: torch.Tensor) -> Hashable:
-    """Return what `Geometry` has, in half the time."""
-    return tensor.shape, tensor.dtype, tensor.stride(), tensor.storage_offset()
 
 
 class _Made(NamedTuple):
