@@ -67,7 +67,8 @@ def _applied(body: Region, arrays: Sequence[Array], before: Op) -> list[Array]:
     values = {argument: array.value for argument, array in zip(body.arguments, arrays)}
     for op in body.ops[:-1]:
         operands = [values[operand] for operand in op.operands]
-        is_widened = op.name in _CHOICES and op.name != "stablehlo.compare"
-        type = operands[-1].type if is_widened else with_shape(op.result.type, arrays[0].shape)
+        # The region's own types are narrower than the arrays', if those were widened.
+        gives_an_operand = op.name in _CHOICES and op.name != "stablehlo.compare"
+        type = operands[-1].type if gives_an_operand else with_shape(op.result.type, arrays[0].shape)
         values[op.result] = before.insert_before(op.name, operands, [type], op.attributes.raw_items()).result
     return [Array(values[value], before) for value in body.returned]
